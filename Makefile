@@ -1,0 +1,36 @@
+BIN := .venv/bin
+UV := scripts/uv
+
+.PHONY: demo test check bench pin generate
+
+demo: .venv/installed
+	$(BIN)/gpuallot demo
+
+# Everything that CI runs. Without root, the tests that need a cluster skip.
+test: check
+	$(BIN)/pytest $(TESTS)
+
+check: .venv/installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+bench: .venv/installed
+	$(BIN)/gpuallot demo --node bench/node.yaml -- $(BIN)/python bench/node.py
+
+pin:
+	$(UV) pip compile --quiet --universal --generate-hashes --no-header --no-annotate \
+		--python-version 3.11 --group dev pyproject.toml -o requirements.txt
+
+generate: .venv/installed
+	PATH=$(BIN):$$PATH $(BIN)/python -m grpc_tools.protoc -Isrc --python_out=src \
+		--mypy_out=quiet:src $(wildcard src/gpuallot/*/wire.proto)
+	$(BIN)/python scripts/reference.py > docs/configuration.md
+
+.venv/installed: pyproject.toml requirements.txt hatch_build.py $(wildcard native/simulated/*)
+	@python3 -c 'import sys; sys.version_info >= (3, 11) or sys.exit("gpuallot needs Python 3.11+")'
+	$(UV) venv --quiet --allow-existing --python python3 .venv
+	$(UV) pip install --python .venv --compile-bytecode --require-hashes -r requirements.txt --quiet
+	$(UV) pip install --python .venv --no-deps --reinstall --editable .
+	touch $@

@@ -1,0 +1,40 @@
+/* The simulated machine's cards, read from a table that the sandbox writes from a GPUNode.
+ *
+ *   gpuallot-simulated 1 DRIVER_VERSION
+ *   MINOR USABLE_MIB RESERVED_MIB ok|faulty|lost PCI_ADDRESS UUID MODEL...
+ *
+ * The table is installed as the driver's firmware, so it reaches containers as a real driver's
+ * files do, with no help from the product. */
+#ifndef GPUALLOT_SIMULATED_CARDS_H
+#define GPUALLOT_SIMULATED_CARDS_H
+
+#include <stdbool.h>
+#include <stdio.h>
+
+#define SIM_MAX_CARDS 128
+/* Linux sets this major aside for local use. NVIDIA's own would reach a developer's real card. */
+#define SIM_MAJOR 120
+
+enum sim_state { SIM_OK, SIM_FAULTY, SIM_LOST };
+
+struct sim_card {
+    unsigned minor, usable_mib, reserved_mib;
+    unsigned domain, bus, device;
+    enum sim_state state;
+    char uuid[96], model[96];
+};
+
+struct sim_machine {
+    char driver_version[80];
+    unsigned count;
+    struct sim_card cards[SIM_MAX_CARDS];
+};
+
+/* False if the table is malformed. */
+bool sim_parse(FILE *table, struct sim_machine *machine);
+
+/* Reads the table of the driver that this library belongs to, and keeps the cards that this
+ * process may open. False if there is none. */
+bool sim_load(struct sim_machine *machine);
+
+#endif

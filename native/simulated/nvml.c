@@ -1,0 +1,172 @@
+/* A libnvidia-ml.so.1 for simulated cards, compiled against NVIDIA's header. */
+#include <pthread.h>
+#include <stdint.h>
+#include <string.h>
+
+#pragma GCC visibility push(default)
+#include <nvml.h>
+#pragma GCC visibility pop
+
+#include "cards.h"
+
+#define MIB (1024ULL * 1024ULL)
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static struct sim_machine machine;
+static unsigned users;
+
+/* A handle is the card's minor plus one, so it stays good when the table is read again. */
+static nvmlDevice_t handle_of(const struct sim_card *card) {
+    return (nvmlDevice_t)(uintptr_t)(card->minor + 1);
+}
+
+static nvmlReturn_t find(nvmlDevice_t handle, const void *output, struct sim_card *card) {
+    pthread_mutex_lock(&lock);
+    nvmlReturn_t result = users ? NVML_ERROR_INVALID_ARGUMENT : NVML_ERROR_UNINITIALIZED;
+    for (unsigned i = 0; users && output && i < machine.count; i++) {
+        if (handle_of(&machine.cards[i]) == handle) {
+            *card = machine.cards[i];
+            result = card->state == SIM_LOST ? NVML_ERROR_GPU_IS_LOST : NVML_SUCCESS;
+        }
+    }
+    pthread_mutex_unlock(&lock);
+    return result;
+}
+
+/* Declares `card`, or returns the error that a real driver would. */
+#define WITH_CARD(handle, output)                                                                  \
+    struct sim_card card;                                                                          \
+    nvmlReturn_t found = find(handle, output, &card);                                              \
+    if (found != NVML_SUCCESS)                                                                     \
+    return found
+
+static nvmlReturn_t copy_text(const char *text, char *output, unsigned length) {
+    if (!output)
+        return NVML_ERROR_INVALID_ARGUMENT;
+    if (strlen(text) >= length)
+        return NVML_ERROR_INSUFFICIENT_SIZE;
+    strcpy(output, text);
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlInitWithFlags(unsigned flags) {
+    (void)flags;
+    pthread_mutex_lock(&lock);
+    bool loaded = sim_load(&machine);
+    users += loaded;
+    pthread_mutex_unlock(&lock);
+    return loaded ? NVML_SUCCESS : NVML_ERROR_DRIVER_NOT_LOADED;
+}
+
+nvmlReturn_t nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
+
+nvmlReturn_t nvmlShutdown(void) {
+    pthread_mutex_lock(&lock);
+    bool was_open = users > 0;
+    users -= was_open;
+    pthread_mutex_unlock(&lock);
+    return was_open ? NVML_SUCCESS : NVML_ERROR_UNINITIALIZED;
+}
+
+const char *nvmlErrorString(nvmlReturn_t result) {
+    switch (result) {
+    case NVML_SUCCESS:
+        return "Success";
+    case NVML_ERROR_DRIVER_NOT_LOADED:
+        return "Driver Not Loaded";
+    case NVML_ERROR_GPU_IS_LOST:
+        return "GPU is lost";
+    default:
+        return "Unknown Error";
+    }
+}
+
+nvmlReturn_t nvmlSystemGetDriverVersion(char *version, unsigned length) {
+    pthread_mutex_lock(&lock);
+    nvmlReturn_t result =
+        users ? copy_text(machine.driver_version, version, length) : NVML_ERROR_UNINITIALIZED;
+    pthread_mutex_unlock(&lock);
+    return result;
+}
+
+/* Reads the table again, so that a running program sees a card fail or recover. */
+nvmlReturn_t nvmlDeviceGetCount_v2(unsigned *count) {
+    nvmlReturn_t result = NVML_SUCCESS;
+    pthread_mutex_lock(&lock);
+    if (!users)
+        result = NVML_ERROR_UNINITIALIZED;
+    else if (!count)
+        result = NVML_ERROR_INVALID_ARGUMENT;
+    else if (!sim_load(&machine))
+        result = NVML_ERROR_DRIVER_NOT_LOADED;
+    else
+        *count = machine.count;
+    pthread_mutex_unlock(&lock);
+    return result;
+}
+
+nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t *device) {
+    pthread_mutex_lock(&lock);
+    nvmlDevice_t handle = index < machine.count ? handle_of(&machine.cards[index]) : NULL;
+    pthread_mutex_unlock(&lock);
+    WITH_CARD(handle, device);
+    *device = handle;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t device, char *uuid, unsigned length) {
+    WITH_CARD(device, uuid);
+    return copy_text(card.uuid, uuid, length);
+}
+
+nvmlReturn_t nvmlDeviceGetName(nvmlDevice_t device, char *name, unsigned length) {
+    WITH_CARD(device, name);
+    return copy_text(card.model, name, length);
+}
+
+nvmlReturn_t nvmlDeviceGetMinorNumber(nvmlDevice_t device, unsigned *minor_number) {
+    WITH_CARD(device, minor_number);
+    *minor_number = card.minor;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t device, nvmlPciInfo_t *pci) {
+    WITH_CARD(device, pci);
+    *pci = (nvmlPciInfo_t){.domain = card.domain, .bus = card.bus, .device = card.device};
+    snprintf(pci->busId, sizeof pci->busId, NVML_DEVICE_PCI_BUS_ID_FMT, card.domain, card.bus,
+             card.device);
+    return NVML_SUCCESS;
+}
+
+/* Version 1 counts what the driver keeps as used. */
+nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory) {
+    WITH_CARD(device, memory);
+    memory->free = card.usable_mib * MIB;
+    memory->used = card.reserved_mib * MIB;
+    memory->total = memory->free + memory->used;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *memory) {
+    WITH_CARD(device, memory);
+    if (memory->version != nvmlMemory_v2)
+        return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+    memory->free = card.usable_mib * MIB;
+    memory->reserved = card.reserved_mib * MIB;
+    memory->used = 0;
+    memory->total = memory->free + memory->reserved;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t device, unsigned *current, unsigned *pending) {
+    WITH_CARD(device, pending ? current : NULL);
+    return NVML_ERROR_NOT_SUPPORTED;
+}
+
+nvmlReturn_t nvmlDeviceGetRemappedRows(nvmlDevice_t device, unsigned *corrected,
+                                       unsigned *uncorrected, unsigned *pending, unsigned *failed) {
+    WITH_CARD(device, corrected && uncorrected && pending ? failed : NULL);
+    *corrected = *pending = 0;
+    *uncorrected = *failed = card.state == SIM_FAULTY;
+    return NVML_SUCCESS;
+}

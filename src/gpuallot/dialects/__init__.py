@@ -1,0 +1,85 @@
+"""Pod to demand. The webhook, the extender, the agent and `plan` all read pods through here."""
+
+from contextlib import suppress
+from typing import Final
+
+from msgspec.structs import replace
+
+from gpuallot.dialects import hami, native, nvidia, tkestack
+from gpuallot.dialects.fields import BadDemandError, Limits
+from gpuallot.model import names
+from gpuallot.model.demand import Demand, PodDemand, Policy
+from gpuallot.model.pod import Pod
+
+__all__ = [
+    "DEMAND_ANNOTATIONS",
+    "FOREIGN_RESOURCES",
+    "RESOURCES",
+    "BadDemandError",
+    "demand_or_none",
+    "read_demand",
+]
+
+# Other managers' names: they stay on the pod, and no node advertises them.
+FOREIGN_RESOURCES: Final = (*tkestack.RESOURCES, *hami.RESOURCES)
+RESOURCES: Final = (*native.RESOURCES, names.NVIDIA_GPU, *FOREIGN_RESOURCES)
+DEMAND_ANNOTATIONS: Final = (*native.ANNOTATIONS, *tkestack.ANNOTATIONS, *hami.ANNOTATIONS)
+
+_DIALECTS: Final = (
+    (native.AMOUNTS, native.read),
+    (tkestack.AMOUNTS, tkestack.read),
+    (hami.AMOUNTS, hami.read),
+)
+
+
+def read_demand(pod: Pod, default_policy: Policy = Policy.FIT) -> PodDemand | None:
+    """The pod's demand, or None where it asks for no card. Raises BadDemandError."""
+    demands: dict[str, Demand] = {}
+    spelled: set[str] = set()
+    for field, index, container in pod.containers():
+        limits = Limits(container, f"spec.{field}[{index}]")
+        spelled.update(name for name in RESOURCES if name in limits)
+        if demand := _read_container(limits):
+            demands[container.name] = demand
+    if not demands:
+        return None
+    annotations = pod.metadata.annotations
+    native.refuse_misspelt_annotations(annotations)
+    constraints = replace(
+        hami.read_constraints(annotations), models=native.read_models(annotations)
+    )
+    return PodDemand(
+        {name: replace(demand, constraints=constraints) for name, demand in demands.items()},
+        pod.stages(),
+        native.read_policy(annotations, default_policy),
+        frozenset(spelled),
+    )
+
+
+def demand_or_none(pod: Pod, default_policy: Policy = Policy.FIT) -> PodDemand | None:
+    """For bookkeeping, where a bad demand is as good as none: it can never be granted."""
+    with suppress(BadDemandError):
+        return read_demand(pod, default_policy)
+    return None
+
+
+def _read_container(limits: Limits) -> Demand | None:
+    native.refuse_unknown_resources(limits)
+    cards = nvidia.read_cards(limits)
+    if cards == 0:
+        return None
+    spoken = []
+    for amounts, read in _DIALECTS:
+        # The other managers take 0 to mean unset, and charts often leave such zeros in.
+        used = [n for n in amounts if limits.amount(n) or (n in limits and n in native.AMOUNTS)]
+        if used:
+            spoken.append((used[0], read))
+    if len(spoken) > 1:
+        limits.refuse(
+            spoken[1][0],
+            f"can't be combined with {spoken[0][0]}, which is another dialect; "
+            f"write memory and compute in one, such as {names.MEMORY} and {names.COMPUTE}",
+        )
+    if spoken:
+        return spoken[0][1](limits, cards)
+    return Demand(cards, whole=True) if cards else None

@@ -1,0 +1,29 @@
+"""Which kubelet device each container holds, so that the kubelet calls the agent for it."""
+
+from gpuallot.dialects import RESOURCES
+from gpuallot.model import names
+from gpuallot.model.demand import Demand
+from gpuallot.model.pod import Resources
+from gpuallot.model.quantity import parse_quantity
+
+
+def with_device(resources: Resources, demand: Demand | None) -> Resources:
+    """A container's resources as the cluster needs them. Repeating this changes nothing."""
+    spelled = {**resources.requests, **resources.limits}
+    ours = {name: value for name, value in spelled.items() if name in RESOURCES}
+    ours.pop(names.TICKET, None)
+    if demand:
+        holds_gpus = parse_quantity(ours.get(names.NVIDIA_GPU, 0)) > 0
+        if holds_gpus and not demand.whole:
+            # Quota, Kueue and the autoscaler take nvidia.com/gpu to count whole cards.
+            ours[names.CARDS] = ours.pop(names.NVIDIA_GPU)
+        if not (holds_gpus and demand.whole):
+            ours[names.TICKET] = "1"
+        # The API server takes only whole numbers, and 0.9Gi is not a whole number of bytes.
+        if parse_quantity(ours.get(names.MEMORY, 0)).denominator != 1:
+            ours[names.MEMORY] = f"{demand.memory_mib}Mi"
+    # An extended resource's request has to equal its limit.
+    return Resources(
+        limits={k: v for k, v in resources.limits.items() if k not in RESOURCES} | ours,
+        requests={k: v for k, v in resources.requests.items() if k not in RESOURCES} | ours,
+    )

@@ -1,0 +1,84 @@
+"""What every dialect needs: reading one container's figures, and refusing them by name."""
+
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import Final, NoReturn
+
+from gpuallot.model.pod import Container
+from gpuallot.model.quantity import MIB, Quantity, parse_quantity
+from gpuallot.model.text import printable, quoted
+
+# No card is this large, so such a figure was written in bytes where another unit was due.
+_IMPLAUSIBLE_MIB: Final = 10**7
+
+
+class BadDemandError(ValueError):
+    """A demand with no single meaning. The message names the field and the right spelling."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(f"{field}: {problem}")
+        self.field = field
+
+
+class Limits:
+    """One container's resources: its limits first, else its requests.
+
+    Messages show values, not spellings. The API server respells `6000` as `6k` before the
+    webhook sees it, and `plan` has to give the same words for the file.
+    """
+
+    def __init__(self, container: Container, path: str) -> None:
+        self._path = path
+        self._resources = container.resources
+        self.spelled: Mapping[str, Quantity] = {
+            **container.resources.requests,
+            **container.resources.limits,
+        }
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.spelled
+
+    def refuse(self, name: str, problem: str) -> NoReturn:
+        side = "limits" if name in self._resources.limits else "requests"
+        raise BadDemandError(f"{self._path}.resources.{side}[{printable(name)}]", problem)
+
+    def amount(self, name: str) -> Fraction | None:
+        if name not in self.spelled:
+            return None
+        value = self._parse(name, self.spelled[name])
+        if value < 0:
+            self.refuse(name, "must not be negative")
+        if self._parse(name, self._resources.requests.get(name, self.spelled[name])) != value:
+            self.refuse(name, "differs from the request; write the limit alone")
+        return value
+
+    def integer(self, name: str, meaning: str) -> int | None:
+        value = self.amount(name)
+        if value is not None and value.denominator != 1:
+            self.refuse(name, f"{float(value):g} is not a whole number; it counts {meaning}")
+        return None if value is None else int(value)
+
+    def memory_mib(self, name: str, unit_mib: int) -> int:
+        """A memory figure that counts units of `unit_mib`; 0 where it is absent."""
+        unit = "MiB" if unit_mib == 1 else f"units of {unit_mib} MiB"
+        units = self.integer(name, unit) or 0
+        if units * unit_mib >= _IMPLAUSIBLE_MIB:
+            meant = -(-units // (unit_mib * MIB))
+            self.refuse(name, f"counts {unit} and takes no suffix; for {units} bytes write {meant}")
+        return units * unit_mib
+
+    def _parse(self, name: str, quantity: Quantity) -> Fraction:
+        try:
+            return parse_quantity(quantity)
+        except ValueError:
+            self.refuse(
+                name, f"{quoted(str(quantity))} is not a quantity, such as 2, 60, 512Mi or 6Gi"
+            )
+
+
+def comma_list(text: str) -> tuple[str, ...]:
+    return tuple(item for item in map(str.strip, text.split(",")) if item)
+
+
+def annotation_field(key: str) -> str:
+    return f"metadata.annotations[{printable(key)}]"

@@ -1,0 +1,83 @@
+"""Our own dialect: `gpuallot.io/memory` and `gpuallot.io/compute`, models and policy."""
+
+from collections.abc import Mapping
+from math import ceil
+from typing import Final
+
+from gpuallot.dialects.fields import BadDemandError, Limits, annotation_field, comma_list
+from gpuallot.model import names
+from gpuallot.model.demand import Demand, Policy, words
+from gpuallot.model.quantity import MIB
+from gpuallot.model.text import closest, quoted
+
+AMOUNTS: Final = (names.MEMORY, names.COMPUTE)
+RESOURCES: Final = (*AMOUNTS, names.CARDS, names.TICKET)
+ANNOTATIONS: Final = (names.MODELS, names.POLICY)
+
+_PREFIX: Final = f"{names.GROUP}/"
+
+
+def read(limits: Limits, cards: int | None) -> Demand:
+    memory = limits.amount(names.MEMORY)
+    if memory is not None and memory < MIB:
+        figure = ceil(memory) or 6
+        limits.refuse(
+            names.MEMORY,
+            f"{ceil(memory)} bytes is under 1Mi; give a unit, "
+            f"as in {figure}{'Gi' if figure < 256 else 'Mi'}",
+        )
+    compute = limits.integer(names.COMPUTE, "percent of each card, as in 60")
+    if compute is not None and not 1 <= compute <= 100:
+        hint = f"for more cards use {names.CARDS}" if compute else "leave it out for no cap"
+        limits.refuse(names.COMPUTE, f"{compute} is not a percentage from 1 to 100; {hint}")
+    if memory is not None:
+        return Demand(cards or 1, memory_mib=ceil(memory / MIB), compute=compute or 0)
+    if compute is None or compute == 100:
+        return Demand(cards or 1, whole=True)
+    return Demand(cards or 1, memory_percent=compute, compute=compute)
+
+
+def refuse_unknown_resources(limits: Limits) -> None:
+    """A misspelt resource would otherwise leave the pod waiting for something no node has."""
+    for name in sorted(limits.spelled):
+        if name.startswith(_PREFIX) and name not in RESOURCES:
+            choices = (*AMOUNTS, names.CARDS)
+            meant = _closest(name, choices, 0.5) or ", ".join(choices)
+            limits.refuse(name, f"there is no such resource; write {meant}")
+
+
+def refuse_misspelt_annotations(annotations: Mapping[str, str]) -> None:
+    """Only near misses are refused: other keys may belong to a later release."""
+    for key in sorted(annotations):
+        unknown = key.startswith(_PREFIX) and key not in ANNOTATIONS
+        if unknown and (meant := _closest(key, ANNOTATIONS, 0.7)):
+            raise BadDemandError(
+                annotation_field(key), f"there is no such annotation; write {meant}"
+            )
+
+
+def read_models(annotations: Mapping[str, str]) -> tuple[str, ...]:
+    models = comma_list(annotations.get(names.MODELS, ""))
+    for model in models:
+        if ";" in model or not words(model).strip():
+            raise BadDemandError(
+                annotation_field(names.MODELS),
+                f'{quoted(model)} is not a model; write a comma list, as in "A100, H100"',
+            )
+    return models
+
+
+def read_policy(annotations: Mapping[str, str], default: Policy) -> Policy:
+    text = annotations.get(names.POLICY, "").strip()
+    try:
+        return Policy(text.lower()) if text else default
+    except ValueError:
+        raise BadDemandError(
+            annotation_field(names.POLICY),
+            f"{quoted(text)} is not a policy; write fit, pack or spread",
+        ) from None
+
+
+def _closest(name: str, known: tuple[str, ...], cutoff: float) -> str | None:
+    meant = closest(name.removeprefix(_PREFIX), [k.removeprefix(_PREFIX) for k in known], cutoff)
+    return meant and _PREFIX + meant

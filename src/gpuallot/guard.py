@@ -1,0 +1,142 @@
+"""No grant, no GPU: every way in which a container can ask NVIDIA's toolkit for one.
+
+The toolkit acts on a container's final environment, mounts and annotations, with no regard to
+what the pod was granted. These rules are pure. The NRI plugin applies them, the optional webhook
+rule applies the part that a pod spec can carry, and the audit uses them to tell what got past.
+"""
+
+import posixpath
+from collections.abc import Iterable, Mapping
+from typing import Final
+
+from gpuallot.model import names
+from gpuallot.model.config import GuardConfig, Visibility
+from gpuallot.model.objects import Value
+from gpuallot.model.text import printable, quoted
+
+_MOUNT_ROOT: Final = "/var/run/nvidia-container-devices"
+_CDI_ANNOTATION: Final = "cdi.k8s.io/"
+_TOOLKIT_ANNOTATION: Final = "nvidia.cdi.k8s.io"
+_SWARM_PREFIX: Final = "DOCKER_RESOURCE_"
+# Variables that add device nodes of their own, and the value that turns each off.
+_SWITCHES: Final = {
+    "NVIDIA_GDS": "disabled",
+    "NVIDIA_MOFED": "disabled",
+    "NVIDIA_GDRCOPY": "disabled",
+    "NVIDIA_NVSWITCH": "disabled",
+    "NVIDIA_IMEX_CHANNELS": "",
+    "NVIDIA_MIG_CONFIG_DEVICES": "",
+    "NVIDIA_MIG_MONITOR_DEVICES": "",
+}
+
+
+class ContainerView(Value, frozen=True):
+    """A container as the runtime is about to create it, or has."""
+
+    namespace: str
+    pod: str
+    pod_uid: str
+    name: str
+    # In order, repeats included.
+    env: tuple[tuple[str, str], ...] = ()
+    mounts: tuple[str, ...] = ()
+    annotations: dict[str, str] = {}
+    pod_annotations: dict[str, str] = {}
+
+
+class Adjustment(Value, frozen=True):
+    env: dict[str, str] = {}
+    drop_mounts: tuple[str, ...] = ()
+    drop_annotations: tuple[str, ...] = ()
+    # Where set, the container must not be created, and this is why.
+    refusal: str | None = None
+
+
+def split_env(entries: Iterable[str]) -> tuple[tuple[str, str], ...]:
+    return tuple((key, value) for key, _, value in (entry.partition("=") for entry in entries))
+
+
+def guarded_env(present: Iterable[str], value: Visibility, config: GuardConfig) -> dict[str, str]:
+    """The variables to set in a container that has the variables `present`."""
+    # Always set: an image with CUDA_VERSION and no such variable gets every card.
+    env = {names.VISIBLE_DEVICES: value.value}
+    if value is not Visibility.ALL:
+        for key in present:
+            if _replaces_device_list(key, config):
+                env[key] = value.value
+            elif key in _SWITCHES:
+                env[key] = _SWITCHES[key]
+    return env
+
+
+def adjust(container: ContainerView, config: GuardConfig, *, granted: bool) -> Adjustment:
+    """A container with a grant is guarded too: it could ask the toolkit for more."""
+    if container.namespace in config.exempt_namespaces:
+        return Adjustment()
+    value = Visibility.VOID if granted else config.visibility
+    env = guarded_env((key for key, _ in container.env), value, config)
+    if value is Visibility.ALL:
+        return Adjustment(env)
+    if key := _toolkit_annotation(container):
+        # Another NRI plugin serves this one, and NRI can't take a CDI device away again.
+        return Adjustment(
+            refusal=f"the annotation {quoted(key)} takes GPUs without a grant; "
+            f"ask for {names.NVIDIA_GPU} or {names.MEMORY} instead"
+        )
+    annotations = {**container.pod_annotations, **container.annotations}
+    return Adjustment(env, _device_mounts(container), _cdi_annotations(annotations))
+
+
+def exposure(container: ContainerView, config: GuardConfig, *, granted: bool) -> str | None:
+    """How a running container asked the toolkit for cards that it shouldn't have, if it did."""
+    if container.namespace in config.exempt_namespaces:
+        return None
+    if config.visibility is Visibility.ALL and not granted:
+        return None
+    env = dict(container.env)
+    lists = {k: v for k, v in env.items() if _replaces_device_list(k, config)}
+    if names.VISIBLE_DEVICES in env:
+        lists[names.VISIBLE_DEVICES] = env[names.VISIBLE_DEVICES]
+    elif env.get("CUDA_VERSION") and not env.get("NVIDIA_REQUIRE_CUDA"):
+        return f"CUDA_VERSION and no {names.VISIBLE_DEVICES}, which means every card"
+    for key, value in lists.items():
+        items = {item.strip() for item in value.split(",")}
+        if "void" not in items and items - {"", "none"}:
+            return f"{printable(key)}={quoted(value)}"
+    if mounts := _device_mounts(container):
+        return f"a mount at {quoted(mounts[0])}"
+    keys = (*_cdi_annotations(container.annotations), _toolkit_annotation(container))
+    return f"the annotation {quoted(keys[0])}" if keys[0] else None
+
+
+def _replaces_device_list(key: str, config: GuardConfig) -> bool:
+    return key.startswith(_SWARM_PREFIX) or key in config.device_variables
+
+
+def _device_mounts(container: ContainerView) -> tuple[str, ...]:
+    # The toolkit cleans the path, then compares a bare prefix with no slash after it.
+    return tuple(
+        path
+        for path in container.mounts
+        if posixpath.normpath("/" + path.lstrip("/")).startswith(_MOUNT_ROOT)
+    )
+
+
+def _cdi_annotations(annotations: Mapping[str, str]) -> tuple[str, ...]:
+    # Other vendors' device plugins use these keys too, and keep theirs.
+    return tuple(
+        key
+        for key, value in annotations.items()
+        if key.startswith(_CDI_ANNOTATION) and _names_gpus(value)
+    )
+
+
+def _toolkit_annotation(container: ContainerView) -> str | None:
+    for scope in (f"/container.{container.name}", "/pod", ""):
+        if (value := container.pod_annotations.get(_TOOLKIT_ANNOTATION + scope)) is not None:
+            return _TOOLKIT_ANNOTATION + scope if _names_gpus(value) else None
+    return None
+
+
+def _names_gpus(devices: str) -> bool:
+    return "nvidia.com/" in devices or f"{names.GROUP}/" in devices

@@ -1,0 +1,66 @@
+"""Cards, and the GPUNode that lists one machine's."""
+
+from collections import Counter
+from typing import Annotated, Final
+
+from msgspec import Meta, field
+
+from gpuallot.model.objects import Object, Value
+from gpuallot.model.text import quoted
+
+DEFAULT_SHARES_PER_CARD: Final = 32
+MAX_CARDS: Final = 128
+
+# A UUID ends up in comma lists and environment variables, so it can't be just any text.
+Uuid = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9/._-]*$", max_length=95)]
+PciAddress = Annotated[str, Meta(pattern=r"^[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]$")]
+SharesPerCard = Annotated[int, Meta(ge=1, le=256)]
+Natural = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+
+
+class Card(Value, frozen=True):
+    uuid: Uuid
+    model: Annotated[str, Meta(max_length=95)]
+    # What tenants can use: the card's size less `reserved_mib`, which the driver keeps.
+    memory_mib: Annotated[int, Meta(ge=1, le=2**31 - 1)] = field(name="memoryMiB")
+    reserved_mib: Natural = field(default=0, name="reservedMiB")
+    numa: Natural | None = None
+    healthy: bool = True
+    fault: str | None = None
+    # The N of /dev/nvidiaN.
+    minor: Natural | None = None
+    pci_address: PciAddress | None = None
+
+
+class NVLink(Value, frozen=True):
+    cards: Annotated[tuple[Uuid, ...], Meta(min_length=2, max_length=2)]
+    count: Annotated[int, Meta(ge=1)] = 1
+
+
+class GPUNodeSpec(Value, frozen=True):
+    cards: Annotated[tuple[Card, ...], Meta(max_length=MAX_CARDS)] = ()
+    nvlinks: tuple[NVLink, ...] = ()
+    driver_version: str | None = None
+    shares_per_card: SharesPerCard | None = None
+    # Why the node takes no new pods, while it takes none.
+    closed: str | None = None
+    # Resources of another GPU manager that this node's kubelet would still try to serve.
+    leftovers: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        uuids = Counter(card.uuid for card in self.cards)
+        for uuid, count in uuids.items():
+            if count > 1:
+                raise ValueError(f"card {quoted(uuid)} is listed {count} times")
+        for link in self.nvlinks:
+            for uuid in link.cards:
+                if uuid not in uuids:
+                    raise ValueError(f"nvlinks names {quoted(uuid)}, which is not in cards")
+
+    @property
+    def max_shares(self) -> int:
+        return self.shares_per_card or DEFAULT_SHARES_PER_CARD
+
+
+class GPUNode(Object, frozen=True):
+    spec: GPUNodeSpec = GPUNodeSpec()

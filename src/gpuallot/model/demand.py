@@ -1,0 +1,85 @@
+"""What containers ask for, in one form whatever the dialect."""
+
+import re
+from enum import StrEnum
+
+from gpuallot.model.cards import Card
+from gpuallot.model.grant import GrantedCard
+from gpuallot.model.objects import Value
+from gpuallot.model.pod import Stages
+from gpuallot.model.text import counted
+
+
+class Policy(StrEnum):
+    FIT = "fit"
+    PACK = "pack"
+    SPREAD = "spread"
+
+
+def words(text: str) -> str:
+    """Lower-case words between single spaces, so that `in` matches whole words only."""
+    return " " + " ".join(re.findall(r"[^\W_]+", text.lower())) + " "
+
+
+class Constraints(Value, frozen=True):
+    """Which cards will do. An empty list constrains nothing."""
+
+    models: tuple[str, ...] = ()
+    model_parts: tuple[str, ...] = ()
+    not_model_parts: tuple[str, ...] = ()
+    uuids: tuple[str, ...] = ()
+    not_uuids: tuple[str, ...] = ()
+
+    def allows_model(self, model: str) -> bool:
+        if self.models and not any(words(wanted) in words(model) for wanted in self.models):
+            return False
+        # HAMi matches parts against a name that always begins with the vendor's.
+        branded = (model if model.startswith("NVIDIA") else f"NVIDIA-{model}").lower()
+        if self.model_parts and not any(part.lower() in branded for part in self.model_parts):
+            return False
+        return not any(part.lower() in branded for part in self.not_model_parts)
+
+    def allows_uuid(self, uuid: str) -> bool:
+        return (not self.uuids or uuid in self.uuids) and uuid not in self.not_uuids
+
+
+class Demand(Value, frozen=True):
+    """One container's demand. Amounts are for each of its distinct cards.
+
+    A share has either `memory_mib` or `memory_percent`. Compute 0 is neither reserved nor capped.
+    """
+
+    cards: int = 1
+    whole: bool = False
+    memory_mib: int = 0
+    memory_percent: int = 0
+    compute: int = 0
+    # Two rules of HAMi's: keep off a card that has any tenant, or one with no compute left.
+    needs_idle_card: bool = False
+    needs_spare_compute: bool = False
+    constraints: Constraints = Constraints()
+
+    def on(self, card: Card) -> GrantedCard:
+        """What this demand comes to on one card."""
+        if self.whole:
+            return GrantedCard(card.uuid, card.memory_mib, 100, whole=True)
+        memory_mib = self.memory_mib or max(1, card.memory_mib * self.memory_percent // 100)
+        return GrantedCard(card.uuid, memory_mib, self.compute)
+
+    def __str__(self) -> str:
+        if self.whole:
+            return counted(self.cards, "whole card")
+        memory = f"{self.memory_mib} MiB" if self.memory_mib else f"{self.memory_percent}% memory"
+        compute = f" and {self.compute}% compute" if self.compute else ""
+        cards = "1 card" if self.cards == 1 else f"each of {self.cards} cards"
+        return f"{memory}{compute} on {cards}"
+
+
+class PodDemand(Value, frozen=True):
+    """The demands of one pod, which is placed whole or not at all."""
+
+    containers: dict[str, Demand]
+    stages: Stages
+    policy: Policy = Policy.FIT
+    # The GPU resource names that the pod spells, in any dialect.
+    resources: frozenset[str] = frozenset()

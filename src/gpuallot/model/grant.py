@@ -1,0 +1,51 @@
+"""The decision about a pod's cards, and its stored form."""
+
+from typing import Annotated, Final
+
+import msgspec
+from msgspec import Meta, field
+
+from gpuallot.model.objects import Value
+
+GRANT_VERSION: Final = 1
+
+
+class UnreadableGrantError(ValueError):
+    """A grant that this release can't interpret. Its cards must be taken to be in use."""
+
+
+class GrantedCard(Value, frozen=True):
+    uuid: str
+    memory_mib: Annotated[int, Meta(ge=0)] = field(name="memoryMiB")
+    compute: Annotated[int, Meta(ge=0, le=100)]
+    whole: bool = False
+
+    def amount(self) -> str:
+        if self.whole:
+            return "whole"
+        return f"{self.memory_mib} MiB" + (f", {self.compute}% compute" if self.compute else "")
+
+
+class Grant(Value, frozen=True):
+    version: int
+    containers: dict[str, tuple[GrantedCard, ...]]
+
+    def to_text(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+
+class _Versioned(Value, frozen=True):
+    version: int
+
+
+def read_grant(text: str) -> Grant:
+    """Decode the grant annotation. Keys that a later release adds to version 1 are ignored."""
+    try:
+        version = msgspec.json.decode(text, type=_Versioned).version
+        if version == GRANT_VERSION:
+            return msgspec.json.decode(text, type=Grant)
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+        raise UnreadableGrantError(f"its grant is malformed ({error})") from error
+    raise UnreadableGrantError(
+        f"its grant has version {version}, and this release reads version {GRANT_VERSION}"
+    )

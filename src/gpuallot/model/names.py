@@ -1,0 +1,26 @@
+"""The spellings that users' manifests and stored objects rely on."""
+
+from typing import Final
+
+GROUP: Final = "gpuallot.io"
+API_VERSION: Final = f"{GROUP}/v1alpha1"
+SCHEDULER: Final = "gpuallot"
+
+# Resources.
+MEMORY: Final = f"{GROUP}/memory"
+COMPUTE: Final = f"{GROUP}/compute"
+CARDS: Final = f"{GROUP}/cards"
+TICKET: Final = f"{GROUP}/ticket"
+NVIDIA_GPU: Final = "nvidia.com/gpu"
+
+# Annotations that users write.
+MODELS: Final = f"{GROUP}/models"
+POLICY: Final = f"{GROUP}/policy"
+
+# Annotations that gpuallot writes.
+GRANT: Final = f"{GROUP}/grant"
+WOKEN: Final = f"{GROUP}/woken-at"
+
+AGENT_LABEL: Final = f"{GROUP}/agent"
+MIRROR: Final = "kubernetes.io/config.mirror"
+VISIBLE_DEVICES: Final = "NVIDIA_VISIBLE_DEVICES"

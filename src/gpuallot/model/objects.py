@@ -1,0 +1,71 @@
+"""What all Kubernetes objects have in common.
+
+These types, and the ones built on them, name only the fields that gpuallot reads. That keeps a
+large cluster's cache small, and it means that they must never be written back whole.
+"""
+
+from msgspec import Struct
+
+
+class Value(Struct, frozen=True, rename="camel", omit_defaults=True):
+    """An immutable value whose JSON keys are camelCase."""
+
+
+class Owner(Value, frozen=True):
+    kind: str = ""
+    uid: str = ""
+    controller: bool = False
+
+
+class Metadata(Value, frozen=True):
+    name: str = ""
+    generate_name: str = ""
+    namespace: str = "default"
+    uid: str = ""
+    resource_version: str = ""
+    creation_timestamp: str | None = None
+    deletion_timestamp: str | None = None
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+    owner_references: tuple[Owner, ...] = ()
+
+
+class Object(Value, frozen=True, kw_only=True):
+    metadata: Metadata = Metadata()
+
+    @property
+    def name(self) -> str:
+        return self.metadata.name
+
+
+class Requirement(Value, frozen=True):
+    """One term of a node selector."""
+
+    key: str
+    operator: str
+    values: tuple[str, ...] = ()
+
+
+def holds(operator: str, values: tuple[str, ...], value: str | None) -> bool:
+    """Whether a selector term holds for a label's value, which is None where it is absent."""
+    if operator in ("Gt", "Lt"):
+        try:
+            difference = int(value or "") - int(values[0])
+        except (ValueError, IndexError):
+            return False
+        return difference > 0 if operator == "Gt" else difference < 0
+    return {
+        "In": value in values,
+        "NotIn": value not in values,
+        "Exists": value is not None,
+        "DoesNotExist": value is None,
+    }.get(operator, False)
+
+
+class LeaseSpec(Value, frozen=True):
+    renew_time: str | None = None
+    lease_duration_seconds: int = 0
+
+
+class Lease(Object, frozen=True):
+    spec: LeaseSpec = LeaseSpec()

@@ -1,0 +1,132 @@
+"""A pod, as far as gpuallot reads it."""
+
+from collections.abc import Iterator
+from typing import TypeAlias
+
+from msgspec import field
+
+from gpuallot.model import names
+from gpuallot.model.objects import Object, Requirement, Value
+from gpuallot.model.quantity import Quantity
+
+# Each stage names containers that run at the same time; the last is the pod's steady state.
+Stages: TypeAlias = tuple[tuple[str, ...], ...]
+
+
+class Resources(Value, frozen=True):
+    limits: dict[str, Quantity] = {}
+    requests: dict[str, Quantity] = {}
+
+
+class Container(Value, frozen=True):
+    name: str
+    resources: Resources = Resources()
+    restart_policy: str = ""
+
+
+class Toleration(Value, frozen=True):
+    key: str = ""
+    operator: str = "Equal"
+    value: str = ""
+    effect: str = ""
+
+
+class NodeSelectorTerm(Value, frozen=True):
+    match_expressions: tuple[Requirement, ...] = ()
+    match_fields: tuple[Requirement, ...] = ()
+
+
+class NodeSelector(Value, frozen=True):
+    node_selector_terms: tuple[NodeSelectorTerm, ...] = ()
+
+
+class NodeAffinity(Value, frozen=True):
+    required: NodeSelector | None = field(
+        default=None, name="requiredDuringSchedulingIgnoredDuringExecution"
+    )
+
+
+class Affinity(Value, frozen=True):
+    node_affinity: NodeAffinity = NodeAffinity()
+
+
+class PodSpec(Value, frozen=True):
+    containers: tuple[Container, ...] = ()
+    init_containers: tuple[Container, ...] = ()
+    node_name: str = ""
+    scheduler_name: str = "default-scheduler"
+    priority: int = 0
+    priority_class_name: str | None = None
+    active_deadline_seconds: int | None = None
+    node_selector: dict[str, str] = {}
+    affinity: Affinity = Affinity()
+    tolerations: tuple[Toleration, ...] = ()
+    overhead: dict[str, Quantity] = {}
+    resources: Resources = Resources()
+
+
+class Condition(Value, frozen=True):
+    type: str = ""
+    status: str = ""
+
+
+class PodStatus(Value, frozen=True):
+    phase: str = ""
+    conditions: tuple[Condition, ...] = ()
+
+
+class Pod(Object, frozen=True):
+    spec: PodSpec = PodSpec()
+    status: PodStatus = PodStatus()
+
+    @property
+    def uid(self) -> str:
+        return self.metadata.uid
+
+    @property
+    def namespace(self) -> str:
+        return self.metadata.namespace
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+    @property
+    def is_mirror(self) -> bool:
+        return names.MIRROR in self.metadata.annotations
+
+    @property
+    def kubelet_uid(self) -> str:
+        """The UID that the kubelet and the runtime use, which differs for a static pod."""
+        return self.metadata.annotations.get(names.MIRROR, self.uid)
+
+    @property
+    def finished(self) -> bool:
+        return self.status.phase in ("Succeeded", "Failed")
+
+    @property
+    def turned_down(self) -> bool:
+        """Whether a scheduler has tried this pod and found no node."""
+        return Condition("PodScheduled", "False") in self.status.conditions
+
+    @property
+    def grant_text(self) -> str | None:
+        return self.metadata.annotations.get(names.GRANT)
+
+    def containers(self) -> Iterator[tuple[str, int, Container]]:
+        """Every container, with the list of the pod's spec that it is in and its index there."""
+        for index, container in enumerate(self.spec.init_containers):
+            yield "initContainers", index, container
+        for index, container in enumerate(self.spec.containers):
+            yield "containers", index, container
+
+    def stages(self) -> Stages:
+        """Init containers run in turn, each beside the sidecars that started before it."""
+        stages: list[tuple[str, ...]] = []
+        sidecars: list[str] = []
+        for container in self.spec.init_containers:
+            if container.restart_policy == "Always":
+                sidecars.append(container.name)
+            else:
+                stages.append((*sidecars, container.name))
+        return (*stages, (*sidecars, *(c.name for c in self.spec.containers)))

@@ -1,0 +1,55 @@
+"""The node's own check of a grant, before any container of the pod starts."""
+
+from gpuallot.model.demand import PodDemand
+from gpuallot.model.grant import Grant
+from gpuallot.model.ledger import Holding, Ledger
+from gpuallot.model.text import counted, quoted
+from gpuallot.placement.fitting import no_room, unsuitable
+from gpuallot.placement.refusal import Cause, Refusal, Shortfall, Unavailable
+
+
+def check_grant(demand: PodDemand, grant: Grant, ledger: Ledger) -> Refusal | None:
+    """None if the grant is what the pod asked for, and fits beside what the ledger holds."""
+    if ledger.blocked:
+        return Unavailable(Cause.BLOCKED, ledger.blocked)
+    if mismatch := _mismatch(demand, grant, ledger):
+        return Unavailable(Cause.MISMATCH, f"the grant doesn't match the pod: {mismatch}")
+    charges = Holding.of(grant, demand.stages).charges
+    for index, card in enumerate(ledger.node.cards):
+        if not (wanted := charges.get(card.uuid)):
+            continue
+        used = ledger.use_of(card)
+        cause = no_room(wanted, used, card, ledger.node.max_shares)
+        if cause := cause if card.healthy else Cause.UNHEALTHY:
+            need = f"{wanted.memory_mib} MiB and {wanted.compute}% compute"
+            state = Shortfall(cause, index, card, used).state()
+            return Unavailable(
+                cause,
+                f"the grant doesn't fit: it is for {'all' if wanted.whole else need} "
+                f"of card {index}, {card.uuid} ({state})",
+            )
+    return None
+
+
+def _mismatch(demand: PodDemand, grant: Grant, ledger: Ledger) -> str | None:
+    if odd := grant.containers.keys() ^ demand.containers.keys():
+        return f"container {quoted(min(odd))} has a grant or a demand, but not both"
+    cards = {card.uuid: card for card in ledger.node.cards}
+    for name, wanted in demand.containers.items():
+        granted = grant.containers[name]
+        asks = f"container {quoted(name)} asks for {wanted}"
+        distinct = len({part.uuid for part in granted})
+        if distinct != wanted.cards or distinct != len(granted):
+            return f"{asks}, but was granted {counted(distinct, 'distinct card')}"
+        for part in granted:
+            if part.uuid not in cards:
+                return f"this node has no card {quoted(part.uuid)}"
+            if unsuitable(wanted, cards[part.uuid]) in (Cause.MODEL, Cause.UUID):
+                return f"its annotations rule out card {part.uuid}"
+            due = wanted.on(cards[part.uuid])
+            # A figure that follows from the card's size shifts when a driver upgrade reserves
+            # more or less; the grant stands, and the ledger check bounds it.
+            memory_differs = bool(wanted.memory_mib) and part.memory_mib != due.memory_mib
+            if memory_differs or (part.compute, part.whole) != (due.compute, due.whole):
+                return f"{asks}, but was granted {part.memory_mib} MiB and {part.compute}% compute"
+    return None

@@ -1,0 +1,40 @@
+"""Whether one card can take one demand. Choosing and checking both come down to this."""
+
+from gpuallot.model.cards import Card
+from gpuallot.model.demand import Demand
+from gpuallot.model.ledger import Charge
+from gpuallot.placement.refusal import Cause
+
+
+def unsuitable(demand: Demand, card: Card) -> Cause | None:
+    """What rules the card out even when it is empty."""
+    if not demand.constraints.allows_model(card.model):
+        return Cause.MODEL
+    if not demand.constraints.allows_uuid(card.uuid):
+        return Cause.UUID
+    return None if card.healthy else Cause.UNHEALTHY
+
+
+def no_room(wanted: Charge, used: Charge, card: Card, max_shares: int) -> Cause | None:
+    """What would be overbooked. The answer doesn't depend on the order in which pods came."""
+    if used.whole or wanted.whole:
+        return Cause.IN_USE if used.shares else None
+    if used.memory_mib + wanted.memory_mib > card.memory_mib:
+        return Cause.MEMORY
+    if used.compute + wanted.compute > 100:
+        return Cause.COMPUTE
+    if used.shares + wanted.shares > max_shares:
+        return Cause.SHARES
+    return None
+
+
+def obstacle(demand: Demand, card: Card, used: Charge, max_shares: int) -> Cause | None:
+    """Why a new container can't go on this card, given what the card holds."""
+    wanted = Charge.of(demand.on(card))
+    if cause := unsuitable(demand, card) or no_room(wanted, used, card, max_shares):
+        return cause
+    if demand.needs_idle_card and used.shares:
+        return Cause.IN_USE
+    if demand.needs_spare_compute and used.compute >= 100:
+        return Cause.COMPUTE
+    return None

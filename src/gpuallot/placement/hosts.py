@@ -1,0 +1,80 @@
+"""The stock scheduler's main filters, for `plan`, which runs without a scheduler."""
+
+from collections.abc import Mapping
+from fractions import Fraction
+
+from gpuallot.model.node import Node, Taint
+from gpuallot.model.objects import holds
+from gpuallot.model.pod import NodeSelectorTerm, Pod, Resources, Toleration
+from gpuallot.model.quantity import MIB, parse_quantity
+from gpuallot.model.text import quoted
+from gpuallot.placement.refusal import Cause, Refusal, Unavailable
+
+_CORDON = Taint("node.kubernetes.io/unschedulable", "NoSchedule")
+
+
+def host_requests(pod: Pod) -> dict[str, Fraction]:
+    """The pod's CPU, RAM and one pod slot, as Kubernetes counts them. Raises ValueError."""
+    requests = {"pods": Fraction(1)}
+    for name in ("cpu", "memory"):
+        each = {c.name: _request(c.resources, name) for _, _, c in pod.containers()}
+        peak = max(sum((each[c] for c in stage), Fraction()) for stage in pod.stages())
+        pod_level = pod.spec.resources
+        if name in pod_level.requests or not peak:
+            peak = _request(pod_level, name)
+        requests[name] = peak + parse_quantity(pod.spec.overhead.get(name, 0))
+    return requests
+
+
+def host_room(node: Node) -> dict[str, Fraction]:
+    """What an empty node offers. A figure that it doesn't state is no limit."""
+    stated = {**node.status.capacity, **node.status.allocatable}
+    return {n: parse_quantity(stated[n]) for n in ("cpu", "memory", "pods") if n in stated}
+
+
+def refuse_room(requests: Mapping[str, Fraction], room: Mapping[str, Fraction]) -> Refusal | None:
+    for name, free in room.items():
+        if requests[name] and requests[name] > free:
+            scale, unit = {"cpu": (1, "CPU"), "memory": (MIB, "MiB of RAM")}.get(name, (1, "slot"))
+            wanted, left = (
+                f"{float(x / scale):.10g}" for x in (requests[name], max(free, Fraction()))
+            )
+            return Unavailable(Cause.HOST, f"the pod needs {wanted} {unit}, and {left} is free")
+    return None
+
+
+def refuse_node(pod: Pod, node: Node) -> Refusal | None:
+    """Selectors and taints."""
+    for key, value in pod.spec.node_selector.items():
+        if node.metadata.labels.get(key) != value:
+            label = quoted(f"{key}={value}")
+            return Unavailable(Cause.SELECTOR, f"it lacks the label {label} of nodeSelector")
+    required = pod.spec.affinity.node_affinity.required
+    if required and not any(_selects(term, node) for term in required.node_selector_terms):
+        return Unavailable(Cause.SELECTOR, "it doesn't match the pod's node affinity")
+    # A pod with nodeName meets no scheduler, and the kubelet heeds only NoExecute.
+    effects = ("NoExecute",) if pod.spec.node_name else ("NoExecute", "NoSchedule")
+    for taint in (*node.spec.taints, *([_CORDON] if node.spec.unschedulable else [])):
+        if taint.effect in effects and not any(_tolerates(t, taint) for t in pod.spec.tolerations):
+            return Unavailable(
+                Cause.SELECTOR, f"the pod doesn't tolerate its taint {quoted(taint.key)}"
+            )
+    return None
+
+
+def _request(resources: Resources, name: str) -> Fraction:
+    return parse_quantity(resources.requests.get(name, resources.limits.get(name, 0)))
+
+
+def _selects(term: NodeSelectorTerm, node: Node) -> bool:
+    checks = [(r, node.metadata.labels.get(r.key)) for r in term.match_expressions]
+    checks += [(r, node.name) for r in term.match_fields]
+    return bool(checks) and all(holds(r.operator, r.values, value) for r, value in checks)
+
+
+def _tolerates(toleration: Toleration, taint: Taint) -> bool:
+    return (
+        toleration.effect in ("", taint.effect)
+        and toleration.key in ("", taint.key)
+        and (toleration.operator == "Exists" or toleration.value == taint.value)
+    )

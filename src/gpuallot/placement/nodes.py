@@ -1,0 +1,71 @@
+"""Try a pod on many nodes, and rank the ones that take it."""
+
+from collections.abc import Mapping, Sequence
+
+from gpuallot.model.demand import PodDemand, Policy
+from gpuallot.model.ledger import Ledger
+from gpuallot.model.objects import Value
+from gpuallot.placement.cards import Placement, choose_cards
+from gpuallot.placement.quota import Allowance, over_quota
+from gpuallot.placement.refusal import Cause, Refusal, Unavailable
+
+
+class Offer(Value, frozen=True):
+    node: str
+    placement: Placement
+    # Lower is better; equal costs are a true tie.
+    cost: tuple[float, ...]
+
+
+class Decision(Value, frozen=True):
+    offers: list[Offer]
+    refusals: dict[str, Refusal]
+
+
+def decide(
+    demand: PodDemand, ledgers: Mapping[str, Ledger | None], allowed: Sequence[Allowance] = ()
+) -> Decision:
+    """Offers come best first. A node whose ledger is None has no GPUNode."""
+    offers = []
+    refusals: dict[str, Refusal] = {}
+    for node, ledger in ledgers.items():
+        if ledger is None:
+            refusals[node] = Unavailable(Cause.NO_CARDS, "it has no GPUNode")
+        elif isinstance(outcome := _place(demand, ledger, allowed), Refusal):
+            refusals[node] = outcome
+        else:
+            offers.append(Offer(node, outcome, _cost(demand.policy, ledger, outcome)))
+    return Decision(sorted(offers, key=lambda offer: (offer.cost, offer.node)), refusals)
+
+
+def _place(demand: PodDemand, ledger: Ledger, allowed: Sequence[Allowance]) -> Placement | Refusal:
+    if ledger.node.closed:
+        return Unavailable(Cause.CLOSED, f"it is closed to GPU pods: {ledger.node.closed}")
+    if leftovers := demand.resources.intersection(ledger.node.leftovers):
+        return Unavailable(
+            Cause.LEFTOVER,
+            f"its kubelet still knows {min(leftovers)} from another device plugin, "
+            "and would fail the pod",
+        )
+    outcome = choose_cards(demand, ledger)
+    if isinstance(outcome, Placement):
+        return over_quota(outcome.holding, allowed) or outcome
+    return outcome
+
+
+def _cost(policy: Policy, ledger: Ledger, placement: Placement) -> tuple[float, ...]:
+    charges = placement.holding.charges
+    cards = [card for card in ledger.node.cards if card.healthy]
+    chosen = [card for card in cards if card.uuid in charges]
+    used_cards = sum(ledger.use_of(card).fullness(card) for card in cards)
+    node_fullness, free_cards = used_cards / len(cards), len(cards) - used_cards
+    left_on_chosen = sum(
+        1 - (ledger.use_of(card) + charges[card.uuid]).fullness(card) for card in chosen
+    )
+    cost = {
+        Policy.SPREAD: (node_fullness, -free_cards, -left_on_chosen),
+        Policy.PACK: (-node_fullness, left_on_chosen, free_cards),
+        Policy.FIT: (left_on_chosen, free_cards, sum(card.memory_mib for card in chosen)),
+    }[policy]
+    # Sums of the same fractions in another order must still tie.
+    return tuple(round(part, 9) for part in cost)

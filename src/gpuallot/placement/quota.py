@@ -1,0 +1,92 @@
+"""Namespace quota on granted amounts, in whatever dialect they were asked."""
+
+from collections.abc import Callable, Iterable, Sequence
+from fractions import Fraction
+from math import floor
+from typing import Final, NamedTuple
+
+from gpuallot.model import names
+from gpuallot.model.ledger import NOTHING, Charge, Holding
+from gpuallot.model.objects import Value, holds
+from gpuallot.model.pod import Pod
+from gpuallot.model.quantity import MIB, parse_quantity
+from gpuallot.model.quota import ResourceQuota, Scope
+from gpuallot.placement.refusal import Cause, OverQuota
+
+
+class _Key(NamedTuple):
+    unit: str
+    scale: Fraction
+    measure: Callable[[Charge], int]
+
+
+_KEYS: Final = {
+    f"limits.{names.MEMORY}": _Key(" MiB", Fraction(1, MIB), lambda c: c.memory_mib),
+    f"limits.{names.COMPUTE}": _Key("%", Fraction(1), lambda c: c.compute),
+    "limits.nvidia.com/gpumem": _Key(" MiB", Fraction(1), lambda c: c.memory_mib),
+    "limits.nvidia.com/gpucores": _Key("%", Fraction(1), lambda c: c.compute),
+    # The webhook takes nvidia.com/gpu off a share, which must not be a way round this quota.
+    f"requests.{names.NVIDIA_GPU}": _Key("", Fraction(1), lambda c: c.shares),
+}
+
+
+class Allowance(Value, frozen=True):
+    """One key of one quota, and how much of it the namespace uses."""
+
+    quota: str
+    key: str
+    used: int
+    limit: int
+
+
+def limits_gpus(quota: ResourceQuota) -> bool:
+    return not _KEYS.keys().isdisjoint(quota.spec.hard)
+
+
+def allowances(
+    pod: Pod, quotas: Iterable[ResourceQuota], holders: Sequence[tuple[Pod, Holding]]
+) -> list[Allowance]:
+    """What limits `pod`, given the quotas of its namespace and the pods that hold cards there."""
+    found = []
+    for quota in quotas:
+        if not _covers(quota, pod):
+            continue
+        used = sum(
+            (holding.total() for other, holding in holders if _covers(quota, other)), NOTHING
+        )
+        for name, key in _KEYS.items():
+            if name in quota.spec.hard:
+                limit = floor(parse_quantity(quota.spec.hard[name]) * key.scale)
+                found.append(Allowance(quota.name, name, key.measure(used), limit))
+    return found
+
+
+def over_quota(holding: Holding, allowed: Iterable[Allowance]) -> OverQuota | None:
+    for a in allowed:
+        key = _KEYS[a.key]
+        wanted = key.measure(holding.total())
+        if wanted and a.used + wanted > a.limit:
+            return OverQuota(Cause.QUOTA, a.quota, a.key, key.unit, wanted, a.used, a.limit)
+    return None
+
+
+def _covers(quota: ResourceQuota, pod: Pod) -> bool:
+    scopes = (*map(Scope, quota.spec.scopes), *quota.spec.scope_selector.match_expressions)
+    return all(_in_scope(scope, pod) for scope in scopes)
+
+
+def _in_scope(scope: Scope, pod: Pod) -> bool:
+    if scope.scope_name == "PriorityClass":
+        return holds(scope.operator, scope.values, pod.spec.priority_class_name or None)
+    terminating = pod.spec.active_deadline_seconds is not None
+    best_effort = not any(
+        name in container.resources.limits or name in container.resources.requests
+        for _, _, container in pod.containers()
+        for name in ("cpu", "memory")
+    )
+    return {
+        "Terminating": terminating,
+        "NotTerminating": not terminating,
+        "BestEffort": best_effort,
+        "NotBestEffort": not best_effort,
+    }.get(scope.scope_name, False)

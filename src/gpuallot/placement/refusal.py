@@ -1,0 +1,176 @@
+"""Why a pod can't have a node's cards: values that carry their numbers, worded on demand."""
+
+from collections import Counter
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import Final
+
+from gpuallot.model.cards import Card
+from gpuallot.model.demand import Demand
+from gpuallot.model.ledger import Charge
+from gpuallot.model.objects import Value
+from gpuallot.model.text import counted, printable, quoted
+
+_NODES_IN_FULL: Final = 3
+
+
+class Cause(StrEnum):
+    """A few words without numbers, by which the refusals of many nodes add up."""
+
+    MEMORY = "too little free GPU memory"
+    COMPUTE = "too little free GPU compute"
+    SHARES = "no room for another share"
+    IN_USE = "cards in use"
+    TOGETHER = "containers don't fit together"
+    QUOTA = "over GPU quota"
+    UNHEALTHY = "unhealthy cards"
+    MODEL = "no card of a wanted model"
+    UUID = "no card with a wanted UUID"
+    TOO_FEW = "too few cards"
+    BLOCKED = "a grant can't be read"
+    CLOSED = "closed to GPU pods"
+    LEFTOVER = "another GPU manager's resources remain"
+    MISMATCH = "the grant doesn't match"
+    HOST = "too little CPU or RAM"
+    SELECTOR = "not selected or not tolerated"
+    NO_CARDS = "no cards"
+
+
+# The order above is also how near a node came to taking the pod.
+_DISTANCE: Final = {cause: rank for rank, cause in enumerate(Cause)}
+
+
+class Shortfall(Value, frozen=True):
+    """Why one card won't do."""
+
+    cause: Cause
+    index: int
+    card: Card
+    used: Charge
+
+    @property
+    def free_mib(self) -> int:
+        return max(0, self.card.memory_mib - self.used.memory_mib)
+
+    @property
+    def free_compute(self) -> int:
+        return max(0, 100 - self.used.compute)
+
+    def state(self) -> str:
+        if self.cause is Cause.UNHEALTHY:
+            return f"unhealthy ({printable(self.card.fault)})" if self.card.fault else "unhealthy"
+        if self.cause is Cause.MODEL:
+            return f"model {quoted(self.card.model)} is not wanted"
+        if self.cause is Cause.UUID:
+            return "excluded by UUID"
+        if self.used.whole:
+            return "granted whole"
+        free = f"{self.free_mib} MiB and {self.free_compute}% compute free"
+        if self.cause is Cause.SHARES:
+            return f"at the limit of {counted(self.used.shares, 'share')}"
+        if self.cause is Cause.IN_USE:
+            return f"in use by {counted(self.used.shares, 'share')}, {free}"
+        return free
+
+
+class Refusal(Value, frozen=True):
+    cause: Cause
+
+    def __str__(self) -> str:
+        return self.cause.value
+
+    def distance(self) -> tuple[int, int]:
+        return _DISTANCE[self.cause], 0
+
+
+class Unavailable(Refusal, frozen=True):
+    """The node is out of the question, whatever is free on its cards."""
+
+    detail: str
+
+    def __str__(self) -> str:
+        return printable(self.detail)
+
+
+class CardsShort(Refusal, frozen=True):
+    """One container needs more cards than fit it."""
+
+    container: str
+    demand: Demand
+    cards: int
+    shortfalls: tuple[Shortfall, ...]
+
+    def __str__(self) -> str:
+        fitting = self.cards - len(self.shortfalls)
+        need = f"container {quoted(self.container)} needs {self.demand}{_wanted(self.demand)}"
+        if not self.shortfalls:
+            return f"{need}, and the node has {counted(self.cards, 'card')}"
+        verb = "fits" if fitting == 1 else "fit"
+        found = f"{fitting} of {counted(self.cards, 'card')} {verb}"
+        return f"{need}, and {found} ({describe_cards(self.shortfalls)})"
+
+    def distance(self) -> tuple[int, int]:
+        return _DISTANCE[self.cause], -max((s.free_mib for s in self.shortfalls), default=0)
+
+
+class NotTogether(Refusal, frozen=True):
+    """Each container would fit alone, but no arrangement holds them all."""
+
+    demands: dict[str, Demand]
+    cards: tuple[Shortfall, ...]
+
+    def __str__(self) -> str:
+        needs = ", ".join(f"{quoted(name)} needs {d}" for name, d in self.demands.items())
+        return f"the containers don't fit together: {needs} ({describe_cards(self.cards)})"
+
+
+class OverQuota(Refusal, frozen=True):
+    quota: str
+    key: str
+    unit: str
+    wanted: int
+    used: int
+    limit: int
+
+    def __str__(self) -> str:
+        return (
+            f"the pod needs {self.wanted}{self.unit} of {self.key}, and quota "
+            f"{quoted(self.quota)} allows {self.limit}{self.unit} with {self.used}{self.unit} used"
+        )
+
+
+def describe_cards(shortfalls: tuple[Shortfall, ...]) -> str:
+    """Cards in the same state share one clause."""
+    groups: dict[str, list[str]] = {}
+    for shortfall in shortfalls:
+        groups.setdefault(shortfall.state(), []).append(str(shortfall.index))
+    return "; ".join(
+        f"card{'s' if len(indices) > 1 else ''} {', '.join(indices)}: {state}"
+        for state, indices in groups.items()
+    )
+
+
+def reasons_by_node(refusals: Mapping[str, Refusal]) -> dict[str, str]:
+    """The nearest nodes in full and the rest by cause, so that a thousand stay readable."""
+    ranked = sorted(refusals, key=lambda node: (refusals[node].distance(), node))
+    return {
+        node: f"{printable(node)}: {refusals[node]}"
+        if rank < _NODES_IN_FULL
+        else refusals[node].cause.value
+        for rank, node in enumerate(ranked)
+    }
+
+
+def summarise(refusals: Mapping[str, Refusal]) -> str:
+    """One sentence for a pod that no node takes."""
+    if not refusals:
+        return "there are no nodes"
+    reasons = list(reasons_by_node(refusals).values())
+    rest = Counter(reasons[_NODES_IN_FULL:])
+    clauses = [f"{counted(count, 'more node')}: {cause}" for cause, count in rest.items()]
+    return "; ".join(reasons[:_NODES_IN_FULL] + clauses)
+
+
+def _wanted(demand: Demand) -> str:
+    models = demand.constraints.models or demand.constraints.model_parts
+    return f" of model {quoted(', '.join(models))}" if models else ""
