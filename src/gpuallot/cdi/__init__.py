@@ -1,0 +1,1 @@
+"""The Container Device Interface: the files through which cards reach containers."""

@@ -1,0 +1,125 @@
+"""Find the driver's files, and say where a container needs them.
+
+No hook runs and no variable is set. Each library is bound, under each of its names, into the
+folders that glibc's loader searches unaided. That works in an image with no ld.so.cache, under
+`env -i`, and beside a pod's own LD_LIBRARY_PATH.
+"""
+
+import platform
+import posixpath
+from collections.abc import Iterator, Sequence
+from typing import Final
+
+from gpuallot.cdi.host import Host
+from gpuallot.cdi.spec import DeviceNode, Edits, Mount
+
+ROOTS: Final = ("/", "/run/nvidia/driver", "/home/kubernetes/bin/nvidia")
+
+_NVML: Final = "libnvidia-ml.so.1"
+_TRIPLET: Final = f"{platform.machine()}-linux-gnu"
+_LIBRARY_FOLDERS: Final = (
+    *(f"usr/lib/{_TRIPLET}", f"usr/lib/{_TRIPLET}/nvidia/current", "usr/lib64"),
+    *("lib64", f"lib/{_TRIPLET}", "usr/lib", "lib"),
+)
+# Debian and Ubuntu search the first. Red Hat, SUSE and, through a link, Arch search the second.
+_LOADER_FOLDERS: Final = (f"/usr/lib/{_TRIPLET}", "/usr/lib64")
+# The driver's libraries that don't carry its version number.
+_OTHER_LIBRARIES: Final = ("libnvidia-nvvm70.so", "libnvidia-egl-")
+_TOOL_FOLDERS: Final = ("usr/bin", "bin", "usr/sbin", "usr/local/bin")
+_TOOLS: Final = (
+    *("nvidia-smi", "nvidia-debugdump", "nvidia-persistenced"),
+    *("nvidia-cuda-mps-control", "nvidia-cuda-mps-server", "nvidia-imex", "nvidia-imex-ctl"),
+)
+# Where the container's loaders look, and for what. The host may have it in any of the prefixes.
+_SETTINGS: Final = (
+    ("/usr/share", "glvnd/egl_vendor.d", "10_nvidia.json"),
+    ("/usr/share", "egl/egl_external_platform.d", "*nvidia*.json"),
+    ("/usr/share", "nvidia", "nvoptix.bin"),
+    ("/etc", "vulkan/icd.d", "nvidia_icd*.json"),
+    ("/etc", "vulkan/implicit_layer.d", "nvidia_layers.json"),
+    ("/etc", "OpenCL/vendors", "nvidia.icd"),
+)
+_SETTING_PREFIXES: Final = ("etc", "usr/share", "share", ".")
+_SOCKETS: Final = ("/run/nvidia-persistenced/socket", "/run/nvidia-fabricmanager/socket")
+_OPTIONAL_NODES: Final = ("/dev/nvidia-uvm", "/dev/nvidia-uvm-tools", "/dev/nvidia-modeset")
+_READ_ONLY: Final = ("ro", "nosuid", "nodev", "bind", "private")
+_SOCKET: Final = ("nosuid", "nodev", "noexec", "bind", "private")
+
+
+class DriverError(Exception):
+    pass
+
+
+class Driver:
+    def __init__(self, host: Host, roots: Sequence[str] = ROOTS) -> None:
+        """Raises DriverError where none of the roots has NVML."""
+        self.host = host
+        for root in roots:
+            for folder in _LIBRARY_FOLDERS:
+                if nvml := host.resolve(f"{folder}/{_NVML}", root):
+                    self.root = root
+                    self.nvml = host.local(nvml)
+                    # Debian keeps the real files in a folder of their own.
+                    self._folder = posixpath.relpath(posixpath.dirname(nvml), root)
+                    return
+        raise DriverError(f"no NVIDIA driver: {_NVML} is not under {', '.join(roots)}")
+
+    def node(self, path: str) -> DeviceNode | None:
+        # A driver container makes nodes in its own /dev.
+        for root in (self.root, "/"):
+            if (found := self.host.resolve(path, root)) and self.host.local(found).is_char_device():
+                return DeviceNode(path, found)
+        return None
+
+    def required_node(self, path: str) -> DeviceNode:
+        if node := self.node(path):
+            return node
+        raise DriverError(f"the device node {path} doesn't exist on the host")
+
+    def control_nodes(self) -> tuple[DeviceNode, ...]:
+        optional = filter(None, map(self.node, _OPTIONAL_NODES))
+        return self.required_node("/dev/nvidiactl"), *optional
+
+    def files(self, version: str) -> Edits:
+        libraries = dict(self._libraries(version))
+        if _NVML not in libraries:
+            raise DriverError(
+                f"the driver is version {version}, but its libraries in "
+                f"{posixpath.join(self.root, self._folder)} are not"
+            )
+        places = {f"{f}/{name}": path for f in _LOADER_FOLDERS for name, path in libraries.items()}
+        for place, path in self._other_files(version):
+            places.setdefault(place, path)
+        mounts = [Mount(path, place, _READ_ONLY) for place, path in places.items()]
+        for place in _SOCKETS:
+            if socket := self.host.resolve(place, self.root):
+                mounts.append(Mount(socket, place, _SOCKET))
+        return Edits(mounts=tuple(mounts))
+
+    def _libraries(self, version: str) -> Iterator[tuple[str, str]]:
+        """The driver's libraries, and the links through which programs name them."""
+        for folder in (self._folder, f"{self._folder}/vdpau"):
+            prefix = "vdpau/" if folder.endswith("/vdpau") else ""
+            # Narrow patterns, since this may be the host's own folder of thousands of links.
+            for pattern in ("libnv*", "libcuda*", "lib*_nvidia.*"):
+                for name, path in self.host.find(folder, pattern, self.root).items():
+                    real = posixpath.basename(path)
+                    if real.endswith(f".so.{version}") or real.startswith(_OTHER_LIBRARIES):
+                        yield prefix + name, path
+
+    def _other_files(self, version: str) -> Iterator[tuple[str, str]]:
+        searches = [
+            *(("/usr/bin", folder, tool) for folder in _TOOL_FOLDERS for tool in _TOOLS),
+            *(
+                (f"{place}/{folder}", f"{prefix}/{folder}", pattern)
+                for place, folder, pattern in _SETTINGS
+                for prefix in _SETTING_PREFIXES
+            ),
+            *(
+                (f"/lib/firmware/nvidia/{version}", f"{prefix}/nvidia/{version}", "gsp*.bin")
+                for prefix in ("lib/firmware", "firmware")
+            ),
+        ]
+        for place, folder, pattern in searches:
+            for name, path in self.host.find(folder, pattern, self.root).items():
+                yield f"{place}/{name}", path

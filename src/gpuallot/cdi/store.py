@@ -1,0 +1,140 @@
+"""Our CDI specs. They are also the node's own ledger.
+
+Each container's spec carries its pod's whole grant, so the file that lets a container reach a
+card and the record that it holds the card are one atomic write, and can't disagree.
+"""
+
+import os
+import re
+import secrets
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Final, Literal, NamedTuple
+
+import msgspec
+
+from gpuallot.cdi.spec import CDI_VERSION, Device, Edits, Spec
+from gpuallot.files.atomic import write_atomically
+from gpuallot.model import names
+from gpuallot.model.grant import GRANT_VERSION, Grant
+from gpuallot.model.ledger import Holding
+from gpuallot.model.objects import Value
+from gpuallot.model.pod import Stages
+
+_GRANT_KIND: Final = f"{names.GROUP}/grant"
+_DRIVER_KIND: Final = f"{names.GROUP}/driver"
+_GUARD_KIND: Final = f"{names.GROUP}/guard"
+_RECORD: Final = f"{names.GROUP}/record"
+# The pod's UID is in the name, so that even a damaged file says whose it is.
+_FILE: Final = re.compile(r"gpuallot-grant_(?P<pod>[\w-]+)_(?P<device>[0-9a-f]{32})\.json")
+_NAME: Final = re.compile(rf"{re.escape(_GRANT_KIND)}=(?P<device>[0-9a-f]{{32}})")
+
+# The driver's files stand once, in a spec of their own: a runtime parses every spec again
+# whenever one changes, and hundreds of shares would each repeat hundreds of mounts.
+DRIVER_NAME: Final = f"{_DRIVER_KIND}=files"
+
+
+class Record(Value, frozen=True):
+    version: Literal[1]
+    pod: str
+    container: str
+    grant: Grant
+    stages: Stages
+
+    def __post_init__(self) -> None:
+        if self.grant.version != GRANT_VERSION:
+            raise ValueError(f"a grant of version {self.grant.version}")
+
+
+class _Entry(NamedTuple):
+    stamp: tuple[int, int, int]
+    pod_uid: str
+    # None for a file that this release can't read.
+    record: Record | None
+
+
+def fresh_name() -> str:
+    """A CDI name for which no spec exists, so that no container can start with it by accident."""
+    return f"{_GRANT_KIND}={secrets.token_hex(16)}"
+
+
+def is_grant_name(name: str) -> bool:
+    return _NAME.fullmatch(name) is not None
+
+
+def guard_name(value: str) -> str:
+    return f"{_GUARD_KIND}={value}"
+
+
+class SpecStore:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._entries: dict[str, _Entry] = {}
+
+    def refresh(self) -> None:
+        """The files are the truth: during an upgrade another agent writes them too."""
+        entries = {}
+        with suppress(FileNotFoundError), os.scandir(self.folder) as listing:
+            for file in listing:
+                if match := _FILE.fullmatch(file.name):
+                    with suppress(FileNotFoundError):
+                        entries[file.name] = self._entry(file, match["pod"])
+        self._entries = entries
+
+    def pod_uids(self) -> set[str]:
+        return {entry.pod_uid for entry in self._entries.values()}
+
+    def records(self, pod_uid: str) -> list[Record]:
+        return [e.record for e in self._entries.values() if e.pod_uid == pod_uid and e.record]
+
+    def holdings(self) -> dict[str, Holding]:
+        """By pod UID."""
+        holdings = {}
+        for name, entry in self._entries.items():
+            if entry.record:
+                holdings[entry.pod_uid] = Holding.of(entry.record.grant, entry.record.stages)
+            elif entry.pod_uid not in holdings:
+                unknown = f"{self.folder / name} can't be read, so its pod may hold any card"
+                holdings[entry.pod_uid] = Holding(unknown=unknown)
+        return holdings
+
+    def write_grant(self, name: str, pod_uid: str, record: Record, edits: Edits) -> None:
+        device = name.partition("=")[2]
+        file = f"gpuallot-grant_{pod_uid}_{device}.json"
+        if not _FILE.fullmatch(file):
+            raise ValueError(f"{file!r} is not the name of a grant's spec")
+        annotations = {_RECORD: msgspec.json.encode(record).decode()}
+        spec = Spec(CDI_VERSION, _GRANT_KIND, (Device(device, edits),), annotations=annotations)
+        write_atomically(self.folder / file, spec.to_json())
+        self.refresh()
+
+    def write_driver(self, edits: Edits) -> None:
+        self._write("driver", _DRIVER_KIND, {"files": edits})
+
+    def write_guard(self, values: Iterable[str]) -> None:
+        """Devices that only set the visibility variable."""
+        devices = {value: Edits(env=(f"{names.VISIBLE_DEVICES}={value}",)) for value in values}
+        self._write("guard", _GUARD_KIND, devices)
+
+    def release(self, pod_uid: str) -> None:
+        for name, entry in list(self._entries.items()):
+            if entry.pod_uid == pod_uid:
+                (self.folder / name).unlink(missing_ok=True)
+                del self._entries[name]
+
+    def _write(self, topic: str, kind: str, devices: Mapping[str, Edits]) -> None:
+        spec = Spec(CDI_VERSION, kind, tuple(Device(*item) for item in devices.items()))
+        write_atomically(self.folder / f"gpuallot-{topic}.json", spec.to_json())
+
+    def _entry(self, file: os.DirEntry[str], pod_uid: str) -> _Entry:
+        status = file.stat()
+        stamp = status.st_ino, status.st_mtime_ns, status.st_size
+        if (known := self._entries.get(file.name)) and known.stamp == stamp:
+            return known
+        try:
+            spec = msgspec.json.decode(Path(file.path).read_bytes(), type=Spec)
+            record = msgspec.json.decode(spec.annotations.get(_RECORD, ""), type=Record)
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            record = None
+        return _Entry(stamp, pod_uid, record)

@@ -1,0 +1,128 @@
+"""The container runtime, read through CRI: is CDI on, and what is really running?"""
+
+import os.path
+from pathlib import Path
+from typing import Any, Final, NamedTuple
+
+import grpc
+import msgspec
+
+from gpuallot.cri import wire_pb2 as wire
+from gpuallot.guard import ContainerView, split_env
+
+_TIMEOUT_SECONDS: Final = 5.0
+_READY: Final = 0
+_RUNNING: Final = 1
+_EXITED: Final = 2
+_POD_UID: Final = "io.kubernetes.pod.uid"
+
+
+class CriError(Exception):
+    pass
+
+
+class RunningContainer(NamedTuple):
+    id: str
+    labels: dict[str, str]
+
+
+class _Settings(msgspec.Struct):
+    enabled: bool | None = msgspec.field(default=None, name="enableCDI")
+    folders: list[str] | None = msgspec.field(default=None, name="cdiSpecDirs")
+
+
+class _Mount(msgspec.Struct):
+    destination: str = ""
+
+
+class _Process(msgspec.Struct):
+    env: list[str] = []
+
+
+class _OciSpec(msgspec.Struct):
+    process: _Process = msgspec.field(default_factory=_Process)
+    mounts: list[_Mount] = []
+    annotations: dict[str, str] = {}
+
+
+class _Info(msgspec.Struct, rename="camel"):
+    runtime_spec: _OciSpec
+
+
+class Runtime:
+    def __init__(self, socket: Path) -> None:
+        self._socket = socket
+
+    async def cdi_problem(self, spec_dir: Path) -> str | None:
+        """With CDI off, containerd drops a CDI device without a word and starts the container."""
+        runtime = wire.Identity.FromString(await self._call("Version", b""))
+        if runtime.name != "containerd":
+            # CRI-O, the other runtime with CDI, has no switch for it.
+            return None
+        query = wire.StatusQuery(verbose=True).SerializeToString()
+        topics = wire.Details.FromString(await self._call("Status", query)).topics
+        try:
+            settings = msgspec.json.decode(topics.get("config", ""), type=_Settings)
+        except msgspec.DecodeError as error:
+            raise CriError(f"containerd doesn't say whether CDI is on: {error}") from error
+        on_by_default = not runtime.version.lstrip("v").startswith("1.")
+        if not (on_by_default if settings.enabled is None else settings.enabled):
+            return (
+                f"CDI is off in containerd {runtime.version}; "
+                "set enable_cdi = true in its configuration and restart it"
+            )
+        if settings.folders and _folder(str(spec_dir)) not in map(_folder, settings.folders):
+            return f"containerd doesn't read CDI specs from {spec_dir}; add it to cdi_spec_dirs"
+        return None
+
+    async def live_pods(self) -> set[str]:
+        """UIDs of the pods that have a process, or a sandbox in which one could still start."""
+        sandboxes = wire.Sandboxes.FromString(await self._call("ListPodSandbox", b"")).all
+        live = {sandbox.pod.uid for sandbox in sandboxes if sandbox.state == _READY}
+        return live | {c.labels[_POD_UID] for c in await self._containers() if c.state != _EXITED}
+
+    async def running(self) -> list[RunningContainer]:
+        containers = await self._containers()
+        return [RunningContainer(c.id, dict(c.labels)) for c in containers if c.state == _RUNNING]
+
+    async def view(self, container: RunningContainer) -> ContainerView:
+        query = wire.ContainerQuery(id=container.id, verbose=True).SerializeToString()
+        topics = wire.Details.FromString(await self._call("ContainerStatus", query)).topics
+        try:
+            spec = msgspec.json.decode(topics.get("info", ""), type=_Info).runtime_spec
+        except msgspec.DecodeError as error:
+            raise CriError(f"the runtime doesn't show container {container.id}: {error}") from error
+        return ContainerView(
+            namespace=container.labels.get("io.kubernetes.pod.namespace", ""),
+            pod=container.labels.get("io.kubernetes.pod.name", ""),
+            pod_uid=container.labels.get(_POD_UID, ""),
+            name=container.labels.get("io.kubernetes.container.name", ""),
+            env=split_env(spec.process.env),
+            mounts=tuple(mount.destination for mount in spec.mounts),
+            annotations=spec.annotations,
+        )
+
+    async def _containers(self) -> list[wire.Containers.Container]:
+        return list(wire.Containers.FromString(await self._call("ListContainers", b"")).all)
+
+    async def _call(self, method: str, request: bytes) -> bytes:
+        # A channel for each call: a kept one would back off after the runtime restarts.
+        options = (
+            ("grpc.use_local_subchannel_pool", 1),
+            ("grpc.default_authority", "localhost"),
+            ("grpc.max_receive_message_length", 16 * 2**20),
+        )
+        try:
+            async with grpc.aio.insecure_channel(f"unix://{self._socket}", options) as channel:
+                call: Any = channel.unary_unary(f"/runtime.v1.RuntimeService/{method}")
+                return bytes(await call(request, timeout=_TIMEOUT_SECONDS))
+        except grpc.aio.AioRpcError as error:
+            raise CriError(
+                f"the container runtime at {self._socket} doesn't answer ({error.code().name})"
+            ) from error
+
+
+def _folder(path: str) -> str:
+    """The same for /var/run/cdi and /run/cdi, whatever links the agent's own container has."""
+    normal = os.path.normpath(path)
+    return normal.removeprefix("/var") if normal.startswith("/var/run/") else normal

@@ -1,0 +1,199 @@
+"""YAML and JSON as people save them. Anything else is an error that names place and cause."""
+
+import io
+import json
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Final, NamedTuple, TypeVar
+
+import msgspec
+import yaml
+
+from gpuallot.model.text import printable, quoted
+
+MAX_BYTES: Final = 128 * 2**20
+MAX_DEPTH: Final = 100
+MAX_ALIASED_VALUES: Final = 1_000_000
+
+_T = TypeVar("_T")
+_PROMPT: Final = re.compile(r"(\S*[$%>]|\S+#|PS [^>]*>|\[[^]]*\][$#]|[\u276f\u279c]) +\S")
+_BLANK: Final = re.compile(r"\s*")
+
+
+class InputError(Exception):
+    """A file that can't be used. The message begins with the file and the place in it."""
+
+
+class Document(NamedTuple):
+    place: str
+    value: Any
+
+    def to(self, kind: type[_T]) -> _T:
+        try:
+            return msgspec.convert(self.value, kind)
+        except (msgspec.ValidationError, UnicodeError) as error:
+            raise self.error(str(error).replace("`$.", "`")) from None
+
+    def error(self, problem: str) -> InputError:
+        return InputError(f"{self.place}: {printable(problem)}")
+
+
+def read_documents(path: Path) -> list[Document]:
+    """Every document that isn't empty. The path `-` is standard input."""
+    name = "standard input" if str(path) == "-" else printable(str(path))
+    text = _read_text(path, name)
+    try:
+        documents = _json_documents(text, name)
+        if documents is None:
+            documents = list(_yaml_documents(text, name))
+    except yaml.YAMLError as error:
+        raise _explain(error, text, name) from None
+    except ValueError as error:
+        raise InputError(f"{name}: {printable(str(error))}") from None
+    for document in documents:
+        if not isinstance(document.value, dict | list):
+            raise document.error(f"expected an object, found {quoted(str(document.value))}")
+    _refuse_prompt(text, name)
+    return documents
+
+
+def _read_text(path: Path, name: str) -> str:
+    try:
+        if str(path) == "-":
+            raw = sys.stdin.buffer.read(MAX_BYTES + 1)
+        else:
+            with path.open("rb") as file:
+                raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{name}: {error.strerror}") from None
+    if len(raw) > MAX_BYTES:
+        raise InputError(f"{name}: larger than the limit of {MAX_BYTES >> 20} MiB")
+    try:
+        # JSON's rule covers what Windows writes: UTF-8 with a BOM, and UTF-16.
+        return io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw)).read()
+    except UnicodeError as error:
+        raise InputError(f"{name}: not UTF-8 text; save it as UTF-8 ({error})") from None
+
+
+def _json_documents(text: str, name: str) -> list[Document] | None:
+    """None where the text is not JSON. YAML's flow style begins with a brace too."""
+    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
+    documents: list[Document] = []
+    position, line, counted_to = 0, 1, 0
+    while (blank := _BLANK.match(text, position)) and (start := blank.end()) < len(text):
+        line, counted_to = line + text.count("\n", counted_to, start), start
+        if text[start] not in "{[":
+            return None
+        try:
+            value, position = decoder.raw_decode(text, start)
+            _limit_depth(value)
+        except json.JSONDecodeError:
+            return None
+        except RecursionError:
+            raise InputError(f"{name}:{line}: nested deeper than {MAX_DEPTH} levels") from None
+        documents.append(Document(f"{name}:{line}", value))
+    return documents
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    mapping: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ValueError(f"the key {quoted(key)} appears twice in one object")
+        mapping[key] = value
+    return mapping
+
+
+def _limit_depth(value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        children = (c for v in level for c in (v.values() if isinstance(v, dict) else v))
+        if not (level := [child for child in children if isinstance(child, dict | list)]):
+            return
+    raise RecursionError
+
+
+class _Loader(yaml.CSafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        # PyYAML would keep the last of two equal keys, and so lose a whole pod silently.
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in seen:
+                    hint = "; is a --- missing above?" if key.value == "apiVersion" else ""
+                    problem = f"the key {quoted(key.value)} appears twice{hint}"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+# Kubernetes keeps timestamps, and a lone "=", as text.
+for _tag in ("timestamp", "value"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
+
+
+def _yaml_documents(text: str, name: str) -> Iterator[Document]:
+    _limit_expansion(text)
+    loader = _Loader(text)
+    try:
+        while loader.check_node():
+            node = loader.get_node()
+            if node and (value := loader.construct_document(node)) is not None:
+                yield Document(f"{name}:{node.start_mark.line + 1}", value)
+    finally:
+        loader.dispose()
+
+
+def _limit_expansion(text: str) -> None:
+    """Measure depth and aliases on the event stream, before anything is built."""
+    finished: dict[str | None, tuple[int, int]] = {}  # anchor: values, levels
+    anchors: list[str | None] = []
+    sizes = [(0, 0)]
+    aliased = 0
+    for event in yaml.parse(text, Loader=yaml.CSafeLoader):
+        values, levels, problem = 1, 0, None
+        if isinstance(event, yaml.CollectionStartEvent):
+            finished.pop(event.anchor, None)
+            anchors.append(event.anchor)
+            sizes.append((0, 0))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            values, levels = (size + 1 for size in sizes.pop())
+            finished[anchors.pop()] = values, levels
+        elif isinstance(event, yaml.AliasEvent):
+            values, levels = finished.get(event.anchor, (1, 0))
+            aliased += values
+            if event.anchor in anchors:
+                problem = "an alias refers to the value that it is in"
+            elif aliased > MAX_ALIASED_VALUES:
+                problem = f"aliases expand to more than {MAX_ALIASED_VALUES} values"
+        if len(anchors) + levels > MAX_DEPTH:
+            problem = f"nested deeper than {MAX_DEPTH} levels"
+        if problem:
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)  # type: ignore[arg-type]
+        sizes[-1] = sizes[-1][0] + values, max(sizes[-1][1], levels)
+
+
+def _refuse_prompt(text: str, name: str) -> None:
+    for number, line in enumerate(io.StringIO(text[:4096]), 1):
+        if line.strip() and not line.startswith("#"):
+            if _PROMPT.match(line) and ": " not in line:
+                raise InputError(
+                    f"{name}:{number}: {quoted(line.strip())} looks like a shell prompt; "
+                    "remove that line"
+                )
+            return
+
+
+def _explain(error: yaml.YAMLError, text: str, name: str) -> InputError:
+    _refuse_prompt(text, name)
+    if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
+        return InputError(f"{name}: {printable(str(error).splitlines()[0])}")
+    number = error.problem_mark.line
+    line = "".join(text.split("\n", number + 1)[number : number + 1])
+    indent = line[: len(line) - len(line.lstrip())]
+    if "\t" in indent and not text.lstrip().startswith(("{", "[")):
+        return InputError(f"{name}:{number + 1}: a tab in the indentation; YAML needs spaces")
+    near = f", at {quoted(line.strip())}" if line.strip() else ""
+    return InputError(f"{name}:{number + 1}: {printable(error.problem or 'not YAML')}{near}")

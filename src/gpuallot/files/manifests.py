@@ -1,0 +1,91 @@
+"""Kubernetes objects from files: lists flattened, and GPUNodes checked."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from gpuallot.files.documents import Document, InputError, read_documents
+from gpuallot.model import names
+from gpuallot.model.cards import Card, GPUNode, GPUNodeSpec
+from gpuallot.model.text import closest, printable, quoted
+
+_TEXT_MAPS = ("annotations", "labels", "nodeSelector")
+
+
+def read_objects(path: Path) -> Iterator[Document]:
+    """Each document's value is an object with a `kind`."""
+    for document in read_documents(path):
+        yield from _flatten(Document(document.place, _tidy(document.value)), None)
+
+
+def to_gpu_node(document: Document) -> GPUNode:
+    version = document.value.get("apiVersion", names.API_VERSION)
+    if version != names.API_VERSION:
+        raise document.error(
+            f"apiVersion {quoted(str(version))} is unknown; this release reads {names.API_VERSION}"
+        )
+    _refuse_misspelling(document, document.value, GPUNode, "")
+    spec = document.value.get("spec")
+    if isinstance(spec, dict):
+        _refuse_misspelling(document, spec, GPUNodeSpec, "spec.")
+        for index, card in enumerate(cards if isinstance(cards := spec.get("cards"), list) else ()):
+            _refuse_misspelling(document, card, Card, f"spec.cards[{index}].")
+    node = document.to(GPUNode)
+    if not node.name:
+        raise document.error("metadata.name is missing")
+    if spec is None:
+        raise document.error("spec.cards is missing")
+    return node
+
+
+def read_gpu_node(path: Path) -> GPUNode:
+    """The one GPUNode of a file."""
+    nodes = [to_gpu_node(d) for d in read_objects(path) if d.value["kind"] == "GPUNode"]
+    if len(nodes) != 1:
+        raise InputError(f"{printable(str(path))}: expected one GPUNode, found {len(nodes)}")
+    return nodes[0]
+
+
+def _refuse_misspelling(
+    document: Document, value: Any, kind: type[msgspec.Struct], path: str
+) -> None:
+    """`heathy: false` must not pass as healthy. Other keys may be a later release's."""
+    known = [field.encode_name for field in msgspec.structs.fields(kind)]
+    for key in value if isinstance(value, dict) else ():
+        if key not in known and (meant := closest(str(key), known, cutoff=0.8)):
+            raise document.error(f"{path}{key}: unknown key; did you mean {meant}?")
+
+
+def _flatten(document: Document, item_kind: str | None) -> Iterator[Document]:
+    value = document.value
+    if isinstance(value, dict):
+        # The API server's own lists, such as PodList, leave the kind off their items.
+        kind = value.get("kind", item_kind)
+        if not isinstance(kind, str) or not kind:
+            raise document.error("not a Kubernetes object: it has no kind")
+        if not kind.endswith("List"):
+            name = m.get("name") if isinstance(m := value.get("metadata"), dict) else None
+            label = f"{printable(kind)} {quoted(str(name))}" if name else printable(kind)
+            yield Document(f"{document.place}: {label}", {**value, "kind": kind})
+            return
+        value, item_kind = value.get("items", []), kind.removesuffix("List")
+    if not isinstance(value, list):
+        raise document.error(f"expected an object, found {quoted(str(value))}")
+    for index, item in enumerate(value):
+        yield from _flatten(Document(f"{document.place}: items[{index}]", item), item_kind)
+
+
+def _tidy(value: Any, key: Any = None) -> Any:
+    """Read a key with no value as absent, and an unquoted label or annotation as its text."""
+    if isinstance(value, list):
+        return [_tidy(item) for item in value if item is not None]
+    if not isinstance(value, dict):
+        return value
+    if key in _TEXT_MAPS:
+        return {
+            str(k): v if isinstance(v, str | dict | list) else "" if v is None else str(v).lower()
+            for k, v in value.items()
+        }
+    return {k: _tidy(v, k) for k, v in value.items() if v is not None}

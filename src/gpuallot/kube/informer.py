@@ -1,0 +1,139 @@
+"""A cache of one kind of object that follows the API server through crashes and expired watches.
+
+It lists, then watches from the listing's version. Whenever the watch can't be resumed it lists
+again and reports the difference, so a deletion that it missed still reaches the handler.
+"""
+
+import asyncio
+import logging
+import random
+from collections.abc import Callable, Mapping
+from typing import Final, Generic, TypeVar
+
+import msgspec
+
+from gpuallot.kube.client import Client, KubeError, Status
+from gpuallot.model.objects import Object
+
+_log = logging.getLogger(__name__)
+_O = TypeVar("_O", bound=Object)
+
+_PAGE: Final = 500
+# The server ends each watch after about this long, so a longer silence means a dead connection.
+_WATCH_SECONDS: Final = 15
+_SILENCE_SECONDS: Final = _WATCH_SECONDS + 5
+_MAX_BACKOFF_SECONDS: Final = 3.0
+
+
+class _ListMetadata(msgspec.Struct, rename="camel"):
+    resource_version: str = ""
+    continuation: str = msgspec.field(default="", name="continue")
+
+
+class _Page(msgspec.Struct):
+    metadata: _ListMetadata
+    items: list[msgspec.Raw] | None = None
+
+
+class _Event(msgspec.Struct):
+    type: str
+    object: msgspec.Raw
+
+
+class Informer(Generic[_O]):
+    def __init__(
+        self,
+        client: Client,
+        path: str,
+        kind: type[_O],
+        on_change: Callable[[_O | None, _O | None], None],
+        selectors: Mapping[str, str] | None = None,
+        keep: Callable[[_O], bool] = lambda _: True,
+    ) -> None:
+        """`on_change(old, new)` gets None for an object that is new, or gone.
+
+        Objects that `keep` rejects are treated as absent, and cost no memory.
+        """
+        self.items: dict[str, _O] = {}
+        self.synced = asyncio.Event()
+        self._client = client
+        self._path = path
+        self._decoder = msgspec.json.Decoder(kind)
+        self._on_change = on_change
+        self._selectors = dict(selectors or {})
+        self._keep = keep
+        self._version: str | None = None
+
+    async def run(self) -> None:
+        failures = 0
+        while True:
+            try:
+                if self._version is None:
+                    await self._list()
+                await self._watch()
+                failures = 0
+            except (KubeError, msgspec.DecodeError) as error:
+                # With no answer, or under load, the version may still be good. Any other
+                # error may mean that it is too old (410) or, after a restore, too new.
+                if not isinstance(error, KubeError) or error.status not in (0, 429):
+                    self._version = None
+                if not failures:
+                    _log.warning("watch interrupted path=%s: %s", self._path, error)
+                failures += 1
+                delay = min(0.05 * 2 ** min(failures, 10), _MAX_BACKOFF_SECONDS)
+                await asyncio.sleep(delay * random.uniform(0.5, 1))
+
+    async def _list(self) -> None:
+        listed: dict[str, _O] = {}
+        params = {**self._selectors, "limit": str(_PAGE)}
+        while True:
+            page = msgspec.json.decode(await self._client.get(self._path, params), type=_Page)
+            for raw in page.items or ():
+                if item := self._decode(raw):
+                    listed[item.metadata.uid] = item
+            if not page.metadata.continuation:
+                break
+            params["continue"] = page.metadata.continuation
+        # Deletions first: an object that was made again has the old one's name.
+        for uid in self.items.keys() - listed.keys():
+            self._store(uid, None)
+        for uid, item in listed.items():
+            self._store(uid, item)
+        self._version = page.metadata.resource_version
+        self.synced.set()
+
+    async def _watch(self) -> None:
+        params = {
+            **self._selectors,
+            "watch": "true",
+            "resourceVersion": self._version or "",
+            "allowWatchBookmarks": "true",
+            "timeoutSeconds": str(_WATCH_SECONDS),
+        }
+        async for line in self._client.lines(self._path, params, _SILENCE_SECONDS):
+            event = msgspec.json.decode(line, type=_Event)
+            if event.type == "ERROR":
+                status = msgspec.json.decode(event.object, type=Status)
+                raise KubeError(status.code or 500, status.message)
+            metadata = msgspec.json.decode(event.object, type=Object).metadata
+            if event.type != "BOOKMARK":
+                gone = event.type == "DELETED"
+                self._store(metadata.uid, None if gone else self._decode(event.object))
+            self._version = metadata.resource_version
+
+    def _decode(self, raw: msgspec.Raw) -> _O | None:
+        try:
+            item = self._decoder.decode(raw)
+        except msgspec.ValidationError as error:
+            # One bad object must not cost us all the others.
+            name = msgspec.json.decode(raw, type=Object).name
+            _log.warning("object ignored path=%s name=%s: %s", self._path, name, error)
+            return None
+        return item if self._keep(item) else None
+
+    def _store(self, uid: str, item: _O | None) -> None:
+        old = self.items.pop(uid, None)
+        if item is not None:
+            self.items[uid] = item
+        if old != item:
+            self._on_change(old, item)

@@ -1,0 +1,26 @@
+"""Where the API server keeps what we use."""
+
+from typing import Final
+
+from gpuallot.model import names
+from gpuallot.model.pod import Pod
+
+PODS: Final = "/api/v1/pods"
+NODES: Final = "/api/v1/nodes"
+QUOTAS: Final = "/api/v1/resourcequotas"
+GPU_NODES: Final = f"/apis/{names.API_VERSION}/gpunodes"
+
+# A pod that finishes leaves a watch with this selector, just as a deleted one does.
+UNFINISHED: Final = "status.phase!=Succeeded,status.phase!=Failed"
+
+
+def leases(namespace: str) -> str:
+    return f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
+
+
+def pod_named(namespace: str, name: str) -> str:
+    return f"/api/v1/namespaces/{namespace}/pods/{name}"
+
+
+def pod(of: Pod) -> str:
+    return pod_named(of.namespace, of.name)

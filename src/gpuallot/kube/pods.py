@@ -1,0 +1,85 @@
+"""The few things that we do to pods. Each names the UID, so a namesake is never touched."""
+
+import logging
+from datetime import UTC, datetime
+from typing import Final
+
+import msgspec
+
+from gpuallot.kube import paths
+from gpuallot.kube.client import TIMEOUT_SECONDS, Client, KubeError
+from gpuallot.model.pod import Pod
+
+_log = logging.getLogger(__name__)
+_MAX_EVENT_CHARACTERS: Final = 1000
+
+
+def timestamp() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+
+
+async def get_pod(client: Client, namespace: str, name: str, uid: str) -> Pod | None:
+    try:
+        pod = msgspec.json.decode(await client.get(paths.pod_named(namespace, name)), type=Pod)
+    except KubeError as error:
+        if error.status == 404:
+            return None
+        raise
+    return pod if pod.uid == uid else None
+
+
+async def bind(client: Client, pod: Pod, node: str, annotations: dict[str, str]) -> None:
+    """The API server copies the annotations to the pod in the same write that sets its node."""
+    binding = {
+        "apiVersion": "v1",
+        "kind": "Binding",
+        "metadata": {"name": pod.name, "uid": pod.uid, "annotations": annotations},
+        "target": {"kind": "Node", "name": node},
+    }
+    await client.post(f"{paths.pod(pod)}/binding", binding)
+
+
+async def annotate(
+    client: Client, pod: Pod, key: str, value: str, seconds: float = TIMEOUT_SECONDS
+) -> None:
+    patch = {"metadata": {"uid": pod.uid, "annotations": {key: value}}}
+    await client.merge(paths.pod(pod), patch, seconds)
+
+
+async def evict(client: Client, pod: Pod) -> None:
+    eviction = {
+        "apiVersion": "policy/v1",
+        "kind": "Eviction",
+        "metadata": {"name": pod.name, "namespace": pod.namespace},
+        "deleteOptions": {"preconditions": {"uid": pod.uid}},
+    }
+    await client.post(f"{paths.pod(pod)}/eviction", eviction)
+
+
+async def warn(client: Client, pod: Pod, node: str, reason: str, message: str) -> bool:
+    """Post an event on the pod. False if that failed; the log has the message either way."""
+    _log.warning("%s pod=%s: %s", reason, pod.full_name, message)
+    now = timestamp()
+    event = {
+        "metadata": {"generateName": f"{pod.name[:200].rstrip('.-')}-"},
+        "involvedObject": {
+            "apiVersion": "v1",
+            "kind": "Pod",
+            "namespace": pod.namespace,
+            "name": pod.name,
+            "uid": pod.uid,
+        },
+        "type": "Warning",
+        "reason": reason,
+        "message": message[:_MAX_EVENT_CHARACTERS],
+        "source": {"component": "gpuallot-agent", "host": node},
+        "firstTimestamp": now,
+        "lastTimestamp": now,
+        "count": 1,
+    }
+    try:
+        await client.post(f"/api/v1/namespaces/{pod.namespace}/events", event)
+    except KubeError as error:
+        _log.warning("event not posted pod=%s: %s", pod.full_name, error)
+        return False
+    return True

@@ -1,0 +1,75 @@
+"""The kubelet's record of who holds which ticket.
+
+No device-plugin call names its pod, and this file is the only exact answer. It is not a public
+API, so this module is its one reader, and any shape that it doesn't know is an error.
+"""
+
+from pathlib import Path
+from typing import Final
+
+import msgspec
+from google.protobuf.message import DecodeError
+
+from gpuallot.kubelet import wire_pb2 as wire
+from gpuallot.model.objects import Value
+
+FILE_NAME: Final = "kubelet_internal_checkpoint"
+
+
+class CheckpointError(Exception):
+    pass
+
+
+class Holder(Value, frozen=True):
+    pod_uid: str
+    container: str
+    resource: str
+    tickets: frozenset[str]
+    # From the reply to Allocate.
+    cdi_names: tuple[str, ...]
+
+
+class Checkpoint(Value, frozen=True):
+    holders: tuple[Holder, ...] = ()
+    # Every resource that the kubelet serves, or still expects a plugin for.
+    resources: frozenset[str] = frozenset()
+
+
+class _Entry(msgspec.Struct):
+    PodUID: str
+    ContainerName: str
+    ResourceName: str
+    DeviceIDs: dict[str, list[str]]
+    AllocResp: bytes | None
+
+
+class _Data(msgspec.Struct):
+    PodDeviceEntries: list[_Entry] | None
+    RegisteredDevices: dict[str, list[str] | None] | None
+
+
+class _File(msgspec.Struct):
+    Data: _Data
+
+
+def read_checkpoint(plugin_dir: Path) -> Checkpoint:
+    path = plugin_dir / FILE_NAME
+    try:
+        data = msgspec.json.decode(path.read_bytes(), type=_File).Data
+        holders = tuple(map(_holder, data.PodDeviceEntries or ()))
+    except FileNotFoundError:
+        return Checkpoint()
+    except (OSError, msgspec.DecodeError, DecodeError, UnicodeError, RecursionError) as error:
+        raise CheckpointError(f"can't read the kubelet's {path}: {error}") from error
+    return Checkpoint(holders, frozenset(data.RegisteredDevices or ()))
+
+
+def _holder(entry: _Entry) -> Holder:
+    reply = wire.ContainerReply.FromString(entry.AllocResp or b"")
+    return Holder(
+        entry.PodUID,
+        entry.ContainerName,
+        entry.ResourceName,
+        frozenset(ticket for by_numa in entry.DeviceIDs.values() for ticket in by_numa),
+        tuple(device.name for device in reply.cdi_names),
+    )

@@ -1,0 +1,199 @@
+"""One device plugin, which stays registered through restarts of the kubelet and of the agent.
+
+The kubelet fails any pod that it admits while the plugin is away. So registering waits for
+nothing but the kubelet's socket, and is repeated the moment that the kubelet's stream closes.
+"""
+
+import asyncio
+import logging
+import secrets
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Final, NamedTuple
+
+import grpc
+from asyncinotify import Inotify, Mask
+
+from gpuallot.daemon import wait_for
+from gpuallot.kubelet import wire_pb2 as wire
+
+_log = logging.getLogger(__name__)
+
+_KUBELET_SOCKET: Final = "kubelet.sock"
+_REGISTER_SECONDS: Final = 5.0
+# Right after the kubelet makes its socket it may not be listening yet; later, we can relax.
+_RETRY_SECONDS: Final = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
+# Without its own pool a new channel would inherit the old one's reconnection back-off.
+_CHANNEL_OPTIONS: Final = (
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.default_authority", "localhost"),
+)
+
+
+class NotYetError(Exception):
+    """The container must wait. The kubelet shows the message on the pod, and tries again."""
+
+
+class Reply(NamedTuple):
+    env: Mapping[str, str]
+    cdi_names: Sequence[str]
+
+
+class DevicePlugin:
+    def __init__(
+        self,
+        plugin_dir: Path,
+        resource: str,
+        allocate: Callable[[], Reply],
+        before_start: Callable[[str, frozenset[str]], Awaitable[None]],
+        on_change: Callable[[], None],
+    ) -> None:
+        """`allocate` must not fail. `on_change` is called when `connected` may have changed."""
+        self.resource = resource
+        self.tickets: tuple[str, ...] = ()
+        self._offered = asyncio.Event()
+        self._dir = plugin_dir
+        self._allocate_one = allocate
+        self._before_start = before_start
+        self._on_change = on_change
+        self._prefix = f"gpuallot-{resource.rpartition('/')[2]}-"
+        # A name of our own, so that an old agent can't unlink it on its way out.
+        self._socket = plugin_dir / f"{self._prefix}{secrets.token_hex(4)}.sock"
+        self._server: grpc.aio.Server | None = None
+        self._streams: set[asyncio.Event] = set()
+        self._must_register = asyncio.Event()
+
+    @property
+    def connected(self) -> bool:
+        return bool(self._streams)
+
+    def offer(self, tickets: Sequence[str]) -> None:
+        """Nothing is registered before the first offer."""
+        self._offered.set()
+        if tuple(tickets) != self.tickets:
+            self.tickets = tuple(tickets)
+            for changed in self._streams:
+                changed.set()
+
+    async def run(self) -> None:
+        self._dir.mkdir(parents=True, exist_ok=True)
+        self._remove_dead_sockets()
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._watch_kubelet())
+                tasks.create_task(self._stay_registered())
+        finally:
+            await self._stop_serving()
+
+    async def _watch_kubelet(self) -> None:
+        with Inotify() as inotify:
+            inotify.add_watch(self._dir, Mask.CREATE)
+            async for event in inotify:
+                if event.name is None or event.name.name == _KUBELET_SOCKET:
+                    self._must_register.set()
+
+    async def _stay_registered(self) -> None:
+        await self._offered.wait()
+        failures = 0
+        while True:
+            if self._must_register.is_set():
+                self._must_register.clear()
+                failures = 0
+            try:
+                await self._register()
+            except (grpc.aio.AioRpcError, RuntimeError) as error:
+                if failures == len(_RETRY_SECONDS):
+                    reason = error.details() if isinstance(error, grpc.aio.AioRpcError) else error
+                    _log.warning("can't register resource=%s: %s", self.resource, reason)
+                delay = _RETRY_SECONDS[min(failures, len(_RETRY_SECONDS) - 1)]
+                failures += 1
+            else:
+                delay = _REGISTER_SECONDS
+            # A registration only counts once the kubelet has opened its stream.
+            await wait_for(self._must_register, delay)
+            if self.connected and self._socket.exists():
+                await self._must_register.wait()
+
+    async def _register(self) -> None:
+        # A kubelet that starts removes every socket in the folder.
+        if self._server is None or not self._socket.exists():
+            await self._stop_serving()
+            await self._serve()
+        elif self.connected:
+            return
+        target = f"unix://{self._dir / _KUBELET_SOCKET}"
+        async with grpc.aio.insecure_channel(target, _CHANNEL_OPTIONS) as channel:
+            request = wire.Registration(
+                api_version="v1beta1",
+                socket_name=self._socket.name,
+                resource=self.resource,
+                options=wire.Options(call_before_start=True),
+            )
+            call: Any = channel.unary_unary("/v1beta1.Registration/Register")
+            await call(request.SerializeToString(), timeout=_REGISTER_SECONDS)
+        _log.info("registered resource=%s tickets=%d", self.resource, len(self.tickets))
+
+    async def _serve(self) -> None:
+        unary, stream = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
+        handlers: dict[str, Any] = {
+            "GetDevicePluginOptions": unary(self._options),
+            "ListAndWatch": stream(self._list_and_watch),
+            "Allocate": unary(self._allocate),
+            "PreStartContainer": unary(self._pre_start),
+        }
+        service = grpc.method_handlers_generic_handler("v1beta1.DevicePlugin", handlers)
+        server = grpc.aio.server(handlers=[service])
+        server.add_insecure_port(f"unix://{self._socket}")
+        await server.start()
+        self._server = server
+
+    async def _stop_serving(self) -> None:
+        if server := self._server:
+            self._server = None
+            await server.stop(None)
+
+    def _remove_dead_sockets(self) -> None:
+        for path in self._dir.glob(f"{self._prefix}*.sock"):
+            with socket.socket(socket.AF_UNIX) as probe:
+                probe.setblocking(False)
+                try:
+                    probe.connect(str(path))
+                except ConnectionRefusedError:
+                    path.unlink(missing_ok=True)
+                except OSError:
+                    continue
+
+    async def _options(self, _request: bytes, _context: Any) -> bytes:
+        return wire.Options(call_before_start=True).SerializeToString()
+
+    async def _list_and_watch(self, _request: bytes, _context: Any) -> AsyncIterator[bytes]:
+        changed = asyncio.Event()
+        self._streams.add(changed)
+        self._on_change()
+        try:
+            while True:
+                changed.clear()
+                tickets = (wire.Offer.Ticket(id=t, health="Healthy") for t in self.tickets)
+                yield wire.Offer(tickets=tickets).SerializeToString()
+                await changed.wait()
+        finally:
+            self._streams.discard(changed)
+            self._must_register.set()
+            self._on_change()
+
+    async def _allocate(self, request: bytes, _context: Any) -> bytes:
+        answer = wire.AllocationReply()
+        for _ in wire.AllocationQuery.FromString(request).containers:
+            reply = self._allocate_one()
+            cdi_names = (wire.ContainerReply.CdiName(name=name) for name in reply.cdi_names)
+            answer.containers.add(env=reply.env, cdi_names=cdi_names)
+        return answer.SerializeToString()
+
+    async def _pre_start(self, request: bytes, context: Any) -> bytes:
+        try:
+            tickets = frozenset(wire.TicketIds.FromString(request).ids)
+            await self._before_start(self.resource, tickets)
+        except NotYetError as error:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"gpuallot: {error}")
+        return b""

@@ -1,0 +1,1 @@
+"""The runtime's Node Resource Interface, over our own ttrpc."""

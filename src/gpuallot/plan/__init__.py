@@ -1,0 +1,1 @@
+"""`gpuallot plan`: the cluster's own placement code, run on files."""

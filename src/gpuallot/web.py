@@ -1,0 +1,35 @@
+"""Serve an aiohttp application for the length of a block."""
+
+import ssl
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+
+from gpuallot.daemon import StartError
+
+
+@asynccontextmanager
+async def serving(
+    app: web.Application, address: str, port: int, tls: ssl.SSLContext | None = None
+) -> AsyncIterator[None]:
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=5)
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, address or None, port, ssl_context=tls).start()
+        except OSError as error:
+            raise StartError(f"can't listen on {address or '*'}:{port}: {error}") from None
+        yield
+    finally:
+        await runner.cleanup()
+
+
+def readiness(problem: Callable[[], str | None]) -> web.RouteDef:
+    """`/readyz`: 200, or 503 with the reason."""
+
+    async def answer(_request: web.Request) -> web.Response:
+        text = problem()
+        return web.Response(status=503 if text else 200, text=f"{text or 'ok'}\n")
+
+    return web.get("/readyz", answer)
