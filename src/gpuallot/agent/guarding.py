@@ -1,0 +1,121 @@
+"""The guard on this node: before each container is created, and an audit of what got past."""
+
+import asyncio
+import logging
+from typing import Final
+
+from gpuallot.agent.eviction import Evictor
+from gpuallot.agent.pods import NodePods
+from gpuallot.cdi.store import SpecStore
+from gpuallot.cri import CriError, RunningContainer, Runtime
+from gpuallot.daemon import wait_for
+from gpuallot.dialects import demand_or_none
+from gpuallot.guard import Adjustment, ContainerView, adjust, exposure
+from gpuallot.kube.client import Client
+from gpuallot.kube.pods import warn
+from gpuallot.model.config import GuardConfig
+from gpuallot.model.pod import Pod
+from gpuallot.model.text import quoted
+
+_log = logging.getLogger(__name__)
+
+_AUDIT_SECONDS: Final = 15.0
+_NO_TICKET: Final = (
+    "asks for a GPU, but reached this node before gpuallot's agent had registered with the "
+    "kubelet, and can never be given one; create the pod again"
+)
+
+
+class Guard:
+    def __init__(
+        self, config: GuardConfig, store: SpecStore, pods: NodePods, evictor: Evictor
+    ) -> None:
+        self.config = config
+        self._store = store
+        self._pods = pods
+        self._evictor = evictor
+
+    def on_create(self, container: ContainerView) -> Adjustment:
+        granted = self.is_granted(container)
+        if not granted and (pod := self.pod_left_without(container)):
+            reason = f"container {quoted(container.name)} {_NO_TICKET}"
+            self._evictor.note(pod, reason, hopeless=True)
+            return Adjustment(refusal=reason)
+        return adjust(container, self.config, granted=granted)
+
+    def is_granted(self, container: ContainerView) -> bool:
+        # On a miss look again: during an upgrade the other agent may have written the spec.
+        for look_again in (False, True):
+            if look_again:
+                self._store.refresh()
+            if any(r.container == container.name for r in self._store.records(container.pod_uid)):
+                return True
+        return False
+
+    def pod_left_without(self, container: ContainerView) -> Pod | None:
+        """The pod, if this container has a demand and the kubelet never asked us about it."""
+        pod = self._pods.by_uid.get(container.pod_uid)
+        demand = demand_or_none(pod) if pod else None
+        return pod if demand and container.name in demand.containers else None
+
+
+class Audit:
+    """NRI fails open, so read what the runtime really started and report what is amiss."""
+
+    def __init__(
+        self, guard: Guard, runtime: Runtime, client: Client, node: str, pods: NodePods
+    ) -> None:
+        self._guard = guard
+        self._runtime = runtime
+        self._client = client
+        self._node = node
+        self._pods = pods
+        self._due = asyncio.Event()
+        # For each running container that has been dealt with: did it start unguarded?
+        self._verdicts: dict[str, bool] = {}
+
+    @property
+    def unguarded(self) -> int:
+        return sum(self._verdicts.values())
+
+    def hurry(self) -> None:
+        self._due.set()
+
+    async def run(self) -> None:
+        await self._pods.informer.synced.wait()
+        while True:
+            self._due.clear()
+            try:
+                running = await self._runtime.running()
+            except CriError as error:
+                _log.warning("no audit: %s", error)
+            else:
+                known = self._verdicts
+                self._verdicts = {c.id: known[c.id] for c in running if c.id in known}
+                for container in running:
+                    if container.id not in known:
+                        await self._inspect(container)
+            await wait_for(self._due, _AUDIT_SECONDS)
+
+    async def _inspect(self, running: RunningContainer) -> None:
+        try:
+            container = await self._runtime.view(running)
+        except CriError as error:
+            _log.warning("container not audited id=%s: %s", running.id, error)
+            return
+        granted = self._guard.is_granted(container)
+        exposed = exposure(container, self._guard.config, granted=granted)
+        name = quoted(container.name)
+        findings = {}
+        if exposed:
+            findings["GPUUnguarded"] = (
+                f"Container {name} started while gpuallot's guard was away, with {exposed}. Under "
+                "NVIDIA's runtime it can use cards that it wasn't granted; restart it to end that."
+            )
+        pod = self._pods.by_uid.get(container.pod_uid)
+        if not granted and pod and not pod.grant_text and self._guard.pod_left_without(container):
+            findings["GPUNotGranted"] = f"Container {name} {_NO_TICKET}."
+        for reason, message in findings.items():
+            if pod is None or not await warn(self._client, pod, self._node, reason, message):
+                return  # The next audit tries again.
+        self._verdicts[running.id] = bool(exposed)

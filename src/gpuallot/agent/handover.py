@@ -1,0 +1,154 @@
+"""From the kubelet's two calls to a CDI spec: find the owner, check its grant, write it down."""
+
+import asyncio
+import logging
+from pathlib import Path
+from typing import Final
+
+from gpuallot.agent.edits import container_edits
+from gpuallot.agent.eviction import Evictor
+from gpuallot.agent.inventory import Inventory
+from gpuallot.agent.ledger import NodeLedger
+from gpuallot.agent.pods import NodePods
+from gpuallot.cdi import store
+from gpuallot.cdi.driver import DriverError
+from gpuallot.cri import CriError, Runtime
+from gpuallot.dialects import BadDemandError, read_demand
+from gpuallot.kube.client import Client, KubeError
+from gpuallot.kube.pods import annotate
+from gpuallot.kubelet.checkpoint import CheckpointError, Holder, read_checkpoint
+from gpuallot.kubelet.plugin import NotYetError, Reply
+from gpuallot.model import names
+from gpuallot.model.config import Config
+from gpuallot.model.demand import PodDemand
+from gpuallot.model.grant import Grant, UnreadableGrantError, read_grant
+from gpuallot.model.pod import Pod
+from gpuallot.model.text import quoted
+from gpuallot.placement.cards import choose_cards
+from gpuallot.placement.check import check_grant
+from gpuallot.placement.refusal import Refusal
+
+_log = logging.getLogger(__name__)
+
+# The kubelet waits 10 s or more before it asks again, so a short wait here is the faster way.
+_PATIENCE_SECONDS: Final = 5.0
+_POLL_SECONDS: Final = 0.1
+# This write is made under the mutex, where it holds up every other container.
+_WRITE_SECONDS: Final = 3.0
+
+
+class _SoonError(NotYetError):
+    """Likely to clear within moments."""
+
+
+def allocate() -> Reply:
+    """Decides nothing, and so can't fail."""
+    return Reply({names.VISIBLE_DEVICES: "void"}, (store.fresh_name(), store.DRIVER_NAME))
+
+
+class Handover:
+    def __init__(
+        self,
+        config: Config,
+        plugin_dir: Path,
+        client: Client,
+        runtime: Runtime,
+        inventory: Inventory,
+        pods: NodePods,
+        ledger: NodeLedger,
+        evictor: Evictor,
+    ) -> None:
+        self._config = config
+        self._plugin_dir = plugin_dir
+        self._client = client
+        self._runtime = runtime
+        self._inventory = inventory
+        self._pods = pods
+        self._ledger = ledger
+        self._store = ledger.store
+        self._evictor = evictor
+
+    async def before_start(self, resource: str, tickets: frozenset[str]) -> None:
+        """Returns once the container's spec is in place. Raises NotYetError."""
+        clock = asyncio.get_running_loop().time
+        deadline = clock() + _PATIENCE_SECONDS
+        while True:
+            try:
+                return await self._prepare(resource, tickets)
+            except (NotYetError, CheckpointError, CriError, DriverError, OSError) as error:
+                if not isinstance(error, _SoonError) or clock() > deadline:
+                    _log.warning("container waits: %s", error)
+                    raise NotYetError(str(error)) from error
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def _prepare(self, resource: str, tickets: frozenset[str]) -> None:
+        if problem := await self._runtime.cdi_problem(self._store.folder):
+            raise NotYetError(problem)
+        async with self._ledger.mutex():
+            # An init container and a later one of its pod may hold the very same tickets.
+            holders = [
+                holder
+                for holder in read_checkpoint(self._plugin_dir).holders
+                if (holder.resource, holder.tickets) == (resource, tickets)
+            ]
+            if not holders:
+                raise _SoonError("the kubelet's checkpoint doesn't say whose tickets these are")
+            for holder in holders:
+                await self._hand_over(holder)
+
+    async def _hand_over(self, holder: Holder) -> None:
+        driver, node = self._inventory.driver, self._inventory.node
+        if driver is None:
+            raise _SoonError(self._inventory.problem)
+        name = next(filter(store.is_grant_name, holder.cdi_names), None)
+        if name is None:
+            raise NotYetError("another device plugin admitted this pod; create the pod again")
+        record = await self._record(holder)
+        if holder.container not in record.grant.containers:
+            raise NotYetError(f"container {quoted(holder.container)} has a ticket but no grant")
+        granted = record.grant.containers[holder.container]
+        # In a thread, because a slow disk must not make the NRI guard late.
+        shared, own = await asyncio.to_thread(
+            container_edits, granted, node, driver, Path(self._config.agent.sysfs_root)
+        )
+        self._store.write_driver(shared)
+        self._store.write_grant(name, holder.pod_uid, record, own)
+        cards = ",".join(part.uuid for part in granted)
+        _log.info("handed over pod=%s container=%s cards=%s", record.pod, record.container, cards)
+
+    async def _record(self, holder: Holder) -> store.Record:
+        # A pod that passed the check once holds its cards, and needs no API server to restart.
+        for known in self._store.records(holder.pod_uid):
+            return store.Record(1, known.pod, holder.container, known.grant, known.stages)
+        if (pod := self._pods.by_uid.get(holder.pod_uid)) is None:
+            raise _SoonError("the API server has not told the agent of this pod yet")
+        lingering = await self._ledger.release_gone()
+        try:
+            grant = await self._grant(pod)
+        except (BadDemandError, UnreadableGrantError) as error:
+            raise NotYetError(str(error)) from error
+        if isinstance(grant, Refusal):
+            self._evictor.note(pod, str(grant))
+            note = "; a deleted pod's containers are still running" if lingering else ""
+            raise (_SoonError if lingering else NotYetError)(f"{grant}{note}")
+        return store.Record(1, pod.full_name, holder.container, grant, pod.stages())
+
+    async def _grant(self, pod: Pod) -> Grant | Refusal:
+        demand = read_demand(pod, self._config.policy)
+        if demand is None:
+            raise NotYetError(f"the pod holds {names.TICKET} but asks for no card")
+        if pod.grant_text is None:
+            return await self._place(pod, demand)
+        grant = read_grant(pod.grant_text)
+        return check_grant(demand, grant, self._ledger.without(pod.kubelet_uid)) or grant
+
+    async def _place(self, pod: Pod, demand: PodDemand) -> Grant | Refusal:
+        """For a pod that didn't come through our scheduler."""
+        outcome = choose_cards(demand, self._ledger.without(pod.kubelet_uid, promised=True))
+        if isinstance(outcome, Refusal):
+            return outcome
+        try:
+            await annotate(self._client, pod, names.GRANT, outcome.grant.to_text(), _WRITE_SECONDS)
+        except KubeError as error:
+            raise NotYetError(f"the grant can't be recorded on the pod: {error}") from error
+        return outcome.grant

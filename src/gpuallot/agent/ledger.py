@@ -1,0 +1,88 @@
+"""The node's own ledger: the specs that it has written, until their pods are really gone."""
+
+import asyncio
+import fcntl
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Final
+
+from gpuallot.agent.inventory import Inventory
+from gpuallot.agent.pods import NodePods
+from gpuallot.cdi.store import SpecStore
+from gpuallot.cri import CriError, Runtime
+from gpuallot.daemon import Changes
+from gpuallot.model.ledger import Holding, Ledger
+
+_log = logging.getLogger(__name__)
+
+_LINGER_POLL_SECONDS: Final = 0.5
+_IDLE_SECONDS: Final = 30.0
+
+
+class NodeLedger:
+    def __init__(
+        self,
+        store: SpecStore,
+        inventory: Inventory,
+        pods: NodePods,
+        runtime: Runtime,
+        state_dir: Path,
+    ) -> None:
+        self.store = store
+        self._inventory = inventory
+        self._pods = pods
+        self._runtime = runtime
+        self._lock = asyncio.Lock()
+        self._lock_file = state_dir / "mutex"
+
+    @asynccontextmanager
+    async def mutex(self) -> AsyncIterator[None]:
+        """Also keeps out a second agent during an upgrade. It dies with its holder."""
+        async with self._lock:
+            with self._lock_file.open("a") as file:
+                while True:
+                    try:
+                        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                        break
+                    except BlockingIOError:
+                        await asyncio.sleep(0.01)
+                self.store.refresh()
+                yield
+
+    def without(self, pod_uid: str = "", *, promised: bool = False) -> Ledger:
+        """The ledger of all other pods. `promised` adds grants that have not started yet."""
+        holdings = self.store.holdings()
+        for uid, pod in self._pods.by_uid.items():
+            # Where a spec was damaged or wiped, the grant on the pod stands in for it.
+            if uid in holdings and not holdings[uid].unknown:
+                continue
+            counts = promised or uid in holdings or pod.status.phase == "Running"
+            if counts and (holding := Holding.of_pod(pod)):
+                holdings[uid] = holding
+        holdings.pop(pod_uid, None)
+        return Ledger.of(self._inventory.node, holdings.values())
+
+    async def release_gone(self) -> bool:
+        """Under the mutex. True if a pod that has left the API still lingers on the node."""
+        over = {uid for uid in self.store.pod_uids() if self._pods.is_over(uid)}
+        # A force-deleted pod leaves the API while its process still uses the card.
+        lingering = over & await self._runtime.live_pods() if over else over
+        for uid in over - lingering:
+            self.store.release(uid)
+            _log.info("released pod_uid=%s", uid)
+        return bool(lingering)
+
+    async def keep_releasing(self, changes: Changes) -> None:
+        changed = changes.listen()
+        await self._pods.informer.synced.wait()
+        while True:
+            try:
+                async with self.mutex():
+                    soon = await self.release_gone()
+            except (CriError, OSError) as error:
+                _log.warning("nothing released: %s", error)
+                await asyncio.sleep(2)
+                continue
+            await changed(_LINGER_POLL_SECONDS if soon else _IDLE_SECONDS)

@@ -1,0 +1,145 @@
+"""Build the agent's parts, and run them until a signal."""
+
+import asyncio
+import logging
+from pathlib import Path
+from typing import Final
+
+from aiohttp import web
+from msgspec.structs import replace
+
+from gpuallot.agent.eviction import Evictor
+from gpuallot.agent.guarding import Audit, Guard
+from gpuallot.agent.handover import Handover, allocate
+from gpuallot.agent.inventory import Inventory
+from gpuallot.agent.ledger import NodeLedger
+from gpuallot.agent.metrics import AgentMetrics
+from gpuallot.agent.mirrors import keep_mirrors_granted
+from gpuallot.agent.pods import NodePods
+from gpuallot.agent.publisher import Publisher
+from gpuallot.agent.tickets import keep_offering
+from gpuallot.cdi.store import SpecStore, guard_name
+from gpuallot.cri import CriError, Runtime
+from gpuallot.daemon import Changes, StartError, run_until_signalled
+from gpuallot.kube.client import Client, KubeError
+from gpuallot.kubelet.plugin import DevicePlugin
+from gpuallot.model import names
+from gpuallot.model.cards import GPUNodeSpec
+from gpuallot.model.config import Config, Visibility
+from gpuallot.nri.plugin import NriPlugin
+from gpuallot.web import readiness, serving
+
+_log = logging.getLogger(__name__)
+
+_RUNTIME_CHECK_SECONDS: Final = 10.0
+_CLOSE_SECONDS: Final = 5.0
+# Long enough for pods that were bound just before the node closed to be admitted.
+_DRAIN_SECONDS: Final = 2.0
+
+
+class Agent:
+    def __init__(self, config: Config, node: str, client: Client) -> None:
+        settings = config.agent
+        self._config = config
+        self._client = client
+        self._plugin_dir = Path(settings.kubelet_dir) / "device-plugins"
+        self._changes = changes = Changes()
+        self._runtime = runtime = Runtime(Path(settings.cri_socket))
+        self._runtime_problem: str | None = "the agent has not reached the runtime yet"
+        self._store = store = SpecStore(Path(settings.cdi_dir))
+        self._inventory = inventory = Inventory(config, changes)
+        self._pods = pods = NodePods(client, node, changes)
+        self._ledger = NodeLedger(store, inventory, pods, runtime, Path(settings.state_dir))
+        self._evictor = Evictor(client, node, pods, settings.evict_after_seconds)
+        handover = Handover(
+            config, self._plugin_dir, client, runtime, inventory, pods, self._ledger, self._evictor
+        )
+        self._plugins = [
+            DevicePlugin(self._plugin_dir, name, allocate, handover.before_start, changes.notify)
+            for name in (names.NVIDIA_GPU, names.TICKET)
+        ]
+        guard = Guard(config.guard, store, pods, self._evictor)
+        self._audit = Audit(guard, runtime, client, node, pods)
+        self._nri = NriPlugin(
+            Path(settings.nri_socket),
+            guard.on_create,
+            self._audit.hurry,
+            {(names.VISIBLE_DEVICES, value): guard_name(value) for value in map(str, Visibility)},
+        )
+        self._publisher = Publisher(
+            client, node, config.namespace, self._plugin_dir, self._describe, changes
+        )
+
+    async def run(self) -> None:
+        settings, changes = self._config.agent, self._changes
+        try:
+            for folder in (self._plugin_dir, Path(settings.state_dir)):
+                folder.mkdir(parents=True, exist_ok=True)
+            self._store.write_guard(map(str, Visibility))
+            self._store.refresh()
+        except OSError as error:
+            raise StartError(f"can't write {error.filename}: {error.strerror}") from None
+        metrics = AgentMetrics(
+            self._ledger.without, lambda: self._nri.connected, lambda: self._audit.unguarded
+        )
+        app = web.Application()
+        app.add_routes([metrics.route(), readiness(self._not_ready)])
+        async with serving(app, settings.metrics_address, settings.metrics_port):
+            # Registration comes first: until then the kubelet fails the GPU pods that it admits.
+            parts = [
+                keep_offering(
+                    self._plugins, self._plugin_dir, self._inventory, self._pods, changes
+                ),
+                *(plugin.run() for plugin in self._plugins),
+                self._nri.run(),
+                self._inventory.run(),
+                self._pods.informer.run(),
+                self._watch_runtime(),
+                self._publisher.run(),
+                self._ledger.keep_releasing(changes),
+                keep_mirrors_granted(self._client, self._pods, self._store, changes),
+                self._evictor.run(),
+                self._audit.run(),
+            ]
+            await run_until_signalled(parts, self._close)
+
+    def _describe(self) -> GPUNodeSpec:
+        closed = self._inventory.problem or self._runtime_problem
+        if not closed and not all(plugin.connected for plugin in self._plugins):
+            closed = "its agent is not registered with the kubelet"
+        return replace(self._inventory.node, closed=closed)
+
+    def _not_ready(self) -> str | None:
+        if self._publisher.is_open and self._pods.informer.synced.is_set():
+            return self._describe().closed
+        return self._describe().closed or "the GPUNode is not open yet"
+
+    async def _watch_runtime(self) -> None:
+        while True:
+            try:
+                problem = await self._runtime.cdi_problem(self._store.folder)
+                # Again each time, in case the folder was wiped under us.
+                self._store.write_guard(map(str, Visibility))
+            except (CriError, OSError) as error:
+                problem = str(error)
+            if problem != self._runtime_problem:
+                self._runtime_problem = problem
+                self._changes.notify()
+            await asyncio.sleep(1 if problem else _RUNTIME_CHECK_SECONDS)
+
+    async def _close(self) -> None:
+        try:
+            async with asyncio.timeout(_CLOSE_SECONDS):
+                await self._publisher.close()
+        except (KubeError, TimeoutError) as error:
+            _log.warning("stopping without having closed the GPUNode: %r", error)
+        else:
+            await asyncio.sleep(_DRAIN_SECONDS)
+
+
+async def run_agent(config: Config, node: str, kubeconfig: Path | None) -> None:
+    client = Client.connect(kubeconfig)
+    try:
+        await Agent(config, node, client).run()
+    finally:
+        await client.close()

@@ -1,0 +1,27 @@
+"""This node's unfinished pods, by the UID that the kubelet and the runtime use."""
+
+from gpuallot.daemon import Changes
+from gpuallot.kube import paths
+from gpuallot.kube.client import Client
+from gpuallot.kube.informer import Informer
+from gpuallot.model.pod import Pod
+
+
+class NodePods:
+    def __init__(self, client: Client, node: str, changes: Changes) -> None:
+        self.by_uid: dict[str, Pod] = {}
+        self._changes = changes
+        selectors = {"fieldSelector": f"spec.nodeName={node},{paths.UNFINISHED}"}
+        self.informer = Informer(client, paths.PODS, Pod, self._see, selectors)
+
+    def is_over(self, uid: str) -> bool:
+        """Whether the API server has said that this pod is finished or deleted."""
+        return self.informer.synced.is_set() and uid not in self.by_uid
+
+    def _see(self, old: Pod | None, new: Pod | None) -> None:
+        if old and self.by_uid.get(old.kubelet_uid) is old:
+            del self.by_uid[old.kubelet_uid]
+        # Anyone can write the mirror annotation, so it never displaces the pod of that UID.
+        if new and not (new.is_mirror and new.kubelet_uid in self.informer.items):
+            self.by_uid[new.kubelet_uid] = new
+        self._changes.notify()

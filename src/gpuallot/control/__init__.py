@@ -1,0 +1,1 @@
+"""The cluster's side: the webhook and the scheduler extender."""

@@ -1,0 +1,41 @@
+"""The webhook's certificate, which can be replaced on disk without a restart."""
+
+import asyncio
+import logging
+import ssl
+from pathlib import Path
+from typing import Final
+
+from gpuallot.daemon import StartError
+
+_log = logging.getLogger(__name__)
+
+_CHECK_SECONDS: Final = 2.0
+
+
+class Certificate:
+    def __init__(self, chain: Path, key: Path) -> None:
+        self._files = chain, key
+        self._loaded: list[bytes] = []
+        self.context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        try:
+            self._load()
+        except OSError as error:
+            raise StartError(f"can't use the certificate {chain} with {key}: {error}") from None
+
+    async def keep_current(self) -> None:
+        while True:
+            await asyncio.sleep(_CHECK_SECONDS)
+            try:
+                self._load()
+            except OSError as error:
+                _log.warning("keeping the old certificate: %s", error)
+
+    def _load(self) -> None:
+        contents = [file.read_bytes() for file in self._files]
+        if contents != self._loaded:
+            # A failed load spoils a context, so a pair that is half replaced is tried on a spare.
+            for context in (ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), self.context):
+                context.load_cert_chain(*self._files, password="")
+            self._loaded = contents
+            _log.info("certificate loaded path=%s", self._files[0])

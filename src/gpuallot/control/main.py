@@ -1,0 +1,117 @@
+"""Build control's parts, and run them until a signal."""
+
+from pathlib import Path
+from typing import Any, Final
+
+from aiohttp import web
+
+from gpuallot.control import webhook
+from gpuallot.control.book import Book
+from gpuallot.control.certificate import Certificate
+from gpuallot.control.extender import Extender
+from gpuallot.control.liveness import Liveness
+from gpuallot.control.waking import Waiting, keep_waking
+from gpuallot.daemon import Changes, run_until_signalled
+from gpuallot.dialects import demand_or_none
+from gpuallot.kube import paths
+from gpuallot.kube.client import Client
+from gpuallot.kube.informer import Informer
+from gpuallot.model import names
+from gpuallot.model.cards import GPUNode
+from gpuallot.model.config import Config
+from gpuallot.model.objects import Lease
+from gpuallot.model.pod import Pod
+from gpuallot.model.quota import ResourceQuota
+from gpuallot.placement.quota import limits_gpus
+from gpuallot.web import readiness, serving
+
+# A review holds a pod twice, and the API server takes objects of up to 3 MiB.
+MAX_REQUEST_BYTES: Final = 8 * 2**20
+
+
+class Control:
+    def __init__(self, config: Config, client: Client) -> None:
+        self._config = config
+        self._client = client
+        self._changes = Changes()
+        self._book = Book(config.policy)
+        self._waiting = Waiting(self._book)
+        self._liveness = Liveness(self._see_agent)
+        unfinished = {"fieldSelector": paths.UNFINISHED}
+        agents = {"labelSelector": names.AGENT_LABEL}
+        pods = Informer(client, paths.PODS, Pod, self._see_pod, unfinished, _concerns_gpus)
+        self._informers: list[Informer[Any]] = [
+            pods,
+            Informer(client, paths.GPU_NODES, GPUNode, self._see_node),
+            Informer(client, paths.QUOTAS, ResourceQuota, self._see_quota, keep=limits_gpus),
+            Informer(client, paths.leases(config.namespace), Lease, self._liveness.see, agents),
+        ]
+        self._extender = Extender(
+            client, self._book, self._waiting, pods, self._not_ready, self._changes
+        )
+
+    async def run(self) -> None:
+        settings = self._config.control
+        certificate = Certificate(Path(settings.cert_file), Path(settings.key_file))
+        admission = web.Application(client_max_size=MAX_REQUEST_BYTES)
+        admission.add_routes([*webhook.routes(self._config.guard), readiness(self._not_ready)])
+        extender = web.Application(client_max_size=MAX_REQUEST_BYTES)
+        extender.add_routes([*self._extender.routes(), readiness(self._not_ready)])
+        async with (
+            serving(
+                admission, settings.webhook_address, settings.webhook_port, certificate.context
+            ),
+            # Whoever can call the extender can bind pods, so only our own pod may.
+            serving(extender, "127.0.0.1", settings.extender_port),
+        ):
+            await run_until_signalled(
+                [
+                    *(informer.run() for informer in self._informers),
+                    self._liveness.run(),
+                    self._extender.keep_settling(),
+                    self._wake(),
+                    certificate.keep_current(),
+                ]
+            )
+
+    def _not_ready(self) -> str | None:
+        if all(informer.synced.is_set() for informer in self._informers):
+            return None
+        return "control is still reading the cluster"
+
+    async def _wake(self) -> None:
+        for informer in self._informers:
+            await informer.synced.wait()
+        await keep_waking(self._client, self._waiting, self._changes)
+
+    def _see_pod(self, old: Pod | None, new: Pod | None) -> None:
+        self._book.see_pod(old, new)
+        self._waiting.see_pod(old, new)
+        self._changes.notify()
+
+    def _see_node(self, old: GPUNode | None, new: GPUNode | None) -> None:
+        self._book.see_node(old, new)
+        self._changes.notify()
+
+    def _see_quota(self, old: ResourceQuota | None, new: ResourceQuota | None) -> None:
+        self._book.see_quota(old, new)
+        self._changes.notify()
+
+    def _see_agent(self, node: str, alive: bool) -> None:
+        before = self._book.version
+        self._book.see_agent(node, alive=alive)
+        # A thousand agents renew two hundred times a second, nearly always changing nothing.
+        if self._book.version != before:
+            self._changes.notify()
+
+
+def _concerns_gpus(pod: Pod) -> bool:
+    return pod.grant_text is not None or demand_or_none(pod) is not None
+
+
+async def run_control(config: Config, kubeconfig: Path | None) -> None:
+    client = Client.connect(kubeconfig)
+    try:
+        await Control(config, client).run()
+    finally:
+        await client.close()

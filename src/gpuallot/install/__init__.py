@@ -1,0 +1,22 @@
+"""The cluster objects that gpuallot needs, built from the names that its code uses."""
+
+from typing import Any
+
+from gpuallot.install.access import accounts_and_roles
+from gpuallot.install.admission import grant_policy, webhooks
+from gpuallot.install.crd import gpu_node_crd
+from gpuallot.model.config import Config
+
+
+def cluster_objects(config: Config, webhook_url: str, ca_pem: bytes) -> list[dict[str, Any]]:
+    """Everything but the processes themselves, in an order in which it can be applied."""
+    # The agent needs the host's sockets and folders.
+    labels = {"pod-security.kubernetes.io/enforce": "privileged"}
+    metadata = {"name": config.namespace, "labels": labels}
+    return [
+        {"apiVersion": "v1", "kind": "Namespace", "metadata": metadata},
+        gpu_node_crd(),
+        *accounts_and_roles(config.namespace),
+        *grant_policy(config.namespace),
+        webhooks(config, webhook_url, ca_pem),
+    ]

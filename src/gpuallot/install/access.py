@@ -1,0 +1,74 @@
+"""Who gpuallot's three programs are to the API server, and what each may do."""
+
+from collections.abc import Iterator
+from typing import Any, Final
+
+from gpuallot.model import names
+
+AGENT: Final = "gpuallot-agent"
+CONTROL: Final = "gpuallot-control"
+SCHEDULER: Final = "gpuallot-scheduler"
+
+_RBAC: Final = "rbac.authorization.k8s.io"
+_LEASES: Final = "coordination.k8s.io"
+
+# (API group, resource, verbs)
+_CLUSTER_RULES: Final = {
+    AGENT: (
+        ("", "pods", "list watch patch"),  # The patch records a grant that the agent made.
+        ("", "pods/eviction", "create"),
+        ("", "events", "create"),
+        ("", "nodes", "list watch"),
+        ("", "nodes/status", "patch"),  # Removes resource names that another plugin left.
+        (names.GROUP, "gpunodes", "list watch create patch"),
+    ),
+    CONTROL: (
+        ("", "pods", "get list watch patch"),  # The patch wakes a waiting pod.
+        ("", "pods/binding", "create"),
+        ("", "resourcequotas", "list watch"),
+        (names.GROUP, "gpunodes", "list watch"),
+    ),
+}
+_NAMESPACE_RULES: Final = {
+    AGENT: ((_LEASES, "leases", "create patch"),),
+    CONTROL: ((_LEASES, "leases", "list watch"),),
+}
+_STOCK_ROLES: Final = ("system:kube-scheduler", "system:volume-scheduler")
+
+
+def username(namespace: str, account: str) -> str:
+    return f"system:serviceaccount:{namespace}:{account}"
+
+
+def accounts_and_roles(namespace: str) -> Iterator[dict[str, Any]]:
+    for account in (AGENT, CONTROL, SCHEDULER):
+        metadata = {"name": account, "namespace": namespace}
+        yield {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata}
+    for kind, table in (("ClusterRole", _CLUSTER_RULES), ("Role", _NAMESPACE_RULES)):
+        for account, rules in table.items():
+            metadata = {"name": account} | ({"namespace": namespace} if kind == "Role" else {})
+            yield {
+                "apiVersion": f"{_RBAC}/v1",
+                "kind": kind,
+                "metadata": metadata,
+                "rules": [
+                    {"apiGroups": [group], "resources": [resource], "verbs": verbs.split()}
+                    for group, resource, verbs in rules
+                ],
+            }
+            yield _binding(metadata, kind, account, account, namespace)
+    for role in _STOCK_ROLES:
+        metadata = {"name": role.replace("system:", "gpuallot-")}
+        yield _binding(metadata, "ClusterRole", role, SCHEDULER, namespace)
+
+
+def _binding(
+    metadata: dict[str, str], kind: str, role: str, account: str, namespace: str
+) -> dict[str, Any]:
+    return {
+        "apiVersion": f"{_RBAC}/v1",
+        "kind": f"{kind}Binding",
+        "metadata": metadata,
+        "roleRef": {"apiGroup": _RBAC, "kind": kind, "name": role},
+        "subjects": [{"kind": "ServiceAccount", "name": account, "namespace": namespace}],
+    }

@@ -1,0 +1,40 @@
+"""The configuration of the stock kube-scheduler that runs beside the extender."""
+
+from typing import Any
+
+from gpuallot.dialects import RESOURCES
+from gpuallot.model import names
+from gpuallot.model.config import Config
+
+
+def scheduler_config(config: Config) -> dict[str, Any]:
+    unadvertised = [name for name in RESOURCES if name not in (names.NVIDIA_GPU, names.TICKET)]
+    # These scores would spread pods by CPU against their GPU policy. What a pod asks for itself,
+    # such as a preferred affinity or its own spread constraints, still counts.
+    unscored = ("NodeResourcesFit", "NodeResourcesBalancedAllocation", "ImageLocality")
+    profile = {
+        "schedulerName": names.SCHEDULER,
+        "plugins": {"score": {"disabled": [{"name": name} for name in unscored]}},
+        "pluginConfig": [
+            {"name": "NodeResourcesFit", "args": {"ignoredResources": unadvertised}},
+            {"name": "PodTopologySpread", "args": {"defaultingType": "List"}},
+        ],
+    }
+    # No managedResources: that would overwrite ignoredResources.
+    extender = {
+        "urlPrefix": f"http://127.0.0.1:{config.control.extender_port}",
+        "filterVerb": "filter",
+        "prioritizeVerb": "prioritize",
+        "bindVerb": "bind",
+        "weight": 1,
+        "nodeCacheCapable": True,
+        "httpTimeout": "30s",
+    }
+    return {
+        "apiVersion": "kubescheduler.config.k8s.io/v1",
+        "kind": "KubeSchedulerConfiguration",
+        # A sample of the nodes can miss the only one with room, and the pod would wait.
+        "percentageOfNodesToScore": 100,
+        "profiles": [profile],
+        "extenders": [extender],
+    }
