@@ -1,0 +1,3 @@
+from gpuallot.cli import main
+
+main()

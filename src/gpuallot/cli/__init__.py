@@ -1,0 +1,153 @@
+"""The `gpuallot` command. Each command imports what it needs, so that the others start fast."""
+
+import os
+import signal
+import sys
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import Annotated, Any, Literal, NoReturn
+
+from cyclopts import App, CycloptsError, Parameter
+
+from gpuallot import __version__
+
+_BAD_INPUT = 2
+
+app = App(
+    name="gpuallot",
+    help="One GPU manager for Kubernetes.",
+    version=__version__,
+    default_parameter=Parameter(negative=()),
+    result_action="return_value",
+)
+
+_ConfigFile = Annotated[
+    Path | None, Parameter(env_var="GPUALLOT_CONFIG", help="The configuration file.")
+]
+_Kubeconfig = Annotated[
+    Path | None, Parameter(help="Default: $KUBECONFIG, else the pod's service account.")
+]
+
+
+@app.command
+def plan(
+    *files: Path,
+    output: Annotated[Literal["text", "json"], Parameter(alias="-o")] = "text",
+    config: _ConfigFile = None,
+) -> None:
+    """Show where pods would go, and why not, without a cluster.
+
+    Parameters
+    ----------
+    files
+        GPUNodes, Nodes, ResourceQuotas, pods and workloads, as YAML or JSON. `-` is standard input.
+    output
+        The form of the result.
+    """
+    from gpuallot.cli.plans import show_plan
+    from gpuallot.files.config import read_config
+
+    if not files:
+        _fail("plan needs a file, as in: gpuallot plan node.yaml pods.yaml", _BAD_INPUT)
+    show_plan(files, read_config(config), as_json=output == "json")
+
+
+@app.command
+def demo(
+    *command: str,
+    node: Path | None = None,
+    config: Path | None = None,
+    containerd: Annotated[Literal["1", "2"] | None, Parameter(env_var="CONTAINERD")] = None,
+    feature_gates: Annotated[str, Parameter(env_var="FEATURE_GATES")] = "",
+    scheduler_config: Annotated[Path | None, Parameter(env_var="SCHEDULER_CONFIG")] = None,
+    keep_logs: Annotated[Path | None, Parameter(env_var="KEEP_LOGS")] = None,
+) -> None:
+    """Start a private, real cluster with simulated cards, and take the tour or run a command.
+
+    Parameters
+    ----------
+    command
+        After `--`: run this beside the cluster, and exit with its status.
+    node
+        A GPUNode file with the cards to simulate. Default: two GeForce RTX 2080 Ti.
+    config
+        A configuration file for the agent and control.
+    containerd
+        The major version to run. Default: the one on PATH if it is 1.7 or later, else 2.
+    feature_gates
+        For every Kubernetes component, as in `A=true,B=false`.
+    scheduler_config
+        A KubeSchedulerConfiguration for the stock scheduler.
+    keep_logs
+        Copy every component's log to this folder at the end.
+    """
+    from gpuallot.cli.demo import run_demo
+
+    sys.exit(
+        run_demo(command, node, config, containerd, feature_gates, scheduler_config, keep_logs)
+    )
+
+
+@app.command
+def agent(
+    *,
+    node: Annotated[str, Parameter(env_var="NODE_NAME")],
+    config: _ConfigFile = None,
+    kubeconfig: _Kubeconfig = None,
+) -> None:
+    """Run the node daemon.
+
+    Parameters
+    ----------
+    node
+        The name of this machine's Node.
+    """
+    from gpuallot.agent.main import run_agent
+    from gpuallot.files.config import read_config
+
+    _serve(run_agent(read_config(config), node, kubeconfig))
+
+
+@app.command
+def control(*, config: _ConfigFile = None, kubeconfig: _Kubeconfig = None) -> None:
+    """Run the webhook and the scheduler extender."""
+    from gpuallot.control.main import run_control
+    from gpuallot.files.config import read_config
+
+    _serve(run_control(read_config(config), kubeconfig))
+
+
+def _serve(daemon: Coroutine[Any, Any, None]) -> None:
+    import asyncio
+
+    from gpuallot.daemon import StartError, start_logging
+    from gpuallot.kube.client import KubeError
+
+    start_logging()
+    try:
+        asyncio.run(daemon)
+    except (StartError, KubeError) as error:
+        _fail(str(error), 1)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    print(f"gpuallot: {message}", file=sys.stderr)
+    sys.exit(status)
+
+
+def main() -> None:
+    from gpuallot.files.documents import InputError
+
+    try:
+        app(exit_on_error=False)
+        sys.stdout.flush()
+    except CycloptsError:
+        sys.exit(_BAD_INPUT)
+    except InputError as error:
+        _fail(str(error), _BAD_INPUT)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:
+        # As with `| head`. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)

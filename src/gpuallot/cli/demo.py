@@ -1,0 +1,54 @@
+"""`gpuallot demo`: check the input, then start the sandbox or say why it can't start."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from gpuallot.cli.plans import show_plan
+from gpuallot.files.config import read_config
+from gpuallot.files.documents import InputError, read_documents
+from gpuallot.files.manifests import read_gpu_node
+from gpuallot.sandbox import FAILED, SandboxError, examples
+from gpuallot.sandbox.launch import launch, missing_privilege
+from gpuallot.sandbox.settings import Settings
+
+
+def run_demo(
+    command: Sequence[str],
+    node_file: Path | None,
+    config_file: Path | None,
+    containerd: str | None,
+    feature_gates: str,
+    scheduler_file: Path | None,
+    keep_logs: Path | None,
+) -> int:
+    node_file = node_file or examples() / "node.yaml"
+    settings = Settings(
+        node=read_gpu_node(node_file).spec,
+        config=read_config(config_file),
+        command=tuple(command),
+        feature_gates=feature_gates,
+        scheduler_config=_one_object(scheduler_file) if scheduler_file else {},
+        keep_logs=str(keep_logs.absolute()) if keep_logs else None,
+    )
+    try:
+        if not (problem := missing_privilege()):
+            return launch(settings, int(containerd) if containerd else None)
+        if command:
+            raise SandboxError(problem)
+    except SandboxError as error:
+        print(f"gpuallot: {error}", file=sys.stderr)
+        return FAILED
+    print(f"{problem.capitalize()}.\nHere are the tour's examples through `gpuallot plan` instead.")
+    for name in ("tkestack.yaml", "no-gpu.yaml"):
+        print(f"\n$ gpuallot plan {node_file.name} {name}")
+        show_plan([node_file, examples() / name], settings.config)
+    return 0
+
+
+def _one_object(path: Path) -> dict[str, Any]:
+    documents = read_documents(path)
+    if len(documents) != 1:
+        raise InputError(f"{path}: expected one document, found {len(documents)}")
+    return documents[0].to(dict[str, Any])

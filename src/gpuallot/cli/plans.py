@@ -1,0 +1,52 @@
+"""Print the result of `plan`."""
+
+import json
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import msgspec
+
+from gpuallot.model.cards import GPUNode
+from gpuallot.model.config import Config
+from gpuallot.model.grant import Grant
+from gpuallot.model.text import printable
+from gpuallot.plan.inputs import Cluster, read_cluster
+from gpuallot.plan.planner import Outcome, plan
+
+
+def show_plan(files: Iterable[Path], config: Config, *, as_json: bool = False) -> None:
+    cluster = read_cluster(files)
+    outcomes = plan(cluster, config)
+    if cluster.ignored:
+        kinds = printable(", ".join(sorted(cluster.ignored)))
+        print(f"gpuallot: passed over objects of kind {kinds}", file=sys.stderr)
+    if as_json:
+        print(json.dumps({"pods": msgspec.to_builtins(outcomes)}, indent=2))
+    else:
+        print("\n".join(_lines(outcomes, cluster)))
+
+
+def _lines(outcomes: Sequence[Outcome], cluster: Cluster) -> Iterator[str]:
+    names = [printable(f"{o.namespace}/{o.name}") for o in outcomes]
+    width = min(40, max(map(len, names), default=0))
+    for name, outcome in zip(names, outcomes, strict=True):
+        if outcome.node is None:
+            detail = outcome.reason or ""
+        elif outcome.grant is None:
+            detail = f"{outcome.node}: no GPU"
+        else:
+            detail = f"{outcome.node}: {_cards(outcome.grant, cluster.gpu_nodes[outcome.node])}"
+        yield f"{name:{width}}  {outcome.outcome:7}  {printable(detail)}"
+    counts = Counter(outcome.outcome for outcome in outcomes)
+    yield f"{counts['placed']} placed, {counts['waits']} waiting, {counts['refused']} refused"
+
+
+def _cards(grant: Grant, node: GPUNode) -> str:
+    indices = {card.uuid: index for index, card in enumerate(node.spec.cards)}
+    return "; ".join(
+        f"{container} has "
+        + ", ".join(f"card {indices[part.uuid]} ({part.amount()})" for part in granted)
+        for container, granted in grant.containers.items()
+    )

@@ -1,0 +1,126 @@
+"""Bring the cluster up, in the sandbox's namespaces, and wait until gpuallot is ready."""
+
+import json
+import os
+import subprocess
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Final
+from urllib.request import urlopen
+
+from gpuallot.install import access, cluster_objects
+from gpuallot.model import names
+from gpuallot.model.config import Config
+from gpuallot.sandbox import SandboxError
+from gpuallot.sandbox.components import sandbox_config, write_files
+from gpuallot.sandbox.driver import install_driver, make_device_nodes, make_sysfs
+from gpuallot.sandbox.images import BUSYBOX, image_archive
+from gpuallot.sandbox.settings import CLUSTER, DRIVER_ROOT, NODE, NODE_IP, SYSFS_ROOT, Settings
+
+_START_SECONDS: Final = 120
+_LOG_LINES: Final = 15
+
+
+def run(*command: str, given: bytes | None = None) -> str:
+    result = subprocess.run(command, input=given or b"", capture_output=True, check=False)
+    if result.returncode:
+        raise SandboxError(f"`{' '.join(command)}` failed: {result.stderr.decode().strip()}")
+    return result.stdout.decode()
+
+
+def get(*what: str) -> Any:
+    return json.loads(run("kubectl", "get", *what, "-o", "json"))
+
+
+def start_cluster(settings: Settings) -> None:
+    config = sandbox_config(settings.config)
+    _set_environment(config)
+    write_files(settings, config)
+    install_driver(settings.node, DRIVER_ROOT)
+    make_sysfs(settings.node, SYSFS_ROOT)
+    make_device_nodes(settings.node, Path("/dev"))
+    _start("etcd", "apiserver", "containerd")
+    _await("containerd", lambda: run("ctr", "version"))
+    images = image_archive(Path(settings.programs["busybox"]))
+    run("ctr", "-n", "k8s.io", "images", "import", "-", given=images)
+    _await("apiserver", lambda: run("kubectl", "get", "--raw", "/readyz"))
+    _start("kubelet", "controllers")
+    url = f"https://127.0.0.1:{config.control.webhook_port}"
+    objects = cluster_objects(config, url, (CLUSTER / "ca.crt").read_bytes())
+    run("kubectl", "create", "-f", "-", given="\n".join(map(json.dumps, objects)).encode())
+    _start("agent", "control", access.SCHEDULER, "scheduler")
+    _await("kubelet", lambda: run("kubectl", "wait", "--for=condition=Ready", f"node/{NODE}"))
+    # The controller that would do this is off.
+    run("kubectl", "patch", "node", NODE, "-p", '{"spec": {"taints": null}}')
+    _await("control", lambda: _fetch(f"http://127.0.0.1:{config.control.extender_port}/readyz"))
+    _await("agent", _agent_is_ready)
+    _await("controllers", lambda: get("serviceaccount", "default"))
+    _await("control", _admission_works)
+
+
+def _set_environment(config: Config) -> None:
+    for name in list(os.environ):
+        # A proxy can't be reached from here, and nothing may lead to the user's own cluster.
+        if name.lower().endswith("_proxy") or name.startswith(("KUBERNETES_", "CONTAINERD_")):
+            del os.environ[name]
+    os.environ.update(
+        CLUSTER=str(CLUSTER),
+        KUBECONFIG=f"{CLUSTER}/kubeconfig",
+        KUBECACHEDIR=f"{CLUSTER}/kubectl-cache",
+        PATH=f"{CLUSTER}/bin:{os.environ.get('PATH', os.defpath)}",
+        GPUALLOT_METRICS_URL=f"http://{NODE_IP}:{config.agent.metrics_port}/metrics",
+    )
+
+
+def _start(*components: str) -> None:
+    for component in components:
+        run(f"{CLUSTER}/start", component)
+
+
+def _await(component: str, check: Callable[[], object]) -> None:
+    deadline = time.monotonic() + _START_SECONDS
+    while True:
+        try:
+            if check():
+                return
+            problem = "it is not ready"
+        except (SandboxError, OSError) as error:
+            problem = str(error)
+        pid_files = sorted(CLUSTER.glob("*.pid"), key=lambda file: file.stat().st_mtime)
+        dead = [f.stem for f in pid_files if not Path("/proc", f.read_text().strip()).exists()]
+        if dead or time.monotonic() > deadline:
+            culprit, how = (dead[0], "exited") if dead else (component, f"timed out ({problem})")
+            log = (CLUSTER / f"{culprit}.log").read_text(errors="replace").splitlines()
+            raise SandboxError("\n".join([f"{culprit} {how}; its log ends:", *log[-_LOG_LINES:]]))
+        time.sleep(0.25)
+
+
+def _fetch(url: str) -> str:
+    with urlopen(url, timeout=5) as response:
+        return str(response.read().decode())
+
+
+def _agent_is_ready() -> bool:
+    metrics = os.environ["GPUALLOT_METRICS_URL"]
+    _fetch(metrics.replace("/metrics", "/readyz"))
+    offered = get("node", NODE)["status"]["allocatable"]
+    registered = names.NVIDIA_GPU in offered and offered.get(names.TICKET, "0") != "0"
+    return registered and "gpuallot_guard_connected 1" in _fetch(metrics)
+
+
+def _admission_works() -> bool:
+    """The API server takes a moment to put a new webhook and a new policy into effect."""
+    container = {"name": "probe", "image": BUSYBOX, "resources": {"limits": {names.COMPUTE: "1"}}}
+    pod = {"apiVersion": "v1", "kind": "Pod", "spec": {"containers": [container]}}
+    grant = {"name": "probe", "annotations": {names.GRANT: "{}"}}
+    binding = {"apiVersion": "v1", "kind": "Binding", "target": {"name": NODE}}
+
+    def rehearse(body: dict[str, Any]) -> str:
+        command = ("kubectl", "create", "--dry-run=server", "-o", "json", "-f", "-")
+        try:
+            return run(*command, given=json.dumps(body | {"metadata": grant}).encode())
+        except SandboxError as error:
+            return str(error)
+
+    return names.TICKET in rehearse(pod) and "only gpuallot may write" in rehearse(binding)

@@ -1,0 +1,78 @@
+"""Lay out a simulated driver as a real one is laid out: files, device nodes and sysfs."""
+
+import os
+import platform
+import re
+import shutil
+import stat
+from pathlib import Path
+from typing import Final
+
+from gpuallot.files.atomic import write_atomically
+from gpuallot.model.cards import Card, GPUNodeSpec
+from gpuallot.model.text import printable
+
+NATIVE: Final = Path(__file__).parent / "native"
+DEFAULT_VERSION: Final = "580.65.06"
+# SIM_MAJOR of native/simulated/cards.h, and the next one.
+_MAJOR: Final = 120
+_CONTROL_NODES: Final = {
+    "nvidiactl": (_MAJOR, 255),
+    "nvidia-uvm": (_MAJOR + 1, 0),
+    "nvidia-uvm-tools": (_MAJOR + 1, 1),
+}
+# The folders of libraries, tools and firmware.
+STANDARD_LAYOUT: Final = (f"usr/lib/{platform.machine()}-linux-gnu", "usr/bin", "lib/firmware")
+GKE_LAYOUT: Final = ("lib64", "bin", "firmware")
+
+
+def install_driver(
+    node: GPUNodeSpec, root: Path, layout: tuple[str, str, str] = STANDARD_LAYOUT
+) -> None:
+    """Doing this again changes the cards under a running program."""
+    stated = node.driver_version or ""
+    version = stated if re.fullmatch(r"\d{1,4}(\.\d{1,4}){1,2}", stated) else DEFAULT_VERSION
+    libraries, tools, firmware = (root / folder for folder in layout)
+    library = libraries / f"libnvidia-ml.so.{version}"
+    if not library.exists():
+        for source, target in (
+            ("libnvidia-ml.so.1", library),
+            ("nvidia-smi", tools / "nvidia-smi"),
+        ):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(NATIVE / source, target)
+            target.chmod(0o755)
+        (libraries / "libnvidia-ml.so.1").symlink_to(library.name)
+        (libraries / "libnvidia-ml.so").symlink_to("libnvidia-ml.so.1")
+    lines = [f"gpuallot-simulated 1 {version}", *map(_row, range(len(node.cards)), node.cards)]
+    table = firmware / "nvidia" / version / "gsp_simulated.bin"
+    write_atomically(table, "".join(f"{line}\n" for line in lines).encode())
+
+
+def make_sysfs(node: GPUNodeSpec, root: Path) -> None:
+    for index, card in enumerate(node.cards):
+        device = root / "bus/pci/devices" / _pci_address(index, card)
+        device.mkdir(parents=True, exist_ok=True)
+        numa = -1 if card.numa is None else card.numa
+        for name, value in (("vendor", "0x10de"), ("class", "0x030200"), ("numa_node", numa)):
+            (device / name).write_text(f"{value}\n")
+
+
+def make_device_nodes(node: GPUNodeSpec, folder: Path) -> None:
+    """Card N is nvidiaN. Needs root."""
+    nodes = _CONTROL_NODES | {f"nvidia{n}": (_MAJOR, n) for n in range(len(node.cards))}
+    for name, numbers in nodes.items():
+        if not (folder / name).exists():
+            os.mknod(folder / name, stat.S_IFCHR, os.makedev(*numbers))
+            (folder / name).chmod(0o666)
+
+
+def _row(index: int, card: Card) -> str:
+    state = "ok" if card.healthy else "lost" if card.fault == "lost" else "faulty"
+    model = printable(card.model).encode()[:95].decode(errors="ignore")
+    figures = f"{index} {card.memory_mib} {card.reserved_mib}"
+    return f"{figures} {state} {_pci_address(index, card)} {card.uuid} {model}"
+
+
+def _pci_address(index: int, card: Card) -> str:
+    return card.pci_address or f"0000:{index + 1:02x}:00.0"

@@ -1,0 +1,58 @@
+"""The sandbox's inner process: isolate, start the cluster, then run the command or the tour."""
+
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from gpuallot.sandbox import FAILED, SandboxError, isolation
+from gpuallot.sandbox.cluster import start_cluster
+from gpuallot.sandbox.settings import CLUSTER, Settings
+from gpuallot.sandbox.tour import run_tour
+
+
+def main(settings: Settings) -> int:
+    try:
+        isolation.enter(settings)
+    except subprocess.CalledProcessError as error:
+        raise SandboxError(
+            f"can't make a network bridge: {error.stderr.decode().strip()}"
+        ) from None
+    except OSError as error:
+        raise SandboxError(f"can't isolate the sandbox: {error}") from None
+    try:
+        print("Starting a private Kubernetes cluster with gpuallot...", file=sys.stderr)
+        start_cluster(settings)
+        if settings.command:
+            return _run(settings.command)
+        run_tour()
+        return 0
+    finally:
+        if settings.keep_logs:
+            Path(settings.keep_logs).mkdir(parents=True, exist_ok=True)
+            for log in CLUSTER.glob("*.log"):
+                shutil.copy(log, settings.keep_logs)
+
+
+def _run(command: Sequence[str]) -> int:
+    # Ctrl-C is now the command's business. A handler, unlike SIG_IGN, isn't passed on to it.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    try:
+        return isolation.exit_status(subprocess.run(command, check=False).returncode)
+    except OSError as error:
+        print(f"gpuallot: can't run {command[0]}: {error.strerror}", file=sys.stderr)
+        return 127 if isinstance(error, FileNotFoundError) else 126
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main(msgspec.json.decode(sys.argv[1], type=Settings)))
+    except (SandboxError, OSError) as failure:
+        print(f"gpuallot: {failure}", file=sys.stderr)
+        sys.exit(FAILED)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

@@ -1,0 +1,128 @@
+"""The tour: the examples on the real cluster. Everything shown is read back from it."""
+
+import json
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Final
+
+from rich.console import Console
+from rich.table import Table
+
+from gpuallot.files.manifests import read_objects
+from gpuallot.model import names
+from gpuallot.model.grant import read_grant
+from gpuallot.model.text import printable
+from gpuallot.sandbox import SandboxError, examples
+from gpuallot.sandbox.cluster import get, run
+from gpuallot.sandbox.mounts import private_folder
+from gpuallot.sandbox.settings import NODE
+
+_SETTLE_SECONDS: Final = 60
+_CUDA: Final = Path("/usr/local/cuda-10.1")
+
+_console = Console(markup=False, highlight=False, emoji=False)
+
+
+def run_tour() -> None:
+    cards = get("gpunode", NODE)["spec"]["cards"]
+    _heading(f"{NODE} runs a real kubelet and containerd, with these simulated cards")
+    rows = [[f"/dev/nvidia{c['minor']}", c["model"], f"{c['memoryMiB']} MiB"] for c in cards]
+    _table(["device", "model", "memory"], rows)
+    _shares({card["uuid"]: index for index, card in enumerate(cards)})
+    _no_request()
+    _console.print("\nTo look around yourself: gpuallot demo -- bash")
+
+
+def _shares(indices: dict[str, int]) -> None:
+    _heading("1. Scheduler and node agree (examples/tkestack.yaml)")
+    _console.print("Three pods each ask for tencent.com/vcuda-core: 60 and vcuda-memory: 25.")
+    private_folder(_CUDA)
+    (_CUDA / "lib64").mkdir()
+    pods = _create("tkestack.yaml")
+    _show_grants(pods, indices)
+    running = [pod["metadata"]["name"] for pod in pods if _runs(pod)]
+    waiting = [pod["metadata"]["name"] for pod in pods if not _runs(pod)]
+    if running:
+        path = _inside(running[0], 'ls -d "$LD_LIBRARY_PATH"')
+        _console.print(f"{running[0]} keeps its own LD_LIBRARY_PATH and mount of CUDA: {path}")
+    if running and waiting:
+        _console.print(f"\nNow {running[0]} ends, and {waiting[0]} starts by itself.")
+        run("kubectl", "delete", "pod", running[0])
+        _show_grants([_settled(waiting[0], may_wait=False)], indices)
+
+
+def _no_request() -> None:
+    _heading("2. No request, no GPU (examples/no-gpu.yaml)")
+    _console.print(f"The image sets {names.VISIBLE_DEVICES}=all, as CUDA images do.")
+    pods = [pod["metadata"]["name"] for pod in _create("no-gpu.yaml")]
+    rows = [[pod, _inside(pod, f"echo ${names.VISIBLE_DEVICES}"), _devices(pod)] for pod in pods]
+    _table(["pod", names.VISIBLE_DEVICES, "sees"], rows)
+
+
+def _show_grants(pods: Sequence[Any], indices: dict[str, int]) -> None:
+    rows = []
+    for pod in pods:
+        name, grant = (
+            pod["metadata"]["name"],
+            pod["metadata"].get("annotations", {}).get(names.GRANT),
+        )
+        if grant is None:
+            rows.append([name, "waits, unbound", "", ""])
+            continue
+        parts = read_grant(grant).containers["main"]
+        granted = ", ".join(f"card {indices[part.uuid]} ({part.amount()})" for part in parts)
+        rows.append([name, pod["status"]["phase"], granted, _devices(name)])
+    _table(["pod", "state", "grant", "sees"], rows)
+    for pod in pods:
+        if reason := _why_unscheduled(pod):
+            _console.print(f"{pod['metadata']['name']} waits: {printable(reason)}")
+
+
+def _create(example: str) -> list[Any]:
+    """One at a time, so that the order in the file decides who waits."""
+    pods = []
+    for document in read_objects(examples() / example):
+        run("kubectl", "create", "-f", "-", given=json.dumps(document.value).encode())
+        pods.append(_settled(document.value["metadata"]["name"], may_wait=True))
+    return pods
+
+
+def _settled(name: str, *, may_wait: bool) -> Any:
+    deadline = time.monotonic() + _SETTLE_SECONDS
+    while not (_runs(pod := get("pod", name)) or (may_wait and _why_unscheduled(pod))):
+        if time.monotonic() > deadline:
+            raise SandboxError(f"{name} did not start:\n{run('kubectl', 'describe', 'pod', name)}")
+        time.sleep(0.2)
+    return pod
+
+
+def _runs(pod: Any) -> bool:
+    return bool(pod["status"]["phase"] == "Running")
+
+
+def _why_unscheduled(pod: Any) -> str | None:
+    for condition in pod["status"].get("conditions", ()):
+        if condition.get("reason") == "Unschedulable":
+            # The rest is the stock scheduler's remarks on claims and preemption.
+            return str(condition["message"]).split(". ")[0]
+    return None
+
+
+def _devices(pod: str) -> str:
+    return _inside(pod, "ls /dev/nvidia[0-9]* 2>/dev/null || echo no card")
+
+
+def _inside(pod: str, script: str) -> str:
+    return " ".join(run("kubectl", "exec", pod, "--", "sh", "-c", script).split())
+
+
+def _heading(text: str) -> None:
+    _console.print(f"\n{text}", style="bold")
+
+
+def _table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    table = Table(*headers, box=None, header_style="dim", padding=(0, 2))
+    for row in rows:
+        table.add_row(*map(printable, row))
+    _console.print(table)
