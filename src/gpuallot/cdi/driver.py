@@ -8,6 +8,7 @@ folders that glibc's loader searches unaided. That works in an image with no ld.
 import platform
 import posixpath
 from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import Final
 
 from gpuallot.cdi.host import Host
@@ -59,8 +60,8 @@ class Driver:
                 if nvml := host.resolve(f"{folder}/{_NVML}", root):
                     self.root = root
                     self.nvml = host.local(nvml)
-                    # Debian keeps the real files in a folder of their own.
-                    self._folder = posixpath.relpath(posixpath.dirname(nvml), root)
+                    # Debian keeps some of the real files in a folder of their own.
+                    self._folders = folder, posixpath.relpath(posixpath.dirname(nvml), root)
                     return
         raise DriverError(f"no NVIDIA driver: {_NVML} is not under {', '.join(roots)}")
 
@@ -85,7 +86,7 @@ class Driver:
         if _NVML not in libraries:
             raise DriverError(
                 f"the driver is version {version}, but its libraries in "
-                f"{posixpath.join(self.root, self._folder)} are not"
+                f"{posixpath.join(self.root, self._folders[0])} are not"
             )
         places = {f"{f}/{name}": path for f in _LOADER_FOLDERS for name, path in libraries.items()}
         for place, path in self._other_files(version):
@@ -98,11 +99,10 @@ class Driver:
 
     def _libraries(self, version: str) -> Iterator[tuple[str, str]]:
         """The driver's libraries, and the links through which programs name them."""
-        for folder in (self._folder, f"{self._folder}/vdpau"):
-            prefix = "vdpau/" if folder.endswith("/vdpau") else ""
+        for folder, prefix in product(dict.fromkeys(self._folders), ("", "vdpau/")):
             # Narrow patterns, since this may be the host's own folder of thousands of links.
             for pattern in ("libnv*", "libcuda*", "lib*_nvidia.*"):
-                for name, path in self.host.find(folder, pattern, self.root).items():
+                for name, path in self.host.find(f"{folder}/{prefix}", pattern, self.root).items():
                     real = posixpath.basename(path)
                     if real.endswith(f".so.{version}") or real.startswith(_OTHER_LIBRARIES):
                         yield prefix + name, path

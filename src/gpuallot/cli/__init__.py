@@ -31,7 +31,7 @@ _Kubeconfig = Annotated[
 
 @app.command
 def plan(
-    *files: Path,
+    *files: Annotated[Path, Parameter(allow_leading_hyphen=True)],
     output: Annotated[Literal["text", "json"], Parameter(alias="-o")] = "text",
     config: _ConfigFile = None,
 ) -> None:
@@ -139,7 +139,7 @@ def main() -> None:
     from gpuallot.files.documents import InputError
 
     try:
-        app(exit_on_error=False)
+        app(sys.argv[1:], exit_on_error=False)
         sys.stdout.flush()
     except CycloptsError:
         sys.exit(_BAD_INPUT)

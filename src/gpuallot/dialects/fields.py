@@ -8,8 +8,8 @@ from gpuallot.model.pod import Container
 from gpuallot.model.quantity import MIB, Quantity, parse_quantity
 from gpuallot.model.text import printable, quoted
 
-# No card is this large, so such a figure was written in bytes where another unit was due.
-_IMPLAUSIBLE_MIB: Final = 10**7
+# No card comes near this size, so such a figure was written in the wrong unit.
+IMPLAUSIBLE_MIB: Final = 10**7
 
 
 class BadDemandError(ValueError):
@@ -62,7 +62,7 @@ class Limits:
         """A memory figure that counts units of `unit_mib`; 0 where it is absent."""
         unit = "MiB" if unit_mib == 1 else f"units of {unit_mib} MiB"
         units = self.integer(name, unit) or 0
-        if units * unit_mib >= _IMPLAUSIBLE_MIB:
+        if units * unit_mib >= IMPLAUSIBLE_MIB:
             meant = -(-units // (unit_mib * MIB))
             self.refuse(name, f"counts {unit} and takes no suffix; for {units} bytes write {meant}")
         return units * unit_mib

@@ -24,10 +24,9 @@ def read(limits: Limits, cards: int | None) -> Demand:
     percent = limits.integer(PERCENTAGE, "percent of each card") or 100
     if percent > 100:
         limits.refuse(PERCENTAGE, f"{percent} is not a percentage from 0 to 100")
-    cores = limits.integer(CORES, "percent of each card")
-    if not memory_mib and percent == 100 and (cores is None or cores >= 100):
+    compute = min(limits.integer(CORES, "percent of each card") or 0, 100)
+    if not memory_mib and percent == 100 and compute in (0, 100):
         return Demand(cards or 1, whole=True)
-    compute = min(cores or 0, 100)
     return Demand(
         cards or 1,
         memory_mib=memory_mib,

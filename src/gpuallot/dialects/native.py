@@ -4,7 +4,13 @@ from collections.abc import Mapping
 from math import ceil
 from typing import Final
 
-from gpuallot.dialects.fields import BadDemandError, Limits, annotation_field, comma_list
+from gpuallot.dialects.fields import (
+    IMPLAUSIBLE_MIB,
+    BadDemandError,
+    Limits,
+    annotation_field,
+    comma_list,
+)
 from gpuallot.model import names
 from gpuallot.model.demand import Demand, Policy, words
 from gpuallot.model.quantity import MIB
@@ -26,6 +32,8 @@ def read(limits: Limits, cards: int | None) -> Demand:
             f"{ceil(memory)} bytes is under 1Mi; give a unit, "
             f"as in {figure}{'Gi' if figure < 256 else 'Mi'}",
         )
+    if memory is not None and memory >= IMPLAUSIBLE_MIB * MIB:
+        limits.refuse(names.MEMORY, "is more than any card has; it is for each card, as in 6Gi")
     compute = limits.integer(names.COMPUTE, "percent of each card, as in 60")
     if compute is not None and not 1 <= compute <= 100:
         hint = f"for more cards use {names.CARDS}" if compute else "leave it out for no cap"

@@ -4,6 +4,7 @@ from typing import Final
 
 from gpuallot.dialects.fields import Limits
 from gpuallot.model import names
+from gpuallot.model.cards import MAX_CARDS
 from gpuallot.model.demand import Demand
 
 CORE: Final = "tencent.com/vcuda-core"
@@ -35,6 +36,8 @@ def read(limits: Limits, cards: int | None) -> Demand:
             f"{cores} is neither a share of one card (1 to 99) nor whole cards (a multiple of "
             f"100); write {whole * 100} or {whole * 100 + 100}, or a share with {names.CARDS}",
         )
+    if whole > MAX_CARDS:
+        limits.refuse(CORE, f"{cores} is more than the {MAX_CARDS} cards that a node can have")
     if whole > 1 and cards not in (None, whole):
         limits.refuse(CORE, f"{cores} means {whole} cards, but the container also asks for {cards}")
     return Demand(cards or whole, whole=True)

@@ -42,13 +42,15 @@ def _known(document: Document, value: Any, kind: msgspec.inspect.Type, path: str
     if not isinstance(kind, msgspec.inspect.StructType) or not isinstance(value, dict):
         return value
     fields = {field.encode_name: field.type for field in kind.fields}
+    # Known keys first: in a file of another version, the version is the cause.
+    known = {
+        key: _known(document, value[key], field, f"{path}{key}.")
+        for key, field in fields.items()
+        if value.get(key) is not None
+    }
     for key in value:
         if key not in fields:
             meant = closest(str(key), list(fields))
             hint = f"did you mean {meant}?" if meant else f"the keys are {', '.join(fields)}"
             raise document.error(f"{path}{key}: unknown key; {hint}")
-    return {
-        key: _known(document, item, fields[key], f"{path}{key}.")
-        for key, item in value.items()
-        if item is not None
-    }
+    return known

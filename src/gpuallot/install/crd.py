@@ -43,6 +43,9 @@ def _structural(schema: dict[str, Any], definitions: dict[str, Any]) -> dict[str
         (option,) = (option for option in schema["anyOf"] if option.get("type") != "null")
         return _structural(option, definitions)
     result = {key: value for key, value in schema.items() if key not in ("title", "default")}
+    if "pattern" in result:
+        # Python's $ would let a final newline through; Go's doesn't, and Go has no \Z.
+        result["pattern"] = result["pattern"].replace(r"\Z", "$")
     if "items" in result:
         result["items"] = _structural(result["items"], definitions)
     if "properties" in result:

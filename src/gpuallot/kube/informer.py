@@ -75,9 +75,11 @@ class Informer(Generic[_O]):
             except (KubeError, msgspec.DecodeError) as error:
                 # With no answer, or under load, the version may still be good. Any other
                 # error may mean that it is too old (410) or, after a restore, too new.
-                if not isinstance(error, KubeError) or error.status not in (0, 429):
+                resumable = isinstance(error, KubeError) and error.status in (0, 429)
+                if self._version and not resumable:
                     self._version = None
-                if not failures:
+                    _log.info("listing again path=%s: %s", self._path, error)
+                elif not failures:
                     _log.warning("watch interrupted path=%s: %s", self._path, error)
                 failures += 1
                 delay = min(0.05 * 2 ** min(failures, 10), _MAX_BACKOFF_SECONDS)

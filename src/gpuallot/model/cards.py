@@ -12,8 +12,8 @@ DEFAULT_SHARES_PER_CARD: Final = 32
 MAX_CARDS: Final = 128
 
 # A UUID ends up in comma lists and environment variables, so it can't be just any text.
-Uuid = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9/._-]*$", max_length=95)]
-PciAddress = Annotated[str, Meta(pattern=r"^[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]$")]
+Uuid = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9/._-]*\Z", max_length=95)]
+PciAddress = Annotated[str, Meta(pattern=r"^[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]\Z")]
 SharesPerCard = Annotated[int, Meta(ge=1, le=256)]
 Natural = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 

@@ -9,9 +9,9 @@ from gpuallot.model.cards import DEFAULT_SHARES_PER_CARD, SharesPerCard
 from gpuallot.model.demand import Policy
 from gpuallot.model.objects import Value
 
-AbsolutePath = Annotated[str, Meta(pattern=r"^/[^\x00]*$")]
-Namespace = Annotated[str, Meta(pattern=r"^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$")]
-Variable = Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_.-]*$")]
+AbsolutePath = Annotated[str, Meta(pattern=r"^/[^\x00]*\Z")]
+Namespace = Annotated[str, Meta(pattern=r"^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?\Z")]
+Variable = Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_.-]*\Z")]
 Port = Annotated[int, Meta(ge=1, le=65535)]
 
 

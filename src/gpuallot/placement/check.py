@@ -1,11 +1,17 @@
 """The node's own check of a grant, before any container of the pod starts."""
 
+from typing import Final
+
 from gpuallot.model.demand import PodDemand
 from gpuallot.model.grant import Grant
 from gpuallot.model.ledger import Holding, Ledger
 from gpuallot.model.text import counted, quoted
 from gpuallot.placement.fitting import no_room, unsuitable
 from gpuallot.placement.refusal import Cause, Refusal, Shortfall, Unavailable
+
+# A figure that follows from a card's size shifts when ECC is switched or a new driver keeps more.
+# The grant outlives that, since the pod is checked again after a reboot.
+_SIZE_DRIFT: Final = 0.15
 
 
 def check_grant(demand: PodDemand, grant: Grant, ledger: Ledger) -> Refusal | None:
@@ -47,9 +53,8 @@ def _mismatch(demand: PodDemand, grant: Grant, ledger: Ledger) -> str | None:
             if unsuitable(wanted, cards[part.uuid]) in (Cause.MODEL, Cause.UUID):
                 return f"its annotations rule out card {part.uuid}"
             due = wanted.on(cards[part.uuid])
-            # A figure that follows from the card's size shifts when a driver upgrade reserves
-            # more or less; the grant stands, and the ledger check bounds it.
-            memory_differs = bool(wanted.memory_mib) and part.memory_mib != due.memory_mib
+            slack = 0 if wanted.memory_mib else due.memory_mib * _SIZE_DRIFT
+            memory_differs = abs(part.memory_mib - due.memory_mib) > slack
             if memory_differs or (part.compute, part.whole) != (due.compute, due.whole):
                 return f"{asks}, but was granted {part.memory_mib} MiB and {part.compute}% compute"
     return None

@@ -1,0 +1,69 @@
+/* The simulated NVML, run from a folder that has a driver's layout. Built with sanitizers. */
+#define _GNU_SOURCE
+#undef NDEBUG
+#include <assert.h>
+#include <nvml.h>
+#include <pthread.h>
+#include <string.h>
+
+#include "../simulated/cards.h"
+
+#define HEADER "gpuallot-simulated 1 580.65.06\n"
+#define ROW "0 100 5 ok 0000:01:00.0 GPU-0 A card\n"
+
+static struct sim_machine machine;
+
+static bool parses(const char *text) {
+    FILE *table = fmemopen((void *)text, strlen(text), "r");
+    bool parsed = sim_parse(table, &machine);
+    fclose(table);
+    return parsed;
+}
+
+static void test_the_table(void) {
+    static char many[sizeof HEADER + (SIM_MAX_CARDS + 1) * sizeof ROW] = HEADER, wide[900];
+    assert(parses(HEADER ROW) && machine.count == 1);
+    assert(strcmp(machine.cards[0].model, "A card") == 0);
+    assert(!parses("gpuallot-simulated 2 580\n" ROW));
+    assert(!parses(HEADER "0 100 5 odd 0000:01:00.0 GPU-0 A card\n"));
+    assert(!parses(HEADER "0 100\n"));
+    for (int i = 0; i <= SIM_MAX_CARDS; i++)
+        strcat(many, ROW);
+    assert(!parses(many));
+    snprintf(wide, sizeof wide, HEADER "0 1 0 ok 0000:01:00.0 GPU-0 %0700d\n", 0);
+    assert(parses(wide) && strlen(machine.cards[0].model) == 95);
+}
+
+static void *use_the_library(void *unused) {
+    for (int round = 0; round < 50; round++) {
+        unsigned count;
+        char uuid[NVML_DEVICE_UUID_V2_BUFFER_SIZE];
+        nvmlDevice_t device;
+        nvmlMemory_v2_t memory = {.version = nvmlMemory_v2};
+        assert(nvmlInit_v2() == NVML_SUCCESS);
+        assert(nvmlDeviceGetCount_v2(&count) == NVML_SUCCESS && count == 2);
+        assert(nvmlDeviceGetHandleByIndex_v2(1, &device) == NVML_ERROR_GPU_IS_LOST);
+        assert(nvmlDeviceGetHandleByIndex_v2(2, &device) == NVML_ERROR_INVALID_ARGUMENT);
+        assert(nvmlDeviceGetHandleByIndex_v2(0, &device) == NVML_SUCCESS);
+        assert(nvmlDeviceGetUUID(device, uuid, 4) == NVML_ERROR_INSUFFICIENT_SIZE);
+        assert(nvmlDeviceGetUUID(device, NULL, 96) == NVML_ERROR_INVALID_ARGUMENT);
+        assert(nvmlDeviceGetUUID(device, uuid, sizeof uuid) == NVML_SUCCESS);
+        assert(nvmlDeviceGetMemoryInfo_v2(device, &memory) == NVML_SUCCESS);
+        assert(memory.total == 143810ULL << 20 && memory.reserved == 450ULL << 20);
+        assert(nvmlShutdown() == NVML_SUCCESS);
+    }
+    return unused;
+}
+
+int main(void) {
+    pthread_t threads[4];
+    unsigned count;
+    test_the_table();
+    for (int i = 0; i < 4; i++)
+        assert(pthread_create(&threads[i], NULL, use_the_library, NULL) == 0);
+    for (int i = 0; i < 4; i++)
+        pthread_join(threads[i], NULL);
+    assert(nvmlDeviceGetCount_v2(&count) == NVML_ERROR_UNINITIALIZED);
+    puts("ok");
+    return 0;
+}

@@ -1,0 +1,132 @@
+"""The driver reaches a bare image from each place where nodes keep it."""
+
+import json
+import platform
+
+import pytest
+
+from builders import GPU, card_indices, pod, share, uuid
+from harness import grant_of
+
+BARE = {"image": "localhost/glibc:1", "securityContext": {"readOnlyRootFilesystem": True}}
+LIBRARIES = f"/usr/lib/{platform.machine()}-linux-gnu"
+INSTALL = """
+from pathlib import Path
+import msgspec
+from gpuallot.model.cards import GPUNode
+from gpuallot.sandbox import driver, mounts
+node = msgspec.json.decode({node!r}, type=GPUNode).spec
+"""
+# An overlay takes the files that a driver under / adds to the host's own folders.
+OVERLAY = """
+mkdir -p $CLUSTER/usr/upper $CLUSTER/usr/work
+mount -t overlay -o lowerdir=/usr,upperdir=$CLUSTER/usr/upper,workdir=$CLUSTER/usr/work overlay /usr
+"""
+
+
+def assert_driver_works(cluster):
+    cluster.create(pod("other", {GPU: 1}))
+    running = cluster.run(pod("bare", share(1000), main=BARE, securityContext={"runAsUser": 1000}))
+    (index,) = card_indices(grant_of(running))
+    listing = cluster.exec(running, "test ! -e /etc/ld.so.cache && env -i /usr/bin/nvidia-smi -L")
+    assert listing == f"GPU 0: NVIDIA A100 (UUID: {uuid(index)})"
+    assert "LD_LIBRARY_PATH" not in cluster.environment(running)
+    assert cluster.exec(running, "echo /dev/nvidia[!0-9]*").split() == [
+        *("/dev/nvidia-uvm", "/dev/nvidia-uvm-tools", "/dev/nvidiactl")
+    ]
+    return running
+
+
+def nvml_source(cluster, running):
+    mounts = cluster.oci_spec(running)["mounts"]
+    return next(m["source"] for m in mounts if m["destination"] == f"{LIBRARIES}/libnvidia-ml.so.1")
+
+
+@pytest.fixture
+def moved_driver(cluster):
+    """Hides the sandbox's own driver, so that the agent has to find the other."""
+    cluster.use_cards(16384, 16384)
+    usual = cluster.path("/run/nvidia/driver")
+    usual.rename(usual.with_name("hidden"))
+    yield INSTALL.format(node=json.dumps(cluster.node))
+    usual.with_name("hidden").rename(usual)
+
+
+def test_under_the_driver_containers_root(cluster):
+    cluster.use_cards(16384, 16384)
+    assert nvml_source(cluster, assert_driver_works(cluster)).startswith("/run/nvidia/driver/")
+
+
+def test_under_gkes_folder(cluster, moved_driver):
+    root = "/home/kubernetes/bin/nvidia"
+    cluster.python(
+        f"{moved_driver}mounts.private_folder(Path({root!r}))\n"
+        f"driver.install_driver(node, Path({root!r}), driver.GKE_LAYOUT)"
+    )
+    try:
+        cluster.configure(agent={"driverRoot": None})
+        assert nvml_source(cluster, assert_driver_works(cluster)).startswith(f"{root}/lib64/")
+    finally:
+        cluster.sh(f"umount -l {root}")
+
+
+def test_under_the_hosts_root(cluster, moved_driver):
+    cluster.sh(OVERLAY)
+    try:
+        layout = (LIBRARIES[1:], "usr/bin", "usr/lib/firmware")
+        cluster.python(f"{moved_driver}driver.install_driver(node, Path('/'), {layout})")
+        cluster.configure(agent={"driverRoot": None})
+        assert nvml_source(cluster, assert_driver_works(cluster)).startswith(f"{LIBRARIES}/")
+    finally:
+        cluster.sh("umount -l /usr")
+
+
+def test_nvidias_own_spec_supplies_the_files_and_hooks_but_not_the_cards(cluster):
+    cluster.use_cards(16384, 16384)
+    root, version = "/run/nvidia/driver", cluster.gpu_node()["driverVersion"]
+    library = f"{LIBRARIES}/libnvidia-ml.so.{version}"
+    files = (library, "/usr/bin/nvidia-smi", f"/lib/firmware/nvidia/{version}/gsp_simulated.bin")
+
+    def hook(link, target):
+        # As NVIDIA's do, it runs in the container's root folder before that becomes /.
+        args = ["busybox", "ln", "-s", target, f".{link}"]
+        return {"hookName": "createContainer", "path": "/run/cluster/bin/busybox", "args": args}
+
+    spec = {
+        "cdiVersion": "0.5.0",
+        "kind": "nvidia.com/gpu",
+        "containerEdits": {
+            "env": ["NVIDIA_VISIBLE_DEVICES=void", f"NVIDIA_CTK_LIBCUDA_DIR={LIBRARIES}"],
+            "deviceNodes": [{"path": "/dev/nvidiactl"}],
+            "mounts": [
+                {"hostPath": root + path, "containerPath": path, "options": ["ro", "bind"]}
+                for path in files
+            ],
+            "hooks": [hook(f"{LIBRARIES}/libnvidia-ml.so.1", library)],
+        },
+        "devices": [
+            {
+                "name": str(n),
+                "containerEdits": {
+                    "deviceNodes": [{"path": f"/dev/nvidia{n}"}],
+                    "hooks": [hook("/tmp/card", str(n))],
+                },
+            }
+            for n in range(2)
+        ],
+    }
+    theirs = cluster.path("/etc/cdi/nvidia.yaml")
+    theirs.write_text(json.dumps(spec))
+    try:
+        running = assert_driver_works(cluster)
+    finally:
+        theirs.unlink()
+    assert cluster.environment(running)["NVIDIA_CTK_LIBCUDA_DIR"] == LIBRARIES
+    assert [int(cluster.exec(running, "readlink /tmp/card"))] == cluster.cards_seen(running)
+
+
+def test_a_pod_sees_every_pci_device_so_discovery_needs_no_host_network(cluster):
+    cluster.use_cards({"memoryMiB": 16384, "numa": 1}, 16384)
+    listing = "ls /sys/bus/pci/devices; true"
+    assert cluster.exec(cluster.run(pod("plain")), listing) == cluster.sh(listing)
+    assert [card.get("numa") for card in cluster.gpu_node()["cards"]] == [1, None]

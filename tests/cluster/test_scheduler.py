@@ -1,0 +1,221 @@
+"""The extender behind the real kube-scheduler: many nodes, waking, and a watch that fails."""
+
+import json
+import subprocess
+import sys
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+
+import pytest
+
+from builders import GPU, TICKET, gpu_node, grant_text, pod, share
+from harness import GPU_NODES, PATHS, PODS, eventually, grant_of
+
+WOKEN = "gpuallot.io/woken-at"
+OTHERS = {"nodeSelector": {"test": "other"}}
+
+
+@pytest.fixture
+def add_node(cluster):
+    """Nodes with no kubelet: pods are bound to them and stay Pending."""
+    labels = {"test": "other"}
+
+    def add(name, *cards, lease_seconds=3600, **spec):
+        room = {"cpu": "8", "memory": "8Gi", "pods": "110", GPU: len(cards), TICKET: 32}
+        metadata = {"name": name, "labels": labels | {"name": name}}
+        cluster.create({"kind": "Node", "metadata": metadata, "status": {"allocatable": room}})
+        cluster.request("PATCH", f"/api/v1/nodes/{name}", {"spec": {"taints": None}})
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+        lease = {"renewTime": now, "leaseDurationSeconds": lease_seconds}
+        agent = {"name": name, "labels": labels | {"gpuallot.io/agent": "true"}}
+        cluster.create({"kind": "Lease", "metadata": agent, "spec": lease})
+        cluster.create(gpu_node(*cards, **spec) | {"metadata": metadata})
+
+    yield add
+    for kind in ("Node", "GPUNode", "Lease"):
+        cluster.request("DELETE", PATHS[kind], params={"labelSelector": "test=other"})
+
+
+def node_of(cluster, manifest):
+    name = cluster.create(manifest)["metadata"]["name"]
+    return eventually(lambda: cluster.pod(name)["spec"].get("nodeName"))
+
+
+def test_policies_rank_nodes_and_a_soft_affinity_still_counts(cluster, add_node):
+    def asking(name, policy, **spec):
+        return pod(name, share(2000), annotations={"gpuallot.io/policy": policy}, **OTHERS, **spec)
+
+    for name in ("a", "b", "c"):
+        add_node(name, 10000)
+    assert node_of(cluster, pod("on-a", share(1000), nodeSelector={"name": "a"})) == "a"
+    assert node_of(cluster, pod("on-b", share(4000), nodeSelector={"name": "b"})) == "b"
+    assert node_of(cluster, pod("on-c", share(100), nodeSelector={"name": "c"})) == "c"
+    assert node_of(cluster, asking("packed", "pack")) == "b"
+    assert node_of(cluster, asking("spread", "spread")) == "c"
+    assert node_of(cluster, asking("fitted", "fit")) == "b"
+    term = {"matchExpressions": [{"key": "name", "operator": "In", "values": ["a"]}]}
+    preferred = [{"weight": 1, "preference": term}]
+    affinity = {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}}
+    assert node_of(cluster, asking("partial", "pack", affinity=affinity)) == "a"
+
+
+def test_the_one_fitting_node_of_many_is_found_and_refusals_stay_short(cluster, add_node):
+    for n in range(220):
+        add_node(f"small-{n}", 1000 + n)
+    add_node("large", 40000)
+    assert [node_of(cluster, pod(f"p{n}", share(4000), **OTHERS)) for n in range(10)] == [
+        "large"
+    ] * 10
+    cluster.create(pod("too-many", share(4000), **OTHERS))
+    reason = cluster.unbound("too-many", "218 too little free GPU memory")
+    assert "small-219" in reason
+    assert len(reason) < 1024
+
+
+def test_only_pods_that_now_fit_are_woken(cluster, add_node):
+    add_node("a", 10000, closed="maintenance")
+    cluster.create(pod("fits", share(8000), **OTHERS), pod("too-big", share(90000), **OTHERS))
+    cluster.unbound("fits", "closed to GPU pods: maintenance")
+    cluster.unbound("too-big")
+    # Nothing that kube-scheduler watches changes, so only a wake-up beats its five minutes.
+    cluster.request("PATCH", f"{GPU_NODES}/a", {"spec": {"closed": None}})
+    eventually(lambda: grant_of(cluster.pod("fits")))
+    assert WOKEN in cluster.pod("fits")["metadata"]["annotations"]
+    assert WOKEN not in cluster.pod("too-big")["metadata"].get("annotations", {})
+
+
+def test_a_pod_refused_before_control_restarted_is_still_woken(cluster, add_node):
+    add_node("a", 10000, closed="maintenance")
+    cluster.create(pod("patient", share(8000), **OTHERS))
+    cluster.unbound("patient", "maintenance")
+    cluster.stop("control")
+    cluster.request("PATCH", f"{GPU_NODES}/a", {"spec": {"closed": None}})
+    cluster.start("control")
+    assert eventually(lambda: cluster.pod("patient")["spec"].get("nodeName")) == "a"
+
+
+def test_a_node_whose_lease_lapses_takes_no_pods(cluster, add_node):
+    add_node("a", 10000, lease_seconds=1)
+    probe = {"Pod": pod("probe", share(100)), "NodeNames": ["a"]}
+    eventually(lambda: "Lease" in str(extender(cluster, "filter", probe)))
+    cluster.create(pod("p", share(100), **OTHERS))
+    cluster.unbound("p", "stopped renewing its Lease")
+    cluster.request("PATCH", f"{PATHS['Lease']}/a", {"spec": {"leaseDurationSeconds": 3600}})
+    assert eventually(lambda: cluster.pod("p")["spec"].get("nodeName")) == "a"
+
+
+def test_a_grant_of_an_unknown_version_blocks_the_node(cluster):
+    cluster.use_cards(16384, 16384)
+    cluster.create(pod("future", share(100), schedulerName="nobody"))
+    cluster.bind("future", grant_text(main=[(0, 100, 0)]).replace('"version": 1', '"version": 2'))
+    cluster.held("future", "version 2")
+    cluster.create(pod("present", share(100)))
+    cluster.unbound("present", "default/future may hold any card")
+
+
+def extender(cluster, verb, body):
+    cluster.path("/run/cluster/request.json").write_text(json.dumps(body))
+    return json.loads(cluster.fetch(f"--post-file $CLUSTER/request.json 127.0.0.1:9444/{verb}"))
+
+
+@contextmanager
+def relayed(cluster):
+    """Put a relay between control and the API server. Yields a function that sets its mode."""
+    kubeconfig = cluster.path("/run/cluster/gpuallot-control.kubeconfig")
+    direct = kubeconfig.read_text()
+    command = cluster.enter(sys.executable, str(Path(__file__).parent / "tools/relay.py"))
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as relay:
+
+        def set_mode(mode):
+            print(mode, file=relay.stdin, flush=True)
+            assert relay.stdout.readline() == f"{mode}\n"
+
+        set_mode("pass")
+        kubeconfig.write_text(direct.replace("https://10.99.0.1", "https://127.0.0.1:8443"))
+        try:
+            cluster.restart("control")
+            yield set_mode
+        finally:
+            kubeconfig.write_text(direct)
+            cluster.restart("control")
+
+
+def test_a_deletion_missed_while_the_watch_was_cut_frees_the_cards(cluster):
+    cluster.use_cards(*[81920] * 8)
+    with relayed(cluster) as set_mode:
+        cluster.run(pod("first", {GPU: 8}))
+        # The connections stay open and say nothing, which is the hardest cut to notice.
+        set_mode("mute")
+        cluster.delete("first")
+        eventually(lambda: not cluster.pods())
+        set_mode("pass")
+        cluster.create(pod("second", {GPU: 8}))
+        assert cluster.cards_seen(cluster.running("second", seconds=30)) == [*range(8)]
+
+
+def test_a_watch_that_expired_lists_again(cluster):
+    cluster.use_cards(16384)
+    with relayed(cluster) as set_mode:
+        cluster.run(pod("first", share(16384)))
+        set_mode("drop")
+        cluster.delete("first")
+        eventually(lambda: not cluster.pods())
+        # A new API server remembers no earlier version, so resuming the watch gets a 410.
+        cluster.stop("apiserver")
+        cluster.start("apiserver")
+        eventually(lambda: cluster.sh("kubectl get --raw /readyz") == "ok", 60)
+        set_mode("pass")
+        cluster.create(pod("second", share(16384)))
+        assert cluster.cards_seen(cluster.running("second", seconds=90)) == [0]
+        assert "too old resource version" in cluster.log("control")
+
+
+def test_a_pod_deleted_before_its_binding_leaves_nothing_booked(cluster):
+    cluster.use_cards(16384)
+    doomed = cluster.create(pod("doomed", share(16384), schedulerName="nobody"))
+    filtered = extender(cluster, "filter", {"Pod": doomed, "NodeNames": ["node1"]})
+    assert filtered["NodeNames"] == ["node1"]
+    # A finalizer keeps it in control's view, so the cards are booked and the Binding then fails.
+    cluster.request("PATCH", f"{PODS}/doomed", {"metadata": {"finalizers": ["example.com/hold"]}})
+    cluster.delete("doomed")
+    bind = {"PodName": "doomed", "PodNamespace": "default", "Node": "node1"}
+    bind["PodUID"] = doomed["metadata"]["uid"]
+    assert "being deleted" in extender(cluster, "bind", bind)["Error"]
+    try:
+        cluster.create(*(pod(f"small-{n}", share(1600)) for n in range(10)))
+        eventually(lambda: sum(bool(grant_of(p)) for p in cluster.pods()) == 10, 10)
+    finally:
+        cluster.request("PATCH", f"{PODS}/doomed", {"metadata": {"finalizers": None}})
+
+
+def test_a_binding_whose_fate_is_unknown_keeps_its_cards_until_that_is_settled(cluster):
+    cluster.use_cards(16384)
+    with relayed(cluster) as set_mode:
+        unsure = cluster.create(pod("unsure", share(16384), schedulerName="nobody"))
+        other = {"Pod": pod("other", share(100)), "NodeNames": ["node1"]}
+        cluster.sh("sleep 0.5")
+        set_mode("drop")
+        bind = {"PodName": "unsure", "PodNamespace": "default", "Node": "node1"}
+        bind["PodUID"] = unsure["metadata"]["uid"]
+        assert "can't be reached" in extender(cluster, "bind", bind)["Error"]
+        set_mode("pass")
+        assert extender(cluster, "filter", other)["NodeNames"] == []
+        eventually(lambda: extender(cluster, "filter", other)["NodeNames"] == ["node1"])
+
+
+def test_an_idle_agent_writes_no_node_and_no_gpunode(cluster):
+    def versions():
+        node = cluster.get("/api/v1/nodes/node1")["metadata"]
+        gpus = cluster.get(f"{GPU_NODES}/node1")["metadata"]
+        assert gpus["ownerReferences"][0]["uid"] == node["uid"]
+        return node["annotations"], node["labels"], gpus["resourceVersion"]
+
+    def renewal():
+        return cluster.get(f"{PATHS['Lease']}/node1")["spec"]["renewTime"]
+
+    before, last = versions(), renewal()
+    eventually(lambda: renewal() != last)
+    assert versions() == before

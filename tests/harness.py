@@ -1,0 +1,368 @@
+"""Drive a running `gpuallot demo` from outside, as an operator on its node would."""
+
+import json
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx2
+import msgspec
+
+from builders import GPU, GRANT, TICKET, card_indices, gpu_node
+from gpuallot.model.cards import GPUNode
+from gpuallot.sandbox.driver import install_driver, make_device_nodes, make_sysfs
+
+GPUALLOT = [sys.executable, "-m", "gpuallot"]
+GPU_NODES = "/apis/gpuallot.io/v1alpha1/gpunodes"
+PATHS = {
+    "Pod": "/api/v1/namespaces/{}/pods",
+    "ResourceQuota": "/api/v1/namespaces/{}/resourcequotas",
+    "Deployment": "/apis/apps/v1/namespaces/{}/deployments",
+    "Lease": "/apis/coordination.k8s.io/v1/namespaces/gpuallot/leases",
+    "Namespace": "/api/v1/namespaces",
+    "Node": "/api/v1/nodes",
+    "GPUNode": GPU_NODES,
+}
+EVENTS = "/api/v1/namespaces/default/events"
+PODS = PATHS["Pod"].format("default")
+# The proxy lets tests reach the API through a file, from outside the network namespace.
+INSIDE = """
+kubectl proxy --unix-socket=$CLUSTER/api.sock --disable-filter >/dev/null 2>&1 &
+env -0 >$CLUSTER/env; echo ready; read -r line
+"""
+
+
+class RefusedError(Exception):
+    pass
+
+
+def eventually(check, seconds=45, what=None):
+    """The first true result. Assertions and API errors count as not yet."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            if result := check():
+                return result
+            problem = f"it gave {result!r}"
+        except (AssertionError, RefusedError, httpx2.TransportError) as error:
+            problem = repr(error)
+        assert time.monotonic() < deadline, f"{what or check} not true in {seconds} s: {problem}"
+        time.sleep(0.1)
+
+
+def first_child(pid):
+    tasks = Path("/proc").glob("[0-9]*/stat")
+    return next(int(t.parent.name) for t in tasks if _parent(t) == pid)
+
+
+def _parent(stat):
+    with suppress(OSError):
+        return int(stat.read_text().rpartition(")")[2].split()[1])
+    return None
+
+
+@contextmanager
+def sandbox(folder, *options, node=None):
+    node = node or gpu_node(16384, 16384)
+    (folder / "node.json").write_text(json.dumps(node))
+    command = [*GPUALLOT, "demo", "--node", folder / "node.json", "--keep-logs", folder, *options]
+    with subprocess.Popen(
+        [*command, "--", "sh", "-c", INSIDE], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as process:
+        assert process.stdout.readline() == b"ready\n", f"no cluster; see the logs in {folder}"
+        cluster = Cluster(process.pid, node)
+        try:
+            yield cluster
+        finally:
+            cluster.http.close()
+
+
+class Cluster:
+    def __init__(self, launcher, node):
+        # The launcher's child made the namespaces, and its child is process 1 in them.
+        self.pid = first_child(first_child(launcher))
+        entries = self.path("/run/cluster/env").read_text().split("\0")
+        self.env = dict(entry.split("=", 1) for entry in entries if entry)
+        transport = httpx2.HTTPTransport(uds=str(self.path("/run/cluster/api.sock")))
+        self.http = httpx2.Client(transport=transport, base_url="http://localhost", timeout=30)
+        self.node = node
+        self.stopped = set()
+        self._config = self.path("/run/cluster/gpuallot.yaml").read_text()
+        eventually(lambda: self.get("/api"))
+
+    # The node.
+
+    def path(self, inside):
+        return Path(f"/proc/{self.pid}/root{inside}")
+
+    def enter(self, *command):
+        return ["nsenter", "-t", str(self.pid), "-m", "-n", "-u", "-i", "-p", "-C", *command]
+
+    def sh(self, script, check=True):
+        result = subprocess.run(
+            self.enter("sh", "-c", script),
+            env=self.env,
+            capture_output=True,
+            text=True,
+            check=False,
+            stdin=subprocess.DEVNULL,
+        )
+        assert not check or result.returncode == 0, f"{script}: {result.stdout}{result.stderr}"
+        return result.stdout.strip() if check else result
+
+    def python(self, code):
+        return self.sh(shlex.join([sys.executable, "-c", code]))
+
+    def start(self, name):
+        self.sh(f"$CLUSTER/start {name}")
+        self.stopped.discard(name)
+
+    def stop(self, name, how="KILL"):
+        self.sh(f"$CLUSTER/stop {name} {how}")
+        self.stopped.add(name)
+
+    def signal(self, name, number):
+        self.sh(f"kill -s {signal.Signals(number).name[3:]} $(cat $CLUSTER/{name}.pid)")
+
+    def log(self, name):
+        return self.path(f"/run/cluster/{name}.log").read_text(errors="replace")
+
+    def fetch(self, url):
+        return self.sh(f"busybox wget -qO- {url}", check=False).stdout
+
+    def metrics(self):
+        return self.fetch("$GPUALLOT_METRICS_URL")
+
+    def specs(self):
+        return sorted(self.path("/run/cdi").glob("gpuallot-grant_*"))
+
+    def change_cards(self, node):
+        """As hardware would: the agent finds out by itself."""
+        spec = msgspec.convert(node, GPUNode).spec
+        make_device_nodes(spec, self.path("/dev"))
+        make_sysfs(spec, self.path("/run/cluster/sys"))
+        install_driver(spec, self.path("/run/nvidia/driver"))
+        self.node = node
+
+    def use_cards(self, *cards):
+        if (node := gpu_node(*cards)) != self.node:
+            self.stop("agent")
+            self.change_cards(node)
+            self.start("agent")
+            self.await_ready()
+
+    def configure(self, **settings):
+        """Restart the agent with these settings laid over the sandbox's own."""
+        config = json.loads(self._config)
+        for key, value in settings.items():
+            config[key] = config.get(key, {}) | value if isinstance(value, dict) else value
+        file = self.path("/run/cluster/gpuallot.yaml")
+        if config != json.loads(file.read_text()):
+            file.write_text(json.dumps(config))
+            self.restart("agent")
+
+    def restart(self, name):
+        self.stop(name)
+        self.start(name)
+        self.await_ready()
+
+    def await_ready(self):
+        cards = self.node["spec"]["cards"]
+
+        def ready():
+            assert self.fetch("127.0.0.1:9400/readyz") == "ok\n"
+            assert self.fetch("127.0.0.1:9444/readyz") == "ok\n"
+            assert "gpuallot_guard_connected 1" in self.metrics()
+            spec = self.gpu_node()
+            assert "closed" not in spec
+            assert [c["memoryMiB"] for c in spec["cards"]] == [c["memoryMiB"] for c in cards]
+            offered = self.get("/api/v1/nodes/node1")["status"]["allocatable"]
+            assert offered.get(TICKET) == str(len(cards) * spec["sharesPerCard"])
+            return int(offered.get(GPU, 0)) >= sum(card.get("healthy", True) for card in cards)
+
+        eventually(ready, 60, "gpuallot is ready")
+
+    # The API.
+
+    def request(self, method, path, body=None, **options):
+        headers = {"Content-Type": "application/merge-patch+json"} if method == "PATCH" else {}
+        response = self.http.request(method, path, json=body, headers=headers, **options)
+        if response.is_error:
+            raise RefusedError(response.json()["message"] if response.text[:1] == "{" else response)
+        return response.json()
+
+    def get(self, path, **params):
+        return self.request("GET", path, params=params)
+
+    def create(self, *objects, **params):
+        for body in objects:
+            path = PATHS[body["kind"]].format(body["metadata"].get("namespace", "default"))
+            made = self.request("POST", path, body, params=params)
+        return made
+
+    def delete(self, name, **params):
+        self.request("DELETE", f"{PODS}/{name}", params=params)
+
+    def gpu_node(self):
+        return self.get(f"{GPU_NODES}/node1")["spec"]
+
+    def pod(self, name, namespace="default"):
+        return self.get(f"{PATHS['Pod'].format(namespace)}/{name}")
+
+    def pods(self):
+        return self.get("/api/v1/pods")["items"]
+
+    def events(self, name, reason):
+        selector = f"involvedObject.name={name},reason={reason}"
+        return [e["message"] for e in self.get("/api/v1/events", fieldSelector=selector)["items"]]
+
+    def running(self, name, namespace="default", seconds=45):
+        def check():
+            pod = self.pod(name, namespace)
+            if pod["status"]["phase"] == "Failed":
+                raise RuntimeError(f"{name} failed: {pod['status']}")
+            assert is_running(pod), pod["status"]
+            return pod
+
+        return eventually(check, seconds, f"{name} runs")
+
+    def run(self, manifest):
+        made = self.create(manifest)["metadata"]
+        return self.running(made["name"], made["namespace"])
+
+    def unbound(self, name, words=""):
+        """The scheduler's reason, once it has turned the pod down with those words."""
+
+        def check():
+            pod = self.pod(name)
+            assert "nodeName" not in pod["spec"]
+            assert grant_of(pod) is None
+            reasons = [c.get("message", "") for c in pod["status"].get("conditions", ())]
+            assert any(reason and words in reason for reason in reasons), reasons
+            return reasons[0]
+
+        return eventually(check, what=f"{name} waits unbound")
+
+    def held(self, name, words):
+        """Wait until the node holds a container back with those words."""
+
+        def check():
+            status = self.pod(name)["status"]
+            assert status["phase"] == "Pending", status
+            states = [c["state"].get("waiting", {}) for c in status.get("containerStatuses", ())]
+            assert any(words in state.get("message", "") for state in states), states
+            return True
+
+        eventually(check, what=f"{name} is held")
+
+    def bind(self, name, grant):
+        """Bind with a grant of our choosing, as a faulty control would."""
+        metadata = {"name": name, "annotations": {GRANT: grant}}
+        body = {"apiVersion": "v1", "kind": "Binding", "metadata": metadata}
+        self.path("/run/cluster/binding.json").write_text(
+            json.dumps(body | {"target": {"name": "node1"}})
+        )
+        self.sh(
+            "kubectl --kubeconfig $CLUSTER/gpuallot-control.kubeconfig create --raw "
+            f"{PODS}/{name}/binding -f $CLUSTER/binding.json"
+        )
+
+    # Containers, read from the kernel and not from anything that gpuallot says.
+
+    def container_id(self, pod, name="main"):
+        status = pod["status"]
+        statuses = status.get("initContainerStatuses", []) + status["containerStatuses"]
+        return next(s for s in statuses if s["name"] == name)["containerID"].split("//")[1]
+
+    def process(self, pod, name="main"):
+        folder = (
+            f"/run/containerd/io.containerd.runtime.v2.task/k8s.io/{self.container_id(pod, name)}"
+        )
+        return self.path(f"/proc/{self.path(f'{folder}/init.pid').read_text()}")
+
+    def cards_seen(self, pod, name="main"):
+        nodes = (self.process(pod, name) / "root/dev").glob("nvidia[0-9]*")
+        return sorted(os.minor(node.stat().st_rdev) for node in nodes)
+
+    def environment(self, pod, name="main"):
+        entries = (self.process(pod, name) / "environ").read_text().split("\0")
+        return dict(entry.split("=", 1) for entry in entries if entry)
+
+    def oci_spec(self, pod, name="main"):
+        info = self.sh(f"ctr -n k8s.io containers info --spec {self.container_id(pod, name)}")
+        return json.loads(info)
+
+    def exec(self, pod, script, name="main"):
+        metadata = pod["metadata"]
+        target = f"-n {metadata['namespace']} {metadata['name']} -c {name}"
+        return self.sh(f"kubectl exec {target} -- sh -c {shlex.quote(script)}")
+
+    def audit(self):
+        """Every container has its grant's cards and no others, and no card is overbooked."""
+        memory, compute, tenants, whole = Counter(), Counter(), Counter(), set()
+        for pod in self.pods():
+            assert pod["status"]["phase"] != "Failed", pod["status"]
+            if not is_running(pod) or "deletionTimestamp" in pod["metadata"]:
+                continue
+            grant = grant_of(pod) or {"containers": {}}
+            sidecars = [c for c in pod["spec"].get("initContainers", ()) if "restartPolicy" in c]
+            for name in (c["name"] for c in pod["spec"]["containers"] + sidecars):
+                parts = grant["containers"].get(name, [])
+                indices = card_indices(grant, name) if parts else []
+                assert self.cards_seen(pod, name) == indices, (pod["metadata"]["name"], name)
+                env = self.environment(pod, name)
+                assert env.get("GPUALLOT_CARDS", "") == ",".join(p["uuid"] for p in parts)
+                assert env.get("GPUALLOT_MEMORY_MIB", "") == ",".join(
+                    str(p["memoryMiB"]) for p in parts
+                )
+                for index, part in zip(indices, parts, strict=True):
+                    memory[index] += part["memoryMiB"]
+                    compute[index] += part["compute"]
+                    tenants[index] += 1
+                    whole |= {index} if part.get("whole") else set()
+        for index, count in tenants.items():
+            assert memory[index] <= self.node["spec"]["cards"][index]["memoryMiB"]
+            assert compute[index] <= 100
+            assert count == 1 or index not in whole
+        return tenants
+
+    def clear(self):
+        """Remove what a test made, and see that the node keeps nothing of it."""
+        for name in sorted(self.stopped):
+            self.start(name)
+        eventually(lambda: self.get("/api/v1/namespaces"), 60)
+        for file in self.path("/run/cluster/static-pods").iterdir():
+            file.unlink()
+        for kind in ("Deployment", "ResourceQuota"):
+            self.request("DELETE", PATHS[kind].format("default"))
+        for collection in ("/apis/apps/v1/namespaces/default/replicasets", EVENTS):
+            self.request("DELETE", collection)
+
+        def empty():
+            for namespace in {pod["metadata"]["namespace"] for pod in self.pods()}:
+                path = PATHS["Pod"].format(namespace)
+                self.request("DELETE", path, params={"gracePeriodSeconds": 0})
+            return not self.pods() and not self.specs()
+
+        eventually(empty, 90, "all pods and specs are gone")
+        self.configure()
+        self.await_ready()
+        for daemon in ("agent", "control"):
+            assert not re.search("^Traceback", self.log(daemon), re.MULTILINE), self.log(daemon)
+
+
+def is_running(pod):
+    statuses = pod["status"].get("containerStatuses", ())
+    return pod["status"]["phase"] == "Running" and all("running" in s["state"] for s in statuses)
+
+
+def grant_of(pod):
+    text = pod["metadata"].get("annotations", {}).get(GRANT)
+    return text and json.loads(text)

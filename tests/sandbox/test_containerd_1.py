@@ -1,0 +1,50 @@
+"""containerd 1.7: a smoke test, and CDI switched off, which is its default."""
+
+import pytest
+
+from builders import GPU, pod, share
+from harness import eventually, sandbox
+
+VISIBLE = "NVIDIA_VISIBLE_DEVICES"
+
+
+@pytest.fixture(scope="module")
+def cluster(root, tmp_path_factory):
+    with sandbox(tmp_path_factory.mktemp("containerd-1"), "--containerd", "1") as running:
+        yield running
+
+
+def test_shares_whole_cards_and_the_guard(cluster):
+    info = cluster.get("/api/v1/nodes/node1")["status"]["nodeInfo"]
+    assert info["containerRuntimeVersion"].startswith("containerd://1.7.")
+    insistent = {"env": [{"name": VISIBLE, "value": "all"}]}
+    tkestack = {"tencent.com/vcuda-core": 60, "tencent.com/vcuda-memory": 25}
+    cluster.create(pod("whole", {GPU: 1}), pod("plain"), pod("insistent", main=insistent))
+    cluster.running("whole")
+    cluster.create(pod("share", tkestack, main=insistent))
+    for name in ("whole", "plain", "share"):
+        assert cluster.environment(cluster.running(name))[VISIBLE] == "void"
+    # This runtime ignores a CDI device from NRI, so the value is a list that holds void.
+    assert cluster.environment(cluster.running("insistent"))[VISIBLE].split(",")[0] == "void"
+    assert cluster.audit() == {0: 1, 1: 1}
+    cluster.create(pod("third", tkestack))
+    cluster.unbound("third", "40% compute free")
+    cluster.clear()
+
+
+def test_with_cdi_off_the_node_closes_and_containers_wait(cluster):
+    def switch(old, new):
+        config = cluster.path("/run/cluster/containerd.toml")
+        config.write_text(config.read_text().replace(f"enable_cdi = {old}", f"enable_cdi = {new}"))
+        cluster.stop("containerd")
+        cluster.start("containerd")
+
+    switch("true", "false")
+    eventually(lambda: "CDI is off" in cluster.gpu_node().get("closed", ""))
+    cluster.create(pod("scheduled", share(1000)), pod("pinned", share(1000), nodeName="node1"))
+    cluster.unbound("scheduled", "set enable_cdi = true")
+    cluster.held("pinned", "CDI is off in containerd")
+    switch("false", "true")
+    cluster.running("scheduled", seconds=100)
+    cluster.running("pinned", seconds=100)
+    assert cluster.audit().total() == 2
