@@ -2,11 +2,12 @@
 
 import json
 import platform
+import shutil
 
 import pytest
 
-from builders import GPU, card_indices, pod, share, uuid
-from harness import grant_of
+from builders import GPU, card_indices, gpu_node, pod, share, uuid
+from harness import eventually, grant_of
 
 BARE = {"image": "localhost/glibc:1", "securityContext": {"readOnlyRootFilesystem": True}}
 LIBRARIES = f"/usr/lib/{platform.machine()}-linux-gnu"
@@ -130,3 +131,25 @@ def test_a_pod_sees_every_pci_device_so_discovery_needs_no_host_network(cluster)
     listing = "ls /sys/bus/pci/devices; true"
     assert cluster.exec(cluster.run(pod("plain")), listing) == cluster.sh(listing)
     assert [card.get("numa") for card in cluster.gpu_node()["cards"]] == [1, None]
+
+
+def test_without_the_unified_memory_node_the_node_closes_and_says_how_to_make_it(cluster):
+    cluster.path("/dev/nvidia-uvm").unlink()
+    try:
+        eventually(lambda: "nvidia-modprobe -u" in cluster.gpu_node().get("closed", ""))
+    finally:
+        cluster.change_cards(cluster.node)
+
+
+def test_after_a_driver_upgrade_the_agent_restarts_and_hands_over_the_new_files(
+    cluster, moved_driver
+):
+    cluster.change_cards(gpu_node(16384, 16384, driverVersion="590.1"))
+    try:
+        eventually(lambda: cluster.gpu_node().get("closed") == "its agent is stopping")
+        cluster.restart("agent")
+        assert nvml_source(cluster, assert_driver_works(cluster)).endswith(".so.590.1")
+    finally:
+        cluster.stop("agent")
+        shutil.rmtree(cluster.path("/run/nvidia/driver"))
+        cluster.node = gpu_node(16384, 16384)

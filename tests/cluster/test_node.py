@@ -77,6 +77,8 @@ def test_a_static_pod_is_granted_through_its_mirror(cluster):
     mirror = cluster.running("static-node1", seconds=90)
     assert cluster.cards_seen(mirror) == card_indices(grant_of(mirror))
     cluster.delete("static-node1", gracePeriodSeconds=0)
+    # Left alone, the kubelet takes over a minute to make a new mirror.
+    cluster.restart("kubelet")
 
     def granted_again():
         again = cluster.pod("static-node1")
@@ -90,6 +92,8 @@ def test_a_force_deleted_pods_card_is_not_handed_out_while_its_process_lives(clu
     # As process 1, sleep ignores SIGTERM, and so lives out its grace period.
     stubborn = cluster.run(pod("stubborn", share(16384), terminationGracePeriodSeconds=12))
     process = cluster.process(stubborn)
+    cluster.delete("stubborn")
+    eventually(lambda: cluster.events("stubborn", "Killing"))
     cluster.delete("stubborn", gracePeriodSeconds=0)
     cluster.create(pod("next", share(16384)))
     cluster.held("next", "a deleted pod's containers are still running")

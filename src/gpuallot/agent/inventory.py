@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import signal
 from pathlib import Path
 from typing import Final
 
@@ -16,7 +17,7 @@ from gpuallot.files.atomic import write_atomically
 from gpuallot.model import names
 from gpuallot.model.cards import Card, GPUNode, GPUNodeSpec
 from gpuallot.model.config import Config
-from gpuallot.nvml import Nvml, NvmlError
+from gpuallot.nvml import DriverReplacedError, Nvml, NvmlError
 
 _log = logging.getLogger(__name__)
 
@@ -43,14 +44,24 @@ class Inventory:
                 self.problem = None if self.node.cards else "the driver lists no card"
             except (DriverError, NvmlError, OSError) as error:
                 self.driver, self.problem = None, str(error)
+                if isinstance(error, DriverReplacedError):
+                    # A planned stop, which closes the node first. The DaemonSet restarts us.
+                    signal.raise_signal(signal.SIGTERM)
             if (self.node, self.problem) != before:
                 self._report()
             await asyncio.sleep(_SCAN_SECONDS)
 
     def _scan(self) -> tuple[Driver, GPUNodeSpec]:
         root = self._config.driver_root
-        driver = Driver(Host(Path(self._config.host_root)), [root] if root else ROOTS)
+        try:
+            driver = Driver(Host(Path(self._config.host_root)), [root] if root else ROOTS)
+        except DriverError:
+            # An open NVML would keep a driver that is being replaced from unloading.
+            self._nvml.close()
+            raise
         scan = self._nvml.scan(driver.nvml)
+        # Better to close the node now than to hold back each pod that is sent here.
+        driver.control_nodes()
         cards = [self._located(card) for card in scan.cards]
         if scan.silent:
             uuids, minors = {c.uuid for c in cards}, {c.minor for c in cards}

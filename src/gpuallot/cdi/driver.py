@@ -42,7 +42,9 @@ _SETTINGS: Final = (
 )
 _SETTING_PREFIXES: Final = ("etc", "usr/share", "share", ".")
 _SOCKETS: Final = ("/run/nvidia-persistenced/socket", "/run/nvidia-fabricmanager/socket")
-_OPTIONAL_NODES: Final = ("/dev/nvidia-uvm", "/dev/nvidia-uvm-tools", "/dev/nvidia-modeset")
+# Nothing makes the second at boot on many machines, and without it CUDA fails with no reason.
+_CONTROL_NODES: Final = ("/dev/nvidiactl", "/dev/nvidia-uvm")
+_OPTIONAL_NODES: Final = ("/dev/nvidia-uvm-tools", "/dev/nvidia-modeset")
 _READ_ONLY: Final = ("ro", "nosuid", "nodev", "bind", "private")
 _SOCKET: Final = ("nosuid", "nodev", "noexec", "bind", "private")
 
@@ -75,11 +77,14 @@ class Driver:
     def required_node(self, path: str) -> DeviceNode:
         if node := self.node(path):
             return node
-        raise DriverError(f"the device node {path} doesn't exist on the host")
+        raise DriverError(
+            f"the device node {path} doesn't exist on the host; `nvidia-modprobe -u -c0` and "
+            "`nvidia-smi` make the nodes there"
+        )
 
     def control_nodes(self) -> tuple[DeviceNode, ...]:
         optional = filter(None, map(self.node, _OPTIONAL_NODES))
-        return self.required_node("/dev/nvidiactl"), *optional
+        return *map(self.required_node, _CONTROL_NODES), *optional
 
     def files(self, version: str) -> Edits:
         libraries = dict(self._libraries(version))

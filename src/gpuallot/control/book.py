@@ -18,7 +18,7 @@ from gpuallot.model.ledger import Holding, Ledger
 from gpuallot.model.pod import Pod
 from gpuallot.model.quota import ResourceQuota
 from gpuallot.placement.cards import Placement, choose_cards
-from gpuallot.placement.nodes import Decision, Offer, decide
+from gpuallot.placement.nodes import Decision, Memo, Offer, decide
 from gpuallot.placement.quota import Allowance, allowances
 from gpuallot.placement.refusal import Cause, Refusal, Unavailable
 
@@ -49,6 +49,7 @@ class Book:
         self._tenants: dict[str, _Tenant] = {}
         self._by_node: defaultdict[str, dict[str, _Tenant]] = defaultdict(dict)
         self._ledgers: dict[str, Ledger] = {}
+        self._memo = Memo()
         # The version at which each last changed for the better; nodes stand in that order.
         self._node_versions: dict[str, int] = {}
         self._quota_versions: dict[str, int] = {}
@@ -94,7 +95,8 @@ class Book:
         if pod.uid in self._tenants:
             bound = Unavailable(Cause.CLOSED, "the pod is already bound")
             return Decision([], dict.fromkeys(nodes, bound))
-        return decide(demand, {node: self.ledger(node) for node in nodes}, self.allowed(pod))
+        ledgers = {node: self.ledger(node) for node in nodes}
+        return decide(demand, ledgers, self.allowed(pod), self._memo)
 
     def book(self, pod: Pod, demand: PodDemand, node: str, now: float) -> Placement | Refusal:
         """Choose and hold in one step, so that no other pod can come between."""

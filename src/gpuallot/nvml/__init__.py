@@ -19,6 +19,10 @@ class NvmlError(Exception):
     pass
 
 
+class DriverReplacedError(NvmlError):
+    """A process can't unload NVML, so only a new one can read the new driver."""
+
+
 class Scan(NamedTuple):
     driver_version: str
     cards: tuple[Card, ...]
@@ -29,13 +33,17 @@ class Scan(NamedTuple):
 class Nvml:
     def __init__(self) -> None:
         self._open = False
+        self._loaded: Path | None = None
         self._silent: set[int] = set()
 
     def scan(self, library: Path) -> Scan:
+        if self._loaded not in (None, library):
+            raise DriverReplacedError(f"the driver changed from {self._loaded} to {library}")
         try:
             if not self._open:
                 # pynvml asks the loader for the bare name, which then resolves to this copy.
                 ctypes.CDLL(str(library))
+                self._loaded = library
                 pynvml.nvmlInit()
                 self._open = True
             count = pynvml.nvmlDeviceGetCount()

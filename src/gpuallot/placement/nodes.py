@@ -1,6 +1,9 @@
 """Try a pod on many nodes, and rank the ones that take it."""
 
 from collections.abc import Mapping, Sequence
+from typing import Final
+
+import msgspec
 
 from gpuallot.model.demand import PodDemand, Policy
 from gpuallot.model.ledger import Ledger
@@ -8,6 +11,9 @@ from gpuallot.model.objects import Value
 from gpuallot.placement.cards import Placement, choose_cards
 from gpuallot.placement.quota import Allowance, over_quota
 from gpuallot.placement.refusal import Cause, Refusal, Unavailable
+
+_REMEMBERED_DEMANDS: Final = 64
+_NO_GPU_NODE: Final = Unavailable(Cause.NO_CARDS, "it has no GPUNode")
 
 
 class Offer(Value, frozen=True):
@@ -22,23 +28,50 @@ class Decision(Value, frozen=True):
     refusals: dict[str, Refusal]
 
 
+class Memo:
+    """Each node's last answer to the demands asked lately, good while its ledger is the same.
+
+    A placement changes one node, so the next pod of that shape costs one search, not a thousand.
+    """
+
+    def __init__(self) -> None:
+        self._by_demand: dict[bytes, dict[str, tuple[Ledger, Offer | Refusal]]] = {}
+
+    def of(self, demand: PodDemand) -> dict[str, tuple[Ledger, Offer | Refusal]]:
+        key = msgspec.msgpack.encode(demand)
+        self._by_demand[key] = answers = self._by_demand.pop(key, {})
+        if len(self._by_demand) > _REMEMBERED_DEMANDS:
+            del self._by_demand[next(iter(self._by_demand))]
+        return answers
+
+
 def decide(
-    demand: PodDemand, ledgers: Mapping[str, Ledger | None], allowed: Sequence[Allowance] = ()
+    demand: PodDemand,
+    ledgers: Mapping[str, Ledger | None],
+    allowed: Sequence[Allowance] = (),
+    memo: Memo | None = None,
 ) -> Decision:
     """Offers come best first. A node whose ledger is None has no GPUNode."""
+    answers = memo.of(demand) if memo else {}
     offers = []
     refusals: dict[str, Refusal] = {}
     for node, ledger in ledgers.items():
         if ledger is None:
-            refusals[node] = Unavailable(Cause.NO_CARDS, "it has no GPUNode")
-        elif isinstance(outcome := _place(demand, ledger, allowed), Refusal):
-            refusals[node] = outcome
+            refusals[node] = _NO_GPU_NODE
+            continue
+        if node not in answers or answers[node][0] is not ledger:
+            answers[node] = ledger, _answer(demand, node, ledger)
+        answer = answers[node][1]
+        if isinstance(answer, Refusal):
+            refusals[node] = answer
+        elif excess := over_quota(answer.placement.holding, allowed):
+            refusals[node] = excess
         else:
-            offers.append(Offer(node, outcome, _cost(demand.policy, ledger, outcome)))
+            offers.append(answer)
     return Decision(sorted(offers, key=lambda offer: (offer.cost, offer.node)), refusals)
 
 
-def _place(demand: PodDemand, ledger: Ledger, allowed: Sequence[Allowance]) -> Placement | Refusal:
+def _answer(demand: PodDemand, node: str, ledger: Ledger) -> Offer | Refusal:
     if ledger.node.closed:
         return Unavailable(Cause.CLOSED, f"it is closed to GPU pods: {ledger.node.closed}")
     if leftovers := demand.resources.intersection(ledger.node.leftovers):
@@ -48,9 +81,9 @@ def _place(demand: PodDemand, ledger: Ledger, allowed: Sequence[Allowance]) -> P
             "and would fail the pod",
         )
     outcome = choose_cards(demand, ledger)
-    if isinstance(outcome, Placement):
-        return over_quota(outcome.holding, allowed) or outcome
-    return outcome
+    if isinstance(outcome, Refusal):
+        return outcome
+    return Offer(node, outcome, _cost(demand.policy, ledger, outcome))
 
 
 def _cost(policy: Policy, ledger: Ledger, placement: Placement) -> tuple[float, ...]:

@@ -13,7 +13,7 @@ from gpuallot.model.ledger import Holding, Ledger
 from gpuallot.model.pod import Pod
 from gpuallot.model.text import quoted
 from gpuallot.placement.hosts import host_requests, host_room, refuse_node, refuse_room
-from gpuallot.placement.nodes import decide
+from gpuallot.placement.nodes import Memo, decide
 from gpuallot.placement.quota import allowances
 from gpuallot.placement.refusal import Refusal, summarise
 from gpuallot.plan.inputs import Cluster
@@ -49,6 +49,7 @@ class _Planner:
     def __init__(self, cluster: Cluster, config: Config) -> None:
         self._cluster = cluster
         self._config = config
+        self._memo = Memo()
         self._names = cluster.node_names()
         self._room = {name: host_room(node) for name, node in cluster.nodes.items()}
         self._holders: defaultdict[str, list[tuple[Pod, Holding]]] = defaultdict(list)
@@ -86,7 +87,8 @@ class _Planner:
         if demand is not None:
             quotas = [q for q in self._cluster.quotas if q.metadata.namespace == pod.namespace]
             allowed = allowances(pod, quotas, self._holders[pod.namespace])
-            decision = decide(demand, {name: self._ledgers.get(name) for name in hosts}, allowed)
+            ledgers = {name: self._ledgers.get(name) for name in hosts}
+            decision = decide(demand, ledgers, allowed, self._memo)
             for best in decision.offers[:1]:
                 self.settle(pod, best.node, best.placement.holding)
                 return replace(waits, outcome="placed", node=best.node, grant=best.placement.grant)

@@ -46,6 +46,8 @@ def enter(settings: Settings) -> None:
     # Before the fork: under version 2 the sandbox's root group has to be left empty.
     cgroups.mount_own_tree(version_2=version_2)
     if first := os.fork():
+        # We stay to reap it, so the launcher returns only when every process is gone.
+        signal.signal(signal.SIGTERM, lambda *_: os.kill(first, signal.SIGKILL))
         _wait_for(first)
     # This is now process 1: when it ends, the kernel kills everything else in the sandbox.
     _die_with_parent()

@@ -50,7 +50,7 @@ def launch(settings: Settings, containerd_major: int | None) -> int:
             return
         received.append(number)
         for process in inner:
-            process.kill()
+            process.terminate()
 
     # From here on a signal must not cut the clean-up short.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
@@ -62,7 +62,7 @@ def launch(settings: Settings, containerd_major: int | None) -> int:
             subprocess.Popen([sys.executable, "-P", "-m", "gpuallot.sandbox.inside", argument])
         )
         if received:
-            inner[0].kill()
+            inner[0].terminate()
         status = inner[0].wait()
     return 128 + received[0] if received else exit_status(status)
 
