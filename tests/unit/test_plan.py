@@ -290,6 +290,10 @@ BOMB = "a: &a0 [x, x]\n" + "".join(f"b{n}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" fo
         (json.dumps([gpu_node(1), gpu_node(2)]), "given twice"),
         (json.dumps(deployment(pod("d"), 10**9)), "replicas"),
         ("caf\xe9: 1".encode("latin-1"), "not UTF-8"),
+        (f"```yaml\n{CLEAN}```", "in.yaml:1: a Markdown code fence"),
+        (CLEAN.replace("apiVersion: ", "apiVersion:\u00a0"), "in.yaml:1: a non-breaking space"),
+        ('{\n  // mine\n  "kind": "Pod"\n}', "in.yaml:2: a comment"),
+        (CLEAN.replace("kind: Pod", "kind: Pod."), "only ASCII letters and digits"),
         ("just words", "expected an object"),
         ("[" * 10**6, "nested deeper than 100"),
         ("[" * 200 + "]" * 200, "nested deeper than 100"),
@@ -324,6 +328,12 @@ def test_users_text_stays_text_in_a_terminal(plan_file):
     assert all(line.isprintable() for line in output.splitlines())
     assert r"a\x1b[2Jb\nc" in output
     assert "[bold]" in output
+
+
+def test_an_empty_file_is_remarked_on(plan_file):
+    status, output, errors = plan_file("", "-o", "json")
+    assert (status, json.loads(output)) == (0, {"pods": []})
+    assert "in.yaml has no objects" in errors
 
 
 def test_standard_input():

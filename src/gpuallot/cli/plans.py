@@ -19,9 +19,8 @@ from gpuallot.plan.planner import Outcome, plan
 def show_plan(files: Iterable[Path], config: Config, *, as_json: bool = False) -> None:
     cluster = read_cluster(files)
     outcomes = plan(cluster, config)
-    if cluster.ignored:
-        kinds = printable(", ".join(sorted(cluster.ignored)))
-        print(f"gpuallot: passed over objects of kind {kinds}", file=sys.stderr)
+    for remark in sorted(cluster.remarks):
+        print(f"gpuallot: {printable(remark)}", file=sys.stderr)
     if as_json:
         print(json.dumps({"pods": msgspec.to_builtins(outcomes)}, indent=2))
     else:

@@ -19,6 +19,12 @@ MAX_ALIASED_VALUES: Final = 1_000_000
 
 _T = TypeVar("_T")
 _PROMPT: Final = re.compile(r"(\S*[$%>]|\S+#|PS [^>]*>|\[[^]]*\][$#]|[\u276f\u279c]) +\S")
+_SLIPS: Final = (
+    (re.compile(r"^ *\t\s*[\w-]"), "a tab in the indentation; YAML needs spaces"),
+    (re.compile("^```"), "a Markdown code fence; remove that line"),
+    (re.compile("\u00a0"), "a non-breaking space; replace it with an ordinary one"),
+    (re.compile(r"^\s*(//|/\*)"), "a comment that neither JSON nor YAML allows"),
+)
 _BLANK: Final = re.compile(r"\s*")
 
 
@@ -191,9 +197,11 @@ def _explain(error: yaml.YAMLError, text: str, name: str) -> InputError:
     if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
         return InputError(f"{name}: {printable(str(error).splitlines()[0])}")
     number = error.problem_mark.line
-    line = "".join(text.split("\n", number + 1)[number : number + 1])
-    indent = line[: len(line) - len(line.lstrip())]
-    if "\t" in indent and not text.lstrip().startswith(("{", "[")):
-        return InputError(f"{name}:{number + 1}: a tab in the indentation; YAML needs spaces")
-    near = f", at {quoted(line.strip())}" if line.strip() else ""
+    lines = text.split("\n", number + 1)[: number + 1]
+    # A space that isn't one often shows only on the line after.
+    for at in range(max(0, len(lines) - 2), len(lines)):
+        for pattern, cause in _SLIPS:
+            if pattern.search(lines[at]):
+                return InputError(f"{name}:{at + 1}: {cause}")
+    near = f", at {quoted(lines[-1].strip())}" if lines[-1].strip() else ""
     return InputError(f"{name}:{number + 1}: {printable(error.problem or 'not YAML')}{near}")

@@ -55,8 +55,8 @@ class Cluster:
     pods: list[Pod] = field(default_factory=list)
     # The DaemonSet pods among `pods`, by index, and the node that each is meant for.
     meant_for: dict[int, str] = field(default_factory=dict)
-    # Kinds that were passed over, so that the user can be told.
-    ignored: set[str] = field(default_factory=set)
+    # What was passed over, so that the user can be told.
+    remarks: set[str] = field(default_factory=set)
 
     def node_names(self) -> list[str]:
         return sorted(self.gpu_nodes.keys() | self.nodes.keys())
@@ -64,8 +64,12 @@ class Cluster:
 
 def read_cluster(paths: Iterable[Path]) -> Cluster:
     """Raises InputError."""
-    documents = [document for path in paths for document in read_objects(path)]
     cluster = Cluster()
+    documents: list[Document] = []
+    for path in paths:
+        documents += (found := list(read_objects(path)))
+        if not found:
+            cluster.remarks.add(f"{path} has no objects")
     # Nodes come first, since a DaemonSet has a pod for each.
     for document in documents:
         _read_setting(document, cluster)
@@ -97,7 +101,9 @@ def _read_setting(document: Document, cluster: Cluster) -> None:
         elif kind not in _KINDS:
             if meant := closest(kind, _KINDS, cutoff=0.93):
                 raise document.error(f"unknown kind; did you mean {meant}?")
-            cluster.ignored.add(kind)
+            if not (kind.isascii() and kind.isalnum()):
+                raise document.error("a kind has only ASCII letters and digits")
+            cluster.remarks.add(f"passed over objects of kind {kind}")
     except ValueError as error:
         raise document.error(str(error)) from None
 
