@@ -101,7 +101,8 @@ def exposure(container: ContainerView, config: GuardConfig, *, granted: bool) ->
         return f"CUDA_VERSION and no {names.VISIBLE_DEVICES}, which means every card"
     for key, value in lists.items():
         items = {item.strip() for item in value.split(",")}
-        if "void" not in items and items - {"", "none"}:
+        # "=" is what the guard's own later entry ends with, on an older runtime.
+        if "void" not in items and items - {"", "none", "="}:
             return f"{printable(key)}={quoted(value)}"
     if mounts := _device_mounts(container):
         return f"a mount at {quoted(mounts[0])}"

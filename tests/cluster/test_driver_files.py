@@ -1,6 +1,7 @@
 """The driver reaches a bare image from each place where nodes keep it."""
 
 import json
+import os
 import platform
 import shutil
 
@@ -153,3 +154,21 @@ def test_after_a_driver_upgrade_the_agent_restarts_and_hands_over_the_new_files(
         cluster.stop("agent")
         shutil.rmtree(cluster.path("/run/nvidia/driver"))
         cluster.node = gpu_node(16384, 16384)
+
+
+def test_a_driver_that_hangs_closes_the_node_until_it_answers(cluster):
+    (table,) = cluster.path("/run/nvidia/driver/lib/firmware/nvidia").glob("*/gsp_simulated.bin")
+    saved, pipe = table.with_name("saved"), table.with_name("pipe")
+    # Opening a pipe that has no writer blocks, inside the driver's own call.
+    os.mkfifo(pipe)
+    saved.hardlink_to(table)
+    (link := table.with_name("link")).hardlink_to(pipe)
+    link.replace(table)
+    try:
+        eventually(lambda: "has not answered" in cluster.gpu_node().get("closed", ""))
+        assert cluster.environment(cluster.run(pod("plain")))["NVIDIA_VISIBLE_DEVICES"] == "void"
+    finally:
+        saved.replace(table)
+        os.close(os.open(pipe, os.O_RDWR))
+        pipe.unlink()
+    eventually(lambda: "closed" not in cluster.gpu_node())

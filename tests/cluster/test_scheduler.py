@@ -219,3 +219,19 @@ def test_an_idle_agent_writes_no_node_and_no_gpunode(cluster):
     before, last = versions(), renewal()
     eventually(lambda: renewal() != last)
     assert versions() == before
+
+
+def test_stock_preemption_evicts_only_where_that_frees_a_usable_card(cluster):
+    cluster.use_cards(16384)
+    urgent = {"priorityClassName": "system-cluster-critical"}
+    victim = cluster.run(pod("victim", {GPU: 1}))
+    cluster.create(pod("picky", {GPU: 1}, annotations={"gpuallot.io/models": "H100"}, **urgent))
+    cluster.unbound("picky", "Insufficient nvidia.com/gpu")
+    assert "nominatedNodeName" not in cluster.pod("picky")["status"]
+    assert "deletionTimestamp" not in cluster.pod("victim")["metadata"]
+    assert grant_of(cluster.run(pod("content", {GPU: 1}, **urgent))) == grant_of(victim)
+
+
+def test_our_scheduler_leaves_the_clusters_own_lease_alone(cluster):
+    leases = cluster.get("/apis/coordination.k8s.io/v1/namespaces/kube-system/leases")["items"]
+    assert "kube-scheduler" not in [lease["metadata"]["name"] for lease in leases]

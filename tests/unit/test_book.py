@@ -6,13 +6,14 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import strategies
-from builders import GRANT, gpu_node, pod, share
+from builders import GRANT, gpu_node, pod, quota, share
 from gpuallot.control.book import Book
-from gpuallot.control.waking import Waiting
+from gpuallot.control.waking import Round, Waiting
 from gpuallot.dialects import read_demand
 from gpuallot.model.cards import GPUNode
 from gpuallot.model.demand import Policy
 from gpuallot.model.pod import Pod
+from gpuallot.model.quota import ResourceQuota
 from gpuallot.placement.cards import Placement
 
 NODES = ("a", "b")
@@ -143,12 +144,57 @@ def test_room_is_kept_for_a_pod_that_the_agent_has_yet_to_place():
     assert "2000 MiB" in str(book.book(asks, read_demand(asks), "node1", 0))
 
 
+def line_up(book, *manifests, reason="Unschedulable"):
+    waiting = Waiting(book)
+    status = {"conditions": [{"type": "PodScheduled", "status": "False", "reason": reason}]}
+    for manifest in manifests:
+        manifest["spec"]["schedulerName"] = "gpuallot"
+        name = manifest["metadata"]["name"]
+        waiting.see_pod(None, typed(with_uid(manifest | {"status": status}, name)))
+    return waiting
+
+
+def woken(book, waiting):
+    this_round = Round(book)
+    return [waiter.pod.name for waiter in waiting.line() if this_round.wakes(waiter)]
+
+
 def test_waiting_pods_are_woken_by_priority_and_only_as_many_as_fit():
     book = open_book(gpu_node(10000))
-    waiting = Waiting(book)
-    refused = {"status": {"conditions": [{"type": "PodScheduled", "status": "False"}]}}
-    for name, mib, priority in (("low", 6000, 0), ("high", 6000, 9), ("huge", 60000, 99)):
-        manifest = pod(name, share(mib), priority=priority, schedulerName="gpuallot") | refused
-        waiting.see_pod(None, typed(with_uid(manifest, name)))
+    sizes = (("low", 6000, 0), ("high", 6000, 9), ("huge", 60000, 99))
+    waiting = line_up(book, *(pod(name, share(mib), priority=rank) for name, mib, rank in sizes))
     # "high" doesn't take the room, as when it lacks CPU, so the next round is "low"'s.
-    assert [[woken.name for woken in waiting.due()] for _ in range(3)] == [["high"], ["low"], []]
+    assert [woken(book, waiting) for _ in range(3)] == [["high"], ["low"], []]
+
+
+def test_no_more_pods_are_woken_than_their_quota_has_room_for():
+    book = open_book(gpu_node(*[10000] * 8))
+    limited = msgspec.convert(quota({"limits.gpuallot.io/memory": "2500Mi"}), ResourceQuota)
+    book.see_quota(None, limited)
+    assert woken(book, line_up(book, *(pod(f"p{n}", share(1000)) for n in range(9)))) == [
+        "p0",
+        "p1",
+    ]
+
+
+def test_pods_that_the_stock_scheduler_holds_back_take_no_place_in_line():
+    book = open_book(gpu_node(10000), gpu_node(1, name="small"))
+    assert woken(book, line_up(book, pod("gated", share(6000)), reason="SchedulingGated")) == []
+    waiting = line_up(book, pod("selective", share(6000)), pod("any", share(6000)))
+    waiting.tried("selective", ["small"])
+    waiting.tried("any", ["small", "node1"])
+    book.see_agent("node1", alive=False)
+    book.see_agent("node1", alive=True)
+    assert woken(book, waiting) == ["any"]
+
+
+def test_quota_use_follows_arrivals_and_departures():
+    book = open_book(gpu_node(10000))
+    hard = {"limits.gpuallot.io/memory": "1000Mi", "limits.gpuallot.io/compute": "1e999"}
+    book.see_quota(None, msgspec.convert(quota(hard), ResourceQuota))
+    first, second = (typed(with_uid(pod(name, share(600, 5)), name)) for name in "ab")
+    assert isinstance(book.book(first, read_demand(first), "node1", 0), Placement)
+    assert "600 MiB used" in str(book.book(second, read_demand(second), "node1", 0))
+    assert book.fits_without(second, read_demand(second), "node1", {"a"})
+    book.see_pod(first, None)
+    assert isinstance(book.book(second, read_demand(second), "node1", 0), Placement)

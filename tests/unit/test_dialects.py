@@ -41,6 +41,7 @@ def hami(*arguments, **fields):
         ({CORE: 60, UNITS: 25}, Demand(memory_mib=6400, compute=60)),
         ({CORE: 60, UNITS: 25, CARDS: 2}, Demand(2, memory_mib=6400, compute=60)),
         ({CORE: 100}, Demand(whole=True)),
+        ({CORE: 200, GPU: 0}, Demand(2, whole=True)),
         ({CORE: 200, UNITS: 60}, Demand(2, whole=True)),
         ({GPU: 2, GPUMEM: "3k"}, hami(2, memory_mib=3000)),
         ({GPUMEM: 3000, PERCENT: 50, CORES: 30}, hami(memory_mib=3000, compute=30)),

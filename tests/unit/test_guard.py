@@ -57,6 +57,7 @@ def test_each_way_in_is_seen_and_closed(fields, granted):
     [
         {},
         {"env": ((VISIBLE, "none"),)},
+        {"env": ((VISIBLE, "none,="),)},
         {"env": ((VISIBLE, " , "), ("CUDA_VERSION", "9"))},
         {"env": (("CUDA_VERSION", "12"), ("NVIDIA_REQUIRE_CUDA", "cuda>=12"))},
         {"annotations": {"cdi.k8s.io/nic": "intel.com/nic=0"}, "mounts": ("/var/run/secrets",)},

@@ -165,6 +165,34 @@ def test_a_dump_counts_a_workloads_pods_once(plan):
     assert list(plan(gpu_node(100), owner, owned)) == ["web-abc"]
 
 
+def test_a_dump_without_replica_sets_or_with_ended_jobs_invents_no_pods(plan):
+    owner, owned = deployment(pod("web", share(1))), pod("web-1-abc", share(1))
+    owner["metadata"]["uid"] = "1"
+    owned["metadata"] |= {"labels": {"app": "web"}, "ownerReferences": [{"uid": "absent"}]}
+    job = {
+        "kind": "Job",
+        "metadata": {"name": "j"},
+        "spec": {"template": owner["spec"]["template"]},
+    }
+    ended = job | {"status": {"conditions": [{"type": "Complete"}]}}
+    suspended = job | {"spec": job["spec"] | {"suspend": True}}
+    assert list(plan(gpu_node(100), owner, owned, ended, suspended)) == ["web-1-abc"]
+
+
+def test_a_gpu_resource_that_nothing_serves_makes_a_pod_wait(plan):
+    typo, other = {GPU: 1, "nvidia.com/gpu-mem": 3000}, {"amd.com/gpu": 1}
+    outcomes = plan(gpu_node(8000), node("node1", **other), pod("typo", typo), pod("other", other))
+    assert outcomes["typo"]["reason"].endswith("did you mean nvidia.com/gpumem?")
+    assert outcomes["other"]["outcome"] == "placed"
+
+
+def test_objects_that_do_not_match_up_are_remarked_on(plan_file):
+    stray = pod("p", annotations={GRANT: grant_text(main=[(9, 1, 0)])}, nodeName="node1")
+    errors = plan_file(json.dumps([gpu_node(100), node("another"), stray]))[2]
+    assert "GPUNode node1 has no Node" in errors
+    assert f"names {uuid(9)}, which node1 doesn't have" in errors
+
+
 def test_cpu_memory_selectors_and_taints_apply_where_nodes_are_given(plan):
     taint = {"key": "gpu", "effect": "NoSchedule"}
     tolerant = {"tolerations": [{"key": "gpu", "operator": "Exists"}]}
@@ -294,6 +322,10 @@ BOMB = "a: &a0 [x, x]\n" + "".join(f"b{n}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" fo
         (CLEAN.replace("apiVersion: ", "apiVersion:\u00a0"), "in.yaml:1: a non-breaking space"),
         ('{\n  // mine\n  "kind": "Pod"\n}', "in.yaml:2: a comment"),
         (CLEAN.replace("kind: Pod", "kind: Pod."), "only ASCII letters and digits"),
+        (CLEAN.replace("limits:", "limit:"), 'the key "limit" out of place'),
+        (CLEAN.replace("cards:", "gpus:"), "spec.cards is missing"),
+        ("a: !!bool x", "its !! tag"),
+        ("a: !!map [b]", "its !! tag"),
         ("just words", "expected an object"),
         ("[" * 10**6, "nested deeper than 100"),
         ("[" * 200 + "]" * 200, "nested deeper than 100"),

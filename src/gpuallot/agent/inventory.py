@@ -22,6 +22,7 @@ from gpuallot.nvml import DriverReplacedError, Nvml, NvmlError
 _log = logging.getLogger(__name__)
 
 _SCAN_SECONDS: Final = 5.0
+_OVERDUE_SECONDS: Final = 10.0
 
 
 class Inventory:
@@ -35,21 +36,34 @@ class Inventory:
         self.driver: Driver | None = None
         # Why no card can be handed over just now.
         self.problem: str | None = "the agent has not read the driver yet"
+        self._reported: tuple[GPUNodeSpec, str | None] | None = None
 
     async def run(self) -> None:
         while True:
-            before = self.node, self.problem
             try:
-                self.driver, self.node = await asyncio.to_thread(self._scan)
-                self.problem = None if self.node.cards else "the driver lists no card"
+                self.driver, self.node = await self._scan_patiently()
+                problem = None if self.node.cards else "the driver lists no card"
             except (DriverError, NvmlError, OSError) as error:
-                self.driver, self.problem = None, str(error)
+                self.driver, problem = None, str(error)
                 if isinstance(error, DriverReplacedError):
                     # A planned stop, which closes the node first. The DaemonSet restarts us.
                     signal.raise_signal(signal.SIGTERM)
-            if (self.node, self.problem) != before:
-                self._report()
+            self._update(problem)
             await asyncio.sleep(_SCAN_SECONDS)
+
+    async def _scan_patiently(self) -> tuple[Driver, GPUNodeSpec]:
+        """A call into a wedged driver can't be cancelled, but the node can close meanwhile."""
+        scan = asyncio.ensure_future(asyncio.to_thread(self._scan))
+        await asyncio.wait([scan], timeout=_OVERDUE_SECONDS)
+        if not scan.done():
+            self._update(f"the driver has not answered for {_OVERDUE_SECONDS:g} s")
+        return await scan
+
+    def _update(self, problem: str | None) -> None:
+        self.problem = problem
+        if self._reported != (self.node, problem):
+            self._reported = self.node, problem
+            self._report()
 
     def _scan(self) -> tuple[Driver, GPUNodeSpec]:
         root = self._config.driver_root

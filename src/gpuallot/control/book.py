@@ -5,7 +5,7 @@ pod's cards and seeing the bound pod come back through the watch.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ from gpuallot.model.pod import Pod
 from gpuallot.model.quota import ResourceQuota
 from gpuallot.placement.cards import Placement, choose_cards
 from gpuallot.placement.nodes import Decision, Memo, Offer, decide
-from gpuallot.placement.quota import Allowance, allowances
+from gpuallot.placement.quota import Account, allowances, charged
 from gpuallot.placement.refusal import Cause, Refusal, Unavailable
 
 
@@ -33,8 +33,8 @@ class _Tenant(NamedTuple):
 class Booking(NamedTuple):
     pod: Pod
     offer: Offer
-    # When a Binding for it was last sent.
-    sent_at: float
+    # From this time on, no Binding for it can still be on its way.
+    settled_at: float
 
 
 class Book:
@@ -43,13 +43,14 @@ class Book:
         self.bookings: dict[str, Booking] = {}
         # Counts the changes that could let a waiting pod fit.
         self.version = 1
+        self.memo = Memo()
         self._nodes: dict[str, GPUNodeSpec] = {}
         self._alive: set[str] = set()
-        self._quotas: defaultdict[str, dict[str, ResourceQuota]] = defaultdict(dict)
+        self._quotas: dict[str, dict[str, ResourceQuota]] = {}
         self._tenants: dict[str, _Tenant] = {}
         self._by_node: defaultdict[str, dict[str, _Tenant]] = defaultdict(dict)
         self._ledgers: dict[str, Ledger] = {}
-        self._memo = Memo()
+        self._accounts: dict[str, list[Account]] = {}
         # The version at which each last changed for the better; nodes stand in that order.
         self._node_versions: dict[str, int] = {}
         self._quota_versions: dict[str, int] = {}
@@ -70,10 +71,11 @@ class Book:
 
     def see_quota(self, old: ResourceQuota | None, new: ResourceQuota | None) -> None:
         if old:
-            del self._quotas[old.metadata.namespace][old.name]
-            self._quota_improved(old.metadata.namespace)
+            del self._quotas[namespace := old.metadata.namespace][old.name]
+            self._quota_improved(namespace)
         if new:
-            self._quotas[new.metadata.namespace][new.name] = new
+            self._quotas.setdefault(namespace := new.metadata.namespace, {})[new.name] = new
+            self._accounts.pop(namespace, None)
 
     def see_pod(self, old: Pod | None, new: Pod | None) -> None:
         if new and not new.finished:
@@ -96,35 +98,47 @@ class Book:
             bound = Unavailable(Cause.CLOSED, "the pod is already bound")
             return Decision([], dict.fromkeys(nodes, bound))
         ledgers = {node: self.ledger(node) for node in nodes}
-        return decide(demand, ledgers, self.allowed(pod), self._memo)
+        return decide(demand, ledgers, allowances(pod, self.accounts(pod.namespace)), self.memo)
 
-    def book(self, pod: Pod, demand: PodDemand, node: str, now: float) -> Placement | Refusal:
+    def book(
+        self, pod: Pod, demand: PodDemand, node: str, settled_at: float
+    ) -> Placement | Refusal:
         """Choose and hold in one step, so that no other pod can come between."""
         decision = self.decide(pod, demand, [node])
         for offer in decision.offers:
-            self.bookings[pod.uid] = Booking(pod, offer, now)
+            self.bookings[pod.uid] = Booking(pod, offer, settled_at)
             self._admit(_Tenant(pod, node, offer.placement.holding))
             return offer.placement
         return decision.refusals[node]
 
+    def confirm(self, booking: Booking, now: float) -> None:
+        """Its Binding has landed."""
+        if self.bookings.get(booking.pod.uid) is booking:
+            self.bookings[booking.pod.uid] = booking._replace(settled_at=now)
+
     def cancel(self, booking: Booking) -> None:
-        """Only for a booking whose Binding is known to have failed, and wasn't sent again."""
+        """For a booking known to hold nothing. One that was sent again since then stays."""
         if self.bookings.get(booking.pod.uid) is booking:
             del self.bookings[booking.pod.uid]
             self._dismiss(booking.pod.uid)
 
     def ledger(self, node: str) -> Ledger | None:
         if node not in self._ledgers and node in self._nodes:
-            self._ledgers[node] = self._derive(node)
+            self._ledgers[node] = self._derive(node, ())
         return self._ledgers.get(node)
 
-    def allowed(self, pod: Pod) -> list[Allowance]:
-        if not (quotas := self._quotas.get(pod.namespace)):
-            return []
-        neighbours = (t for t in self._tenants.values() if t.pod.namespace == pod.namespace)
-        return allowances(
-            pod, quotas.values(), [(t.pod, t.holding) for t in neighbours if t.holding]
-        )
+    def accounts(self, namespace: str) -> list[Account]:
+        if namespace in self._quotas and namespace not in self._accounts:
+            self._accounts[namespace] = self._derive_accounts(namespace, ())
+        return self._accounts.get(namespace, [])
+
+    def fits_without(
+        self, pod: Pod, demand: PodDemand, node: str, victims: Collection[str]
+    ) -> bool:
+        """Whether the node would take the pod once the pods with these UIDs had gone."""
+        ledger = self._derive(node, victims) if node in self._nodes else None
+        allowed = allowances(pod, self._derive_accounts(pod.namespace, victims))
+        return bool(decide(demand, {node: ledger}, allowed).offers)
 
     def improved_since(self, version: int, namespace: str) -> list[str]:
         """The nodes on which a pod of that namespace, refused at `version`, might now fit."""
@@ -133,11 +147,11 @@ class Book:
         recent = reversed(self._node_versions)
         return list(takewhile(lambda node: self._node_versions[node] > version, recent))
 
-    def _derive(self, node: str) -> Ledger:
+    def _derive(self, node: str, without: Collection[str]) -> Ledger:
         spec = self._nodes[node]
         if node not in self._alive:
             spec = replace(spec, closed=spec.closed or "its agent has stopped renewing its Lease")
-        tenants = self._by_node.get(node, {}).values()
+        tenants = [t for uid, t in self._by_node.get(node, {}).items() if uid not in without]
         ledger = Ledger.of(spec, (tenant.holding for tenant in tenants if tenant.holding))
         # The agent is about to place these with the same function, so keep their room.
         for pod in (tenant.pod for tenant in tenants if tenant.holding is None):
@@ -146,11 +160,22 @@ class Book:
                 ledger = ledger.plus(placed.holding)
         return ledger
 
+    def _derive_accounts(self, namespace: str, without: Collection[str]) -> list[Account]:
+        if not (quotas := self._quotas.get(namespace)):
+            return []
+        holders = [
+            (tenant.pod, tenant.holding)
+            for uid, tenant in self._tenants.items()
+            if tenant.pod.namespace == namespace and tenant.holding and uid not in without
+        ]
+        return charged(map(Account, quotas.values()), holders)
+
     def _admit(self, tenant: _Tenant) -> None:
         known = self._tenants.get(tenant.pod.uid)
         if known is None or (known.node, known.holding) != (tenant.node, tenant.holding):
             self._dismiss(tenant.pod.uid)
             self._ledgers.pop(tenant.node, None)
+            self._accounts.pop(tenant.pod.namespace, None)
         self._tenants[tenant.pod.uid] = self._by_node[tenant.node][tenant.pod.uid] = tenant
 
     def _dismiss(self, uid: str) -> None:
@@ -171,4 +196,5 @@ class Book:
 
     def _quota_improved(self, namespace: str) -> None:
         self.version += 1
+        self._accounts.pop(namespace, None)
         self._quota_versions[namespace] = self.version

@@ -1,4 +1,4 @@
-"""kube-scheduler's three questions: which nodes, in what order, and bind."""
+"""kube-scheduler's questions: which nodes, in what order, whose eviction would help, and bind."""
 
 import asyncio
 import logging
@@ -12,7 +12,7 @@ from aiohttp import web
 from gpuallot.control.book import Book, Booking
 from gpuallot.control.waking import Waiting
 from gpuallot.daemon import Changes
-from gpuallot.dialects import BadDemandError, read_demand
+from gpuallot.dialects import BadDemandError, demand_or_none, read_demand
 from gpuallot.kube.client import TIMEOUT_SECONDS, Client, KubeError
 from gpuallot.kube.informer import Informer
 from gpuallot.kube.pods import bind, get_pod
@@ -26,11 +26,26 @@ _T = TypeVar("_T")
 _TOP_SCORE: Final = 10
 # By now the API server has either made a write or given it up.
 _SETTLE_SECONDS: Final = TIMEOUT_SECONDS + 5
+_WATCH_LAG_SECONDS: Final = 2.0
 
 
 class _Candidates(msgspec.Struct):
     pod: Pod = msgspec.field(name="Pod")
     nodes: list[str] = msgspec.field(name="NodeNames")
+
+
+class _Victim(msgspec.Struct):
+    UID: str
+
+
+class _Victims(msgspec.Struct):
+    Pods: list[_Victim] | None
+    NumPDBViolations: int = 0
+
+
+class _Preemption(msgspec.Struct):
+    pod: Pod = msgspec.field(name="Pod")
+    victims: dict[str, _Victims] = msgspec.field(name="NodeNameToMetaVictims")
 
 
 class _BindRequest(msgspec.Struct):
@@ -61,6 +76,7 @@ class Extender:
         return [
             self._route("/filter", _Candidates, self._filter),
             self._route("/prioritize", _Candidates, self._prioritize),
+            self._route("/preempt", _Preemption, self._preempt),
             self._route("/bind", _BindRequest, self._bind),
         ]
 
@@ -87,23 +103,31 @@ class Extender:
                 fitting = [offer.node for offer in decision.offers]
                 # Reasons are shown only for a pod that no node takes.
                 reasons = {} if fitting else reasons_by_node(decision.refusals)
-                self._waiting.tried(pod.uid, self._book.version)
+                self._waiting.tried(pod.uid, candidates.nodes)
         except BadDemandError as error:
             fitting, reasons = [], dict.fromkeys(candidates.nodes, str(error))
         # Unresolvable, since stock preemption can't see cards and would search in vain.
         return {"NodeNames": fitting, "FailedAndUnresolvableNodes": reasons}
 
     async def _prioritize(self, candidates: _Candidates) -> list[dict[str, Any]]:
-        try:
-            demand = read_demand(candidates.pod, self._book.policy)
-        except BadDemandError:
-            return []
+        demand = demand_or_none(candidates.pod, self._book.policy)
         offers = (
             self._book.decide(candidates.pod, demand, candidates.nodes).offers if demand else []
         )
         # There are only eleven scores, so they go to the best distinct costs.
         ranks = {cost: rank for rank, cost in enumerate(dict.fromkeys(o.cost for o in offers))}
         return [{"Host": o.node, "Score": max(0, _TOP_SCORE - ranks[o.cost])} for o in offers]
+
+    async def _preempt(self, proposal: _Preemption) -> dict[str, Any]:
+        """Stock preemption can't see cards, so veto the evictions that would free no usable one."""
+        pod, demand = proposal.pod, demand_or_none(proposal.pod, self._book.policy)
+        useful = {
+            node: victims
+            for node, victims in proposal.victims.items()
+            if demand is None
+            or self._book.fits_without(pod, demand, node, {v.UID for v in victims.Pods or ()})
+        }
+        return {"NodeNameToMetaVictims": useful}
 
     async def _bind(self, request: _BindRequest) -> dict[str, str]:
         try:
@@ -123,7 +147,7 @@ class Extender:
             await bind(self._client, pod, node, {})
             return None
         sent_before = pod.uid in self._book.bookings
-        outcome = self._book.book(pod, demand, node, time.monotonic())
+        outcome = self._book.book(pod, demand, node, time.monotonic() + _SETTLE_SECONDS)
         if isinstance(outcome, Refusal):
             return f"{node} no longer fits: {outcome}"
         booking, grant = self._book.bookings[pod.uid], outcome.grant.to_text()
@@ -134,15 +158,16 @@ class Extender:
             if error.refused and not sent_before:
                 self._cancel(booking)
             raise
+        self._book.confirm(booking, time.monotonic() + _WATCH_LAG_SECONDS)
         _log.info("bound pod=%s node=%s grant=%s", pod.full_name, node, grant)
         return None
 
     async def keep_settling(self) -> None:
         """Ask after bookings that the watch never confirmed, so that none outlives its pod."""
         while True:
-            await asyncio.sleep(_SETTLE_SECONDS / 5)
+            await asyncio.sleep(_WATCH_LAG_SECONDS)
             for booking in list(self._book.bookings.values()):
-                if time.monotonic() - booking.sent_at < _SETTLE_SECONDS:
+                if time.monotonic() < booking.settled_at:
                     continue
                 pod = booking.pod
                 try:
@@ -154,4 +179,6 @@ class Extender:
 
     def _cancel(self, booking: Booking) -> None:
         self._book.cancel(booking)
+        # While it was booked on one node, it was refused on all the others.
+        self._waiting.untried(booking.pod.uid)
         self._changes.notify()

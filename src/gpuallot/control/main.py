@@ -82,7 +82,7 @@ class Control:
     async def _wake(self) -> None:
         for informer in self._informers:
             await informer.synced.wait()
-        await keep_waking(self._client, self._waiting, self._changes)
+        await keep_waking(self._client, self._book, self._waiting, self._changes)
 
     def _see_pod(self, old: Pod | None, new: Pod | None) -> None:
         self._book.see_pod(old, new)

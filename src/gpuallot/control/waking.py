@@ -7,6 +7,8 @@ that would now be placed.
 
 import asyncio
 import logging
+import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Final
 
@@ -20,6 +22,7 @@ from gpuallot.model.demand import PodDemand
 from gpuallot.model.ledger import Ledger
 from gpuallot.model.pod import Pod
 from gpuallot.placement.nodes import decide
+from gpuallot.placement.quota import Account, allowances, charged
 
 _log = logging.getLogger(__name__)
 
@@ -29,11 +32,14 @@ _GATHER_SECONDS: Final = 0.02
 
 
 @dataclass
-class _Waiter:
+class Waiter:
     pod: Pod
     demand: PodDemand
     # The book's version when the pod last had its chance.
     tried_at: int = 0
+    # The nodes that the stock filters last let through, if we know. When that set changes the
+    # scheduler retries the pod by itself, so the others are none of our business.
+    nodes: tuple[str, ...] | None = None
 
 
 class Waiting:
@@ -41,59 +47,84 @@ class Waiting:
 
     def __init__(self, book: Book) -> None:
         self._book = book
-        self._waiters: dict[str, _Waiter] = {}
+        self._waiters: dict[str, Waiter] = {}
 
     def see_pod(self, old: Pod | None, new: Pod | None) -> None:
         if new and not new.spec.node_name and new.spec.scheduler_name == names.SCHEDULER:
             if waiter := self._waiters.get(new.uid):
                 waiter.pod = new
             elif demand := demand_or_none(new, self._book.policy):
-                self._waiters[new.uid] = _Waiter(new, demand)
+                self._waiters[new.uid] = Waiter(new, demand)
         elif old:
             self._waiters.pop(old.uid, None)
 
-    def tried(self, uid: str, version: int) -> None:
+    def tried(self, uid: str, nodes: Iterable[str]) -> None:
         if waiter := self._waiters.get(uid):
-            waiter.tried_at = version
+            waiter.tried_at, waiter.nodes = self._book.version, tuple(map(sys.intern, nodes))
 
-    def due(self) -> list[Pod]:
-        """The pods that fit together, most urgent first. They count as tried from now on."""
+    def untried(self, uid: str) -> None:
+        if waiter := self._waiters.get(uid):
+            waiter.tried_at, waiter.nodes = 0, None
+
+    def line(self) -> list[Waiter]:
+        """The refused pods for which something may have changed, most urgent first."""
         book = self._book
-        fresh = [
+        line = [
             waiter
             for uid, waiter in self._waiters.items()
             if waiter.tried_at < book.version
             and waiter.pod.turned_down
             and uid not in book.bookings
         ]
-        fresh.sort(key=lambda w: (-w.pod.spec.priority, w.pod.metadata.creation_timestamp or ""))
-        promised: dict[str, Ledger] = {}
-        due = []
-        for waiter in fresh:
-            nodes = book.improved_since(waiter.tried_at, waiter.pod.namespace)
-            fitting = [offer.node for offer in book.decide(waiter.pod, waiter.demand, nodes).offers]
-            left = {n: ledger for n in fitting if (ledger := promised.get(n) or book.ledger(n))}
-            offers = decide(waiter.demand, left).offers
-            if offers:
-                promised[offers[0].node] = left[offers[0].node].plus(offers[0].placement.holding)
-                due.append(waiter.pod)
-            # One whose room was promised to a pod ahead stays in line: that pod may be stuck on
-            # CPU or a taint.
-            if offers or not fitting:
-                waiter.tried_at = book.version
-        return due
+        return sorted(
+            line, key=lambda w: (-w.pod.spec.priority, w.pod.metadata.creation_timestamp or "")
+        )
 
 
-async def keep_waking(client: Client, waiting: Waiting, changes: Changes) -> None:
+class Round:
+    """One pass down the line. Cards and quota promised to one pod are not offered to the next."""
+
+    def __init__(self, book: Book) -> None:
+        self._book = book
+        self._ledgers: dict[str, Ledger] = {}
+        self._accounts: dict[str, list[Account]] = {}
+
+    def wakes(self, waiter: Waiter) -> bool:
+        book, pod = self._book, waiter.pod
+        nodes = book.improved_since(waiter.tried_at, pod.namespace)
+        if waiter.nodes is not None:
+            nodes = list(set(nodes).intersection(waiter.nodes))
+        fitting = [offer.node for offer in book.decide(pod, waiter.demand, nodes).offers]
+        left = {n: ledger for n in fitting if (ledger := self._ledgers.get(n) or book.ledger(n))}
+        accounts = self._accounts.get(pod.namespace) or book.accounts(pod.namespace)
+        offers = decide(waiter.demand, left, allowances(pod, accounts), book.memo).offers
+        if fitting and not offers:
+            # It stays in line, since the pod that was promised its room may be stuck on CPU.
+            return False
+        waiter.tried_at = book.version
+        for best in offers[:1]:
+            # If the stock filters stop it now we won't hear, and needn't wake it again.
+            waiter.nodes = ()
+            self._ledgers[best.node] = left[best.node].plus(best.placement.holding)
+            self._accounts[pod.namespace] = charged(accounts, [(pod, best.placement.holding)])
+        return bool(offers)
+
+
+async def keep_waking(client: Client, book: Book, waiting: Waiting, changes: Changes) -> None:
     changed = changes.listen()
     while True:
-        due = waiting.due()
-        for pod in due:
+        this_round, woke = Round(book), False
+        for waiter in waiting.line():
+            # A long line must not keep the webhook waiting.
+            await asyncio.sleep(0)
+            if not this_round.wakes(waiter):
+                continue
+            woke = True
             try:
-                await annotate(client, pod, names.WOKEN, timestamp())
+                await annotate(client, waiter.pod, names.WOKEN, timestamp())
             except KubeError as error:
-                _log.warning("not woken pod=%s: %s", pod.full_name, error)
-                waiting.tried(pod.uid, 0)
-        if not due:
+                _log.warning("not woken pod=%s: %s", waiter.pod.full_name, error)
+                waiting.untried(waiter.pod.uid)
+        if not woke:
             await changed(None)
-        await asyncio.sleep(_ROUND_SECONDS if due else _GATHER_SECONDS)
+        await asyncio.sleep(_ROUND_SECONDS if woke else _GATHER_SECONDS)

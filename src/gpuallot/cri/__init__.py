@@ -56,9 +56,11 @@ class Runtime:
     async def cdi_problem(self, spec_dir: Path) -> str | None:
         """With CDI off, containerd drops a CDI device without a word and starts the container."""
         runtime = wire.Identity.FromString(await self._call("Version", b""))
-        if runtime.name != "containerd":
-            # CRI-O, the other runtime with CDI, has no switch for it.
+        if runtime.name == "cri-o":
+            # It has no switch for CDI.
             return None
+        if runtime.name != "containerd":
+            return f"the runtime {runtime.name} is not known to heed CDI; use containerd or CRI-O"
         query = wire.StatusQuery(verbose=True).SerializeToString()
         topics = wire.Details.FromString(await self._call("Status", query)).topics
         try:

@@ -66,7 +66,8 @@ def demand_or_none(pod: Pod, default_policy: Policy = Policy.FIT) -> PodDemand |
 def _read_container(limits: Limits) -> Demand | None:
     native.refuse_unknown_resources(limits)
     cards = nvidia.read_cards(limits)
-    if cards == 0:
+    # tkestack never reads nvidia.com/gpu, so a zero that a chart left there cancels nothing.
+    if cards == 0 and (names.CARDS in limits or not limits.amount(tkestack.CORE)):
         return None
     spoken = []
     for amounts, read in _DIALECTS:
@@ -81,5 +82,5 @@ def _read_container(limits: Limits) -> Demand | None:
             f"write memory and compute in one, such as {names.MEMORY} and {names.COMPUTE}",
         )
     if spoken:
-        return spoken[0][1](limits, cards)
+        return spoken[0][1](limits, cards or None)
     return Demand(cards, whole=True) if cards else None

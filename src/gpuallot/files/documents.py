@@ -58,6 +58,9 @@ def read_documents(path: Path) -> list[Document]:
         raise _explain(error, text, name) from None
     except ValueError as error:
         raise InputError(f"{name}: {printable(str(error))}") from None
+    except (TypeError, KeyError, AttributeError, IndexError):
+        # PyYAML trusts an explicit tag, as in `!!bool x`.
+        raise InputError(f"{name}: a value doesn't match its !! tag") from None
     for document in documents:
         if not isinstance(document.value, dict | list):
             raise document.error(f"expected an object, found {quoted(str(document.value))}")

@@ -35,7 +35,8 @@ def to_gpu_node(document: Document) -> GPUNode:
     node = document.to(GPUNode)
     if not node.name:
         raise document.error("metadata.name is missing")
-    if spec is None:
+    # A closed node may have found no cards yet.
+    if not node.spec.closed and "cards" not in (spec or {}):
         raise document.error("spec.cards is missing")
     return node
 

@@ -25,6 +25,7 @@ def scheduler_config(config: Config) -> dict[str, Any]:
         "urlPrefix": f"http://127.0.0.1:{config.control.extender_port}",
         "filterVerb": "filter",
         "prioritizeVerb": "prioritize",
+        "preemptVerb": "preempt",
         "bindVerb": "bind",
         "weight": 1,
         "nodeCacheCapable": True,
@@ -33,6 +34,8 @@ def scheduler_config(config: Config) -> dict[str, Any]:
     return {
         "apiVersion": "kubescheduler.config.k8s.io/v1",
         "kind": "KubeSchedulerConfiguration",
+        # By default it would contend for the Lease of the cluster's own scheduler.
+        "leaderElection": {"leaderElect": False},
         # A sample of the nodes can miss the only one with room, and the pod would wait.
         "percentageOfNodesToScore": 100,
         "profiles": [profile],

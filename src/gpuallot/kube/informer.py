@@ -70,6 +70,7 @@ class Informer(Generic[_O]):
             try:
                 if self._version is None:
                     await self._list()
+                    failures = min(failures, 1)
                 await self._watch()
                 failures = 0
             except (KubeError, msgspec.DecodeError) as error:

@@ -87,11 +87,15 @@ class DevicePlugin:
             await self._stop_serving()
 
     async def _watch_kubelet(self) -> None:
-        with Inotify() as inotify:
-            inotify.add_watch(self._dir, Mask.CREATE)
-            async for event in inotify:
-                if event.name is None or event.name.name == _KUBELET_SOCKET:
-                    self._must_register.set()
+        try:
+            with Inotify() as inotify:
+                inotify.add_watch(self._dir, Mask.CREATE)
+                async for event in inotify:
+                    if event.name is None or event.name.name == _KUBELET_SOCKET:
+                        self._must_register.set()
+        except OSError as error:
+            # The retries still find a new kubelet, up to a second later.
+            _log.warning("can't watch the kubelet; raise fs.inotify.max_user_instances: %s", error)
 
     async def _stay_registered(self) -> None:
         await self._offered.wait()

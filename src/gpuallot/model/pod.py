@@ -67,7 +67,7 @@ class PodSpec(Value, frozen=True):
 
 class Condition(Value, frozen=True):
     type: str = ""
-    status: str = ""
+    reason: str = ""
 
 
 class PodStatus(Value, frozen=True):
@@ -107,7 +107,7 @@ class Pod(Object, frozen=True):
     @property
     def turned_down(self) -> bool:
         """Whether a scheduler has tried this pod and found no node."""
-        return Condition("PodScheduled", "False") in self.status.conditions
+        return Condition("PodScheduled", "Unschedulable") in self.status.conditions
 
     @property
     def grant_text(self) -> str | None:

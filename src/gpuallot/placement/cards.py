@@ -1,10 +1,13 @@
 """Choose a pod's cards on one node: all of its containers, or none."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterator
-from functools import reduce
+from functools import cached_property, reduce
 from itertools import combinations
 from operator import or_
 from typing import Final, TypeAlias
+
+from msgspec.structs import replace
 
 from gpuallot.model.cards import Card
 from gpuallot.model.demand import Demand, PodDemand, Policy
@@ -23,7 +26,7 @@ from gpuallot.placement.refusal import (
 
 # Packing is NP-hard, and one pod with dozens of containers must not stall the scheduler.
 # A pod that fits is nearly always placed in one step for each container.
-SEARCH_STEPS: Final = 2000
+SEARCH_STEPS: Final = 500
 
 # What the pod being placed takes so far: for each card, a charge for each stage.
 _Taken: TypeAlias = tuple[tuple[Charge, ...], ...]
@@ -87,6 +90,8 @@ class _Search:
         self._dead_ends: set[Hashable] = set()
 
     def run(self) -> dict[str, tuple[int, ...]] | None:
+        if len(self._order) > 1 and self._too_many_alike():
+            return None
         empty: _Taken = ((NOTHING,) * len(self._stages),) * len(self._cards)
         path: list[tuple[_Taken, Iterator[tuple[int, ...]]]] = [(empty, self._options(0, empty))]
         chosen: dict[str, tuple[int, ...]] = {}
@@ -106,6 +111,27 @@ class _Search:
             if not self._dead_ends or self._shape(depth + 1, after) not in self._dead_ends:
                 path.append((after, self._options(depth + 1, after)))
         return None
+
+    def _too_many_alike(self) -> bool:
+        """The usual reason for a long search, N+1 workers for N places, takes only counting."""
+        for stage in self._stages:
+            wanted: Counter[Demand] = Counter()
+            for demand in filter(None, map(self._demand.containers.get, stage)):
+                wanted[replace(demand, cards=1)] += demand.cards
+            for demand, count in wanted.items():
+                places = (
+                    self._places(demand, *pair)
+                    for pair in zip(self._cards, self._used, strict=True)
+                )
+                if sum(places) < count:
+                    return True
+        return False
+
+    def _places(self, demand: Demand, card: Card, used: Charge) -> int:
+        places = 0
+        while not obstacle(demand, card, used, self._max_shares):
+            used, places = used + Charge.of(demand.on(card)), places + 1
+        return places
 
     def _size(self, name: str) -> tuple[bool, bool, float, int]:
         demand = self._demand.containers[name]
@@ -150,9 +176,12 @@ class _Search:
 
     def _shape(self, depth: int, taken: _Taken) -> Hashable:
         """Equal for two states that differ only by swapping cards that are alike."""
-        cards = zip(self._cards, self._used, taken, strict=True)
-        return depth, tuple(sorted((self._kind(card), used, own) for card, used, own in cards))
+        return depth, tuple(sorted(zip(self._kinds, self._used, taken, strict=True)))
 
-    def _kind(self, card: Card) -> tuple[int, ...]:
+    @cached_property
+    def _kinds(self) -> list[tuple[int, ...]]:
         demands = {d.constraints: d for d in self._demand.containers.values()}.values()
-        return card.memory_mib, *(unsuitable(demand, card) is None for demand in demands)
+        return [
+            (card.memory_mib, *(unsuitable(demand, card) is None for demand in demands))
+            for card in self._cards
+        ]

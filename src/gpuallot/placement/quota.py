@@ -1,6 +1,7 @@
 """Namespace quota on granted amounts, in whatever dialect they were asked."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from fractions import Fraction
 from math import floor
 from typing import Final, NamedTuple
@@ -43,21 +44,29 @@ def limits_gpus(quota: ResourceQuota) -> bool:
     return not _KEYS.keys().isdisjoint(quota.spec.hard)
 
 
-def allowances(
-    pod: Pod, quotas: Iterable[ResourceQuota], holders: Sequence[tuple[Pod, Holding]]
-) -> list[Allowance]:
-    """What limits `pod`, given the quotas of its namespace and the pods that hold cards there."""
+class Account(Value, frozen=True):
+    """A quota, and what the pods that it covers hold."""
+
+    quota: ResourceQuota
+    used: Charge = NOTHING
+
+
+def charged(accounts: Iterable[Account], holders: Sequence[tuple[Pod, Holding]]) -> list[Account]:
+    """The accounts of one namespace, after these pods of it have been added."""
+    return [
+        Account(a.quota, sum((h.total() for pod, h in holders if _covers(a.quota, pod)), a.used))
+        for a in accounts
+    ]
+
+
+def allowances(pod: Pod, accounts: Iterable[Account]) -> list[Allowance]:
     found = []
-    for quota in quotas:
-        if not _covers(quota, pod):
-            continue
-        used = sum(
-            (holding.total() for other, holding in holders if _covers(quota, other)), NOTHING
-        )
+    for account in (account for account in accounts if _covers(account.quota, pod)):
         for name, key in _KEYS.items():
-            if name in quota.spec.hard:
-                limit = floor(parse_quantity(quota.spec.hard[name]) * key.scale)
-                found.append(Allowance(quota.name, name, key.measure(used), limit))
+            # The API server takes figures too large for our parser, which limit nothing.
+            with suppress(KeyError, ValueError):
+                limit = floor(parse_quantity(account.quota.spec.hard[name]) * key.scale)
+                found.append(Allowance(account.quota.name, name, key.measure(account.used), limit))
     return found
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Final, TypeVar
+from typing import Annotated, Any, Final, TypeVar
 
 from msgspec import Meta
 from msgspec.structs import replace
@@ -11,12 +11,13 @@ from msgspec.structs import replace
 from gpuallot.files.documents import Document
 from gpuallot.files.manifests import read_objects, to_gpu_node
 from gpuallot.model.cards import GPUNode
+from gpuallot.model.ledger import Holding
 from gpuallot.model.node import Node
 from gpuallot.model.objects import Metadata, Object, Value
-from gpuallot.model.pod import Pod, PodSpec
+from gpuallot.model.pod import Condition, Pod, PodSpec
 from gpuallot.model.quantity import parse_quantity
 from gpuallot.model.quota import ResourceQuota
-from gpuallot.model.text import closest
+from gpuallot.model.text import closest, quoted
 from gpuallot.placement.hosts import host_requests, host_room
 
 MAX_PODS: Final = 150_000
@@ -40,11 +41,17 @@ class _WorkloadSpec(Value, frozen=True):
     replicas: _Count | None = None
     parallelism: _Count = 1
     completions: int | None = None
+    suspend: bool = False
     job_template: "_Workload | None" = None
+
+
+class _WorkloadStatus(Value, frozen=True):
+    conditions: tuple[Condition, ...] = ()
 
 
 class _Workload(Object, frozen=True):
     spec: _WorkloadSpec = _WorkloadSpec()
+    status: _WorkloadStatus = _WorkloadStatus()
 
 
 @dataclass
@@ -74,16 +81,60 @@ def read_cluster(paths: Iterable[Path]) -> Cluster:
     for document in documents:
         _read_setting(document, cluster)
     makers = [d for d in documents if d.value["kind"] in ("Pod", *_WORKLOADS)]
-    # A dump holds both a workload and the pods that it made, which must count once.
-    owners = {o.uid for d in makers for o in d.to(Object).metadata.owner_references if o.uid}
+    made = [m for d in makers if (m := d.to(Object).metadata).owner_references]
     for document in makers:
+        _refuse_misplaced(document, document.value)
         if document.value["kind"] == "Pod":
             cluster.pods.append(_checked(document, document.to(Pod)))
-        elif document.to(Object).metadata.uid not in owners:
-            cluster.pods.extend(_replicas(document, cluster))
+        elif _makes_more_pods(workload := document.to(_Workload), made):
+            cluster.pods.extend(_replicas(document, workload, cluster))
         if len(cluster.pods) > MAX_PODS:
             raise document.error(f"more than the limit of {MAX_PODS} pods")
+    cluster.remarks.update(_loose_ends(cluster))
     return cluster
+
+
+def _makes_more_pods(workload: _Workload, made: Iterable[Metadata]) -> bool:
+    """A dump holds both a workload and the pods that it made, which must count once."""
+    ended = any(c.type in ("Complete", "Failed") for c in workload.status.conditions)
+    if ended or workload.spec.suspend:
+        return False
+    own, template = workload.metadata, workload.spec.template
+    # A Deployment owns its pods through ReplicaSets, which the dump may lack.
+    labels = template.metadata.labels.items() if template else {}.items()
+    return not own.uid or not any(
+        own.uid in (owner.uid for owner in other.owner_references)
+        or (labels and other.namespace == own.namespace and labels <= other.labels.items())
+        for other in made
+    )
+
+
+def _refuse_misplaced(document: Document, value: Any) -> None:
+    """A slip of indentation must not turn a GPU pod into a plain one."""
+    if not isinstance(value, dict):
+        return
+    for key in ("containers", "initContainers"):
+        for container in listed if isinstance(listed := value.get(key), list) else ():
+            if not isinstance(container, dict):
+                continue
+            resources = found if isinstance(found := container.get("resources"), dict) else {}
+            odd = container.keys() & {"limits", "requests", "resource"}
+            if odd := odd | resources.keys() - {"limits", "requests", "claims"}:
+                raise document.error(
+                    f"container {quoted(str(container.get('name')))} has the key "
+                    f"{quoted(min(map(str, odd)))} out of place; write resources: {{limits: ...}}"
+                )
+    for key in ("spec", "template", "jobTemplate"):
+        _refuse_misplaced(document, value.get(key))
+
+
+def _loose_ends(cluster: Cluster) -> Iterator[str]:
+    for name in cluster.gpu_nodes.keys() - cluster.nodes.keys() if cluster.nodes else ():
+        yield f"GPUNode {name} has no Node, so no CPU, memory, selector or taint applies to it"
+    for pod in cluster.pods:
+        if (node := cluster.gpu_nodes.get(pod.spec.node_name)) and (held := Holding.of_pod(pod)):
+            for uuid in held.charges.keys() - {card.uuid for card in node.spec.cards}:
+                yield f"the grant of {pod.full_name} names {uuid}, which {node.name} doesn't have"
 
 
 def _read_setting(document: Document, cluster: Cluster) -> None:
@@ -131,8 +182,7 @@ def _checked(document: Document, pod: Pod) -> Pod:
     return replace(pod, metadata=replace(pod.metadata, name=name, namespace=namespace))
 
 
-def _replicas(document: Document, cluster: Cluster) -> Iterator[Pod]:
-    workload = document.to(_Workload)
+def _replicas(document: Document, workload: _Workload, cluster: Cluster) -> Iterator[Pod]:
     spec = (workload.spec.job_template or workload).spec
     if spec.template is None:
         raise document.error("it has no pod template")

@@ -1,22 +1,25 @@
 """Place an imagined cluster's pods one after another."""
 
+import re
 from collections import defaultdict
-from typing import Literal
+from typing import Final, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuallot.dialects import BadDemandError, demand_or_none, read_demand
+from gpuallot.dialects import RESOURCES, BadDemandError, demand_or_none, read_demand
 from gpuallot.model.config import Config
 from gpuallot.model.grant import Grant
 from gpuallot.model.ledger import Holding, Ledger
 from gpuallot.model.pod import Pod
-from gpuallot.model.text import quoted
+from gpuallot.model.text import closest, quoted
 from gpuallot.placement.hosts import host_requests, host_room, refuse_node, refuse_room
 from gpuallot.placement.nodes import Memo, decide
-from gpuallot.placement.quota import allowances
+from gpuallot.placement.quota import Account, allowances, charged
 from gpuallot.placement.refusal import Refusal, summarise
 from gpuallot.plan.inputs import Cluster
+
+_GPU_RESOURCE: Final = re.compile(r"gpu|cuda|^nvidia\.com/", re.IGNORECASE)
 
 
 class Outcome(Struct, frozen=True):
@@ -52,7 +55,10 @@ class _Planner:
         self._memo = Memo()
         self._names = cluster.node_names()
         self._room = {name: host_room(node) for name, node in cluster.nodes.items()}
-        self._holders: defaultdict[str, list[tuple[Pod, Holding]]] = defaultdict(list)
+        self._accounts: defaultdict[str, list[Account]] = defaultdict(list)
+        for quota in cluster.quotas:
+            self._accounts[quota.metadata.namespace].append(Account(quota))
+        self._advertised = {name for n in cluster.nodes.values() for name in n.status.allocatable}
         self._ledgers = {
             name: Ledger(
                 replace(n.spec, shares_per_card=n.spec.shares_per_card or config.shares_per_card)
@@ -66,7 +72,7 @@ class _Planner:
             for name in room:
                 room[name] -= requests[name]
         if holding:
-            self._holders[pod.namespace].append((pod, holding))
+            self._accounts[pod.namespace] = charged(self._accounts[pod.namespace], [(pod, holding)])
             if node in self._ledgers:
                 self._ledgers[node] = self._ledgers[node].plus(holding)
 
@@ -78,6 +84,8 @@ class _Planner:
             return replace(waits, outcome="refused", reason=str(error))
         if target and target not in self._names:
             return replace(waits, reason=f"its nodeName, {quoted(target)}, is not among the nodes")
+        if unserved := self._unserved(pod):
+            return replace(waits, reason=unserved)
         hosts, refusals = self._hosts(pod, [target] if target else self._names)
         if demand is None and hosts:
             # As the stock scheduler does, prefer the node with the most CPU to spare.
@@ -85,8 +93,7 @@ class _Planner:
             self.settle(pod, node, None)
             return replace(waits, outcome="placed", node=node)
         if demand is not None:
-            quotas = [q for q in self._cluster.quotas if q.metadata.namespace == pod.namespace]
-            allowed = allowances(pod, quotas, self._holders[pod.namespace])
+            allowed = allowances(pod, self._accounts[pod.namespace])
             ledgers = {name: self._ledgers.get(name) for name in hosts}
             decision = decide(demand, ledgers, allowed, self._memo)
             for best in decision.offers[:1]:
@@ -94,6 +101,17 @@ class _Planner:
                 return replace(waits, outcome="placed", node=best.node, grant=best.placement.grant)
             refusals |= decision.refusals
         return replace(waits, reason=summarise(refusals))
+
+    def _unserved(self, pod: Pod) -> str | None:
+        """A GPU resource that is neither ours nor on any Node leaves a pod Pending for good."""
+        for _, _, container in pod.containers():
+            for name, amount in (container.resources.requests | container.resources.limits).items():
+                known = name in RESOURCES or name in self._advertised
+                if _GPU_RESOURCE.search(name) and not known and str(amount) != "0":
+                    meant = closest(name, RESOURCES, cutoff=0.9)
+                    hint = f"; did you mean {meant}?" if meant else ""
+                    return f"no node offers the resource {quoted(name)}{hint}"
+        return None
 
     def _hosts(self, pod: Pod, names: list[str]) -> tuple[list[str], dict[str, Refusal]]:
         requests = host_requests(pod)

@@ -180,7 +180,8 @@ def _start_script(feature_gates: str) -> str:
         "containerd": "containerd --config containerd.toml",
         "kubelet": f"kubelet {gates} --config kubelet.yaml --kubeconfig kubeconfig "
         f"--node-ip {NODE_IP}",
-        access.SCHEDULER: f"kube-scheduler {gates} {alone} --config {access.SCHEDULER}.yaml",
+        access.SCHEDULER: f"kube-scheduler {gates} --secure-port 0 "
+        f"--config {access.SCHEDULER}.yaml",
         "control": f"gpuallot control {ours} {_kubeconfig(access.CONTROL)}",
         "agent": f"gpuallot agent --node {NODE} {ours} {_kubeconfig(access.AGENT)}",
     }
