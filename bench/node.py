@@ -16,7 +16,7 @@ from gpuallot.model.pod import Pod
 from gpuallot.sandbox.driver import DEFAULT_VERSION, STANDARD_LAYOUT
 from gpuallot.sandbox.settings import CLUSTER, DRIVER_ROOT
 
-PAIRS = int(os.environ.get("PAIRS", "60"))
+PAIRS = int(os.environ.get("PAIRS", "40"))
 IDLE_SECONDS = 60
 RESIDENTS = 16
 KINDS = {"no GPU": {}, "share": {"gpuallot.io/memory": "4Gi", "gpuallot.io/compute": "25"}}

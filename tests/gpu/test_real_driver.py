@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuallot.agent.edits import container_edits
+from gpuallot.agent.edits import container_edits, find_driver_files
 from gpuallot.cdi.driver import Driver
 from gpuallot.cdi.host import Host
 from gpuallot.model.cards import GPUNodeSpec
@@ -45,7 +45,8 @@ def test_cards_agree_with_nvidia_smi(scan):
 
 def test_a_spec_holds_the_card_and_every_driver_library_that_cuda_loads(driver, scan):
     card, node = scan.cards[0], GPUNodeSpec(scan.cards, driver_version=scan.driver_version)
-    shared, own = container_edits([Demand(whole=True).on(card)], node, driver, Path("/sys"))
+    shared, theirs = find_driver_files(driver, scan.driver_version)
+    own = container_edits([Demand(whole=True).on(card)], node, driver, theirs, Path("/sys"))
     assert {f"/dev/nvidia{card.minor}", "/dev/nvidiactl"} <= {n.path for n in own.device_nodes}
     code = (
         "import ctypes; assert not ctypes.CDLL('libcuda.so.1').cuInit(0)\n"

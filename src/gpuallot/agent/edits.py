@@ -1,24 +1,61 @@
 """What a container needs in order to use the cards of its grant."""
 
+import asyncio
+import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Final, NamedTuple
 
 from gpuallot import sysfs
 from gpuallot.cdi import toolkit
 from gpuallot.cdi.driver import Driver, DriverError
-from gpuallot.cdi.spec import Edits
+from gpuallot.cdi.spec import Edits, Spec
 from gpuallot.model import names
 from gpuallot.model.cards import GPUNodeSpec
 from gpuallot.model.grant import GrantedCard
 from gpuallot.model.text import quoted
 
+# Long enough to span a pod's admission and its start, and a burst of pods.
+_FRESH_SECONDS: Final = 2.0
+
+
+class DriverFiles(NamedTuple):
+    edits: Edits
+    # NVIDIA's own spec, where the files came from that.
+    toolkit_spec: Spec | None
+
+
+def find_driver_files(driver: Driver, version: str) -> DriverFiles:
+    """Raises DriverError."""
+    theirs = toolkit.find_toolkit_spec(driver.host, version)
+    return DriverFiles(toolkit.driver_edits(theirs) if theirs else driver.files(version), theirs)
+
+
+class DriverSearch:
+    """The search for the driver's files, which can begin before any container waits for it."""
+
+    def __init__(self) -> None:
+        self._search: asyncio.Future[DriverFiles] | None = None
+        self._began = 0.0
+
+    def begin(self, driver: Driver, node: GPUNodeSpec) -> asyncio.Future[DriverFiles]:
+        if self._search is None or time.monotonic() - self._began > _FRESH_SECONDS:
+            # In a thread, because a slow disk must not make the NRI guard late.
+            work = asyncio.to_thread(find_driver_files, driver, node.driver_version or "")
+            self._search, self._began = asyncio.ensure_future(work), time.monotonic()
+            # A failure is reported by the container that waits for it, and there may be none.
+            self._search.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return self._search
+
 
 def container_edits(
-    granted: Sequence[GrantedCard], node: GPUNodeSpec, driver: Driver, sysfs_root: Path
-) -> tuple[Edits, Edits]:
-    """The driver's files, and this container's own devices. Raises DriverError."""
-    version = node.driver_version or ""
-    theirs = toolkit.find_toolkit_spec(driver.host, version)
+    granted: Sequence[GrantedCard],
+    node: GPUNodeSpec,
+    driver: Driver,
+    toolkit_spec: Spec | None,
+    sysfs_root: Path,
+) -> Edits:
+    """One container's own devices and variables. Raises DriverError."""
     own = Edits(
         env=(
             # Set here as well as in Allocate, because the pod's own env overrides that one.
@@ -38,6 +75,6 @@ def container_edits(
         own += Edits(
             device_nodes=(driver.required_node(path), *filter(None, map(driver.node, drm)))
         )
-        if theirs:
-            own += toolkit.card_hooks(theirs, path)
-    return toolkit.driver_edits(theirs) if theirs else driver.files(version), own
+        if toolkit_spec:
+            own += toolkit.card_hooks(toolkit_spec, path)
+    return own

@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 from typing import Final
 
-from gpuallot.agent.edits import container_edits
+from gpuallot.agent.edits import DriverSearch, container_edits
 from gpuallot.agent.eviction import Evictor
 from gpuallot.agent.inventory import Inventory
 from gpuallot.agent.ledger import NodeLedger
@@ -41,11 +41,6 @@ class _SoonError(NotYetError):
     """Likely to clear within moments."""
 
 
-def allocate() -> Reply:
-    """Decides nothing, and so can't fail."""
-    return Reply({names.VISIBLE_DEVICES: "void"}, (store.fresh_name(), store.DRIVER_NAME))
-
-
 class Handover:
     def __init__(
         self,
@@ -67,6 +62,14 @@ class Handover:
         self._ledger = ledger
         self._store = ledger.store
         self._evictor = evictor
+        self._search = DriverSearch()
+
+    def allocate(self) -> Reply:
+        """Decides nothing, and so can't fail."""
+        if driver := self._inventory.driver:
+            # The kubelet is about to spend half a second on volumes and the sandbox.
+            self._search.begin(driver, self._inventory.node)
+        return Reply({names.VISIBLE_DEVICES: "void"}, (store.fresh_name(), store.DRIVER_NAME))
 
     async def before_start(self, resource: str, tickets: frozenset[str]) -> None:
         """Returns once the container's spec is in place. Raises NotYetError."""
@@ -107,11 +110,11 @@ class Handover:
         if holder.container not in record.grant.containers:
             raise NotYetError(f"container {quoted(holder.container)} has a ticket but no grant")
         granted = record.grant.containers[holder.container]
-        # In a thread, because a slow disk must not make the NRI guard late.
-        shared, own = await asyncio.to_thread(
-            container_edits, granted, node, driver, Path(self._config.agent.sysfs_root)
-        )
-        self._store.write_driver(shared)
+        # Shielded, since other containers wait for the same search.
+        files = await asyncio.shield(self._search.begin(driver, node))
+        sysfs_root = Path(self._config.agent.sysfs_root)
+        own = container_edits(granted, node, driver, files.toolkit_spec, sysfs_root)
+        self._store.write_driver(files.edits)
         self._store.write_grant(name, holder.pod_uid, record, own)
         cards = ",".join(part.uuid for part in granted)
         _log.info("handed over pod=%s container=%s cards=%s", record.pod, record.container, cards)

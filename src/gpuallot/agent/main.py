@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from gpuallot.agent.eviction import Evictor
 from gpuallot.agent.guarding import Audit, Guard
-from gpuallot.agent.handover import Handover, allocate
+from gpuallot.agent.handover import Handover
 from gpuallot.agent.inventory import Inventory
 from gpuallot.agent.ledger import NodeLedger
 from gpuallot.agent.metrics import AgentMetrics
@@ -55,7 +55,9 @@ class Agent:
             config, self._plugin_dir, client, runtime, inventory, pods, self._ledger, self._evictor
         )
         self._plugins = [
-            DevicePlugin(self._plugin_dir, name, allocate, handover.before_start, changes.notify)
+            DevicePlugin(
+                self._plugin_dir, name, handover.allocate, handover.before_start, changes.notify
+            )
             for name in (names.NVIDIA_GPU, names.TICKET)
         ]
         guard = Guard(config.guard, store, pods, self._evictor)

@@ -45,8 +45,8 @@ _SOCKETS: Final = ("/run/nvidia-persistenced/socket", "/run/nvidia-fabricmanager
 # Nothing makes the second at boot on many machines, and without it CUDA fails with no reason.
 _CONTROL_NODES: Final = ("/dev/nvidiactl", "/dev/nvidia-uvm")
 _OPTIONAL_NODES: Final = ("/dev/nvidia-uvm-tools", "/dev/nvidia-modeset")
-_READ_ONLY: Final = ("ro", "nosuid", "nodev", "bind", "private")
-_SOCKET: Final = ("nosuid", "nodev", "noexec", "bind", "private")
+_READ_ONLY: Final = ("ro", "nosuid", "nodev", "bind")
+_SOCKET: Final = ("nosuid", "nodev", "noexec", "bind")
 
 
 class DriverError(Exception):

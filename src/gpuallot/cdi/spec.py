@@ -63,4 +63,4 @@ class Spec(Value, frozen=True):
 
     def to_json(self) -> bytes:
         # Runtimes read JSON with a YAML parser, which refuses some characters unless escaped.
-        return json.dumps(msgspec.to_builtins(self), indent=1).encode()
+        return json.dumps(msgspec.to_builtins(self)).encode()
