@@ -1,5 +1,6 @@
 """Build control's parts, and run them until a signal."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any, Final
 
@@ -27,6 +28,8 @@ from gpuallot.web import readiness, serving
 
 # A review holds a pod twice, and the API server takes objects of up to 3 MiB.
 MAX_REQUEST_BYTES: Final = 8 * 2**20
+# Short, since a watch that has died in silence keeps cards booked. There is only one of us.
+_WATCH_SECONDS: Final = 15
 
 
 class Control:
@@ -39,12 +42,13 @@ class Control:
         self._liveness = Liveness(self._see_agent)
         unfinished = {"fieldSelector": paths.UNFINISHED}
         agents = {"labelSelector": names.AGENT_LABEL}
-        pods = Informer(client, paths.PODS, Pod, self._see_pod, unfinished, _concerns_gpus)
+        follow = partial(Informer, client, watch_seconds=_WATCH_SECONDS)
+        pods: Informer[Pod] = follow(paths.PODS, Pod, self._see_pod, unfinished, _concerns_gpus)
         self._informers: list[Informer[Any]] = [
             pods,
-            Informer(client, paths.GPU_NODES, GPUNode, self._see_node),
-            Informer(client, paths.QUOTAS, ResourceQuota, self._see_quota, keep=limits_gpus),
-            Informer(client, paths.leases(config.namespace), Lease, self._liveness.see, agents),
+            follow(paths.GPU_NODES, GPUNode, self._see_node),
+            follow(paths.QUOTAS, ResourceQuota, self._see_quota, keep=limits_gpus),
+            follow(paths.leases(config.namespace), Lease, self._liveness.see, agents),
         ]
         self._extender = Extender(
             client, self._book, self._waiting, pods, self._not_ready, self._changes

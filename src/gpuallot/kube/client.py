@@ -16,6 +16,10 @@ from lightkube.core.exceptions import ConfigError
 from gpuallot import __version__
 
 TIMEOUT_SECONDS: Final = 10.0
+# A connection outlives the gap between two renewals of a Lease, which saves a TLS handshake each.
+_LIMITS: Final = httpx2.Limits(
+    max_connections=100, max_keepalive_connections=20, keepalive_expiry=8
+)
 
 
 class KubeError(Exception):
@@ -48,7 +52,8 @@ class Client:
             config = (KubeConfig.from_file(path) if path else KubeConfig.from_env()).get()
             if config is None or config.user is None:
                 raise ConfigError("the current context names no user")
-            http = client_adapter.AsyncClient(config, client_adapter.ConnectionParams())
+            settings = client_adapter.ConnectionParams().httpx_params(config)
+            http = httpx2.AsyncClient(**settings, limits=_LIMITS)
         # lightkube checks little, so a damaged file can raise nearly anything.
         except Exception as error:
             problem = error if isinstance(error, ConfigError | OSError) else repr(error)

@@ -19,9 +19,7 @@ _log = logging.getLogger(__name__)
 _O = TypeVar("_O", bound=Object)
 
 _PAGE: Final = 500
-# The server ends each watch after about this long, so a longer silence means a dead connection.
-_WATCH_SECONDS: Final = 15
-_SILENCE_SECONDS: Final = _WATCH_SECONDS + 5
+_GRACE_SECONDS: Final = 5
 _MAX_BACKOFF_SECONDS: Final = 3.0
 
 
@@ -49,10 +47,12 @@ class Informer(Generic[_O]):
         on_change: Callable[[_O | None, _O | None], None],
         selectors: Mapping[str, str] | None = None,
         keep: Callable[[_O], bool] = lambda _: True,
+        watch_seconds: int = 60,
     ) -> None:
         """`on_change(old, new)` gets None for an object that is new, or gone.
 
-        Objects that `keep` rejects are treated as absent, and cost no memory.
+        Objects that `keep` rejects are treated as absent, and cost no memory. The server ends each
+        watch after `watch_seconds`, so that is how long a dead connection can go unnoticed.
         """
         self.items: dict[str, _O] = {}
         self.synced = asyncio.Event()
@@ -62,6 +62,7 @@ class Informer(Generic[_O]):
         self._on_change = on_change
         self._selectors = dict(selectors or {})
         self._keep = keep
+        self._watch_seconds = watch_seconds
         self._version: str | None = None
 
     async def run(self) -> None:
@@ -111,9 +112,10 @@ class Informer(Generic[_O]):
             "watch": "true",
             "resourceVersion": self._version or "",
             "allowWatchBookmarks": "true",
-            "timeoutSeconds": str(_WATCH_SECONDS),
+            "timeoutSeconds": str(self._watch_seconds),
         }
-        async for line in self._client.lines(self._path, params, _SILENCE_SECONDS):
+        silence_seconds = self._watch_seconds + _GRACE_SECONDS
+        async for line in self._client.lines(self._path, params, silence_seconds):
             event = msgspec.json.decode(line, type=_Event)
             if event.type == "ERROR":
                 status = msgspec.json.decode(event.object, type=Status)
