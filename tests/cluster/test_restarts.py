@@ -31,6 +31,9 @@ def assert_undisturbed(cluster, before):
 def test_killing_one_part_disturbs_no_pod_and_loses_no_grant(cluster, part):
     before = residents(cluster)
     specs = cluster.specs()
+    # The kubelet spares only running containers when it admits its pods again.
+    cluster.create(pod("held", share(7000), nodeName="node1"))
+    cluster.held("held", "needs 7000 MiB")
     cluster.stop(part)
     cluster.sh("sleep 2")
     assert all(cluster.process(running).exists() for running in before.values())

@@ -1,5 +1,6 @@
 """`gpuallot demo` as a user runs it."""
 
+import json
 import os
 import pty
 import re
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from builders import gpu_node
 from harness import GPUALLOT, eventually
 
 WATCHED = ("/", "/dev", "/etc", "/home", "/opt", "/run", "/usr/local", "/var/lib", "/var/log")
@@ -111,6 +113,14 @@ def test_a_missing_prerequisite_is_named(root, tmp_path):
     )
     assert result.returncode == 70
     assert "not on PATH: mount, umount, setsid, sh; install dash mount util-linux" in result.stderr
+
+
+def test_a_node_file_with_nothing_to_simulate_is_refused_at_once(tmp_path):
+    (tmp_path / "node.json").write_text(json.dumps(gpu_node()))
+    command = [*GPUALLOT, "demo", "--node", tmp_path / "node.json"]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 2
+    assert "has no cards to simulate" in result.stderr
 
 
 def test_without_root_the_tour_goes_through_plan():

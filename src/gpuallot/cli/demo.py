@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from gpuallot.cli.plans import show_plan
 from gpuallot.files.config import read_config
 from gpuallot.files.documents import InputError, read_documents
@@ -24,9 +26,12 @@ def run_demo(
     keep_logs: Path | None,
 ) -> int:
     node_file = node_file or examples() / "node.yaml"
+    node, config = read_gpu_node(node_file).spec, read_config(config_file)
+    if not node.cards:
+        raise InputError(f"{node_file}: the GPUNode has no cards to simulate")
     settings = Settings(
-        node=read_gpu_node(node_file).spec,
-        config=read_config(config_file),
+        node=node,
+        config=replace(config, shares_per_card=node.shares_per_card or config.shares_per_card),
         command=tuple(command),
         feature_gates=feature_gates,
         scheduler_config=_one_object(scheduler_file) if scheduler_file else {},
