@@ -144,6 +144,14 @@ def test_room_is_kept_for_a_pod_that_the_agent_has_yet_to_place():
     assert "2000 MiB" in str(book.book(asks, read_demand(asks), "node1", 0))
 
 
+def test_a_binding_that_is_sent_again_has_the_same_cards_and_no_other_node():
+    book = open_book(gpu_node(10000, 10000), gpu_node(10000, name="other"))
+    asks = typed(with_uid(pod("unsure", share(8000)), "1"))
+    first = book.book(asks, read_demand(asks), "node1", 0)
+    assert book.book(asks, read_demand(asks), "node1", 1) == first
+    assert str(book.book(asks, read_demand(asks), "other", 2)) == "the pod is booked on node1"
+
+
 def line_up(book, *manifests, reason="Unschedulable"):
     waiting = Waiting(book)
     status = {"conditions": [{"type": "PodScheduled", "status": "False", "reason": reason}]}

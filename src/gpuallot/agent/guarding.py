@@ -44,13 +44,9 @@ class Guard:
         return adjust(container, self.config, granted=granted)
 
     def is_granted(self, container: ContainerView) -> bool:
-        # On a miss look again: during an upgrade the other agent may have written the spec.
-        for look_again in (False, True):
-            if look_again:
-                self._store.refresh()
-            if any(r.container == container.name for r in self._store.records(container.pod_uid)):
-                return True
-        return False
+        # During an upgrade the other agent may have written the spec.
+        self._store.refresh()
+        return any(r.container == container.name for r in self._store.records(container.pod_uid))
 
     def pod_left_without(self, container: ContainerView) -> Pod | None:
         """The pod, if this container has a demand and the kubelet never asked us about it."""
