@@ -112,9 +112,8 @@ class Agent:
         return replace(self._inventory.node, closed=closed)
 
     def _not_ready(self) -> str | None:
-        if self._publisher.is_open and self._pods.informer.synced.is_set():
-            return self._describe().closed
-        return self._describe().closed or "the GPUNode is not open yet"
+        published = self._publisher.is_open and self._pods.informer.synced.is_set()
+        return self._describe().closed or (None if published else "the GPUNode is not open yet")
 
     async def _watch_runtime(self) -> None:
         while True:

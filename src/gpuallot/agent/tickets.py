@@ -74,8 +74,7 @@ async def keep_offering(
 
 
 def _peak_limit(pod: Pod, resource: str) -> int:
-    limits = {c.name: c.resources.limits.get(resource, 0) for _, _, c in pod.containers()}
     try:
-        return int(max(sum(parse_quantity(limits[c]) for c in stage) for stage in pod.stages()))
+        return int(pod.peak(lambda resources: parse_quantity(resources.limits.get(resource, 0))))
     except ValueError:
         return 0

@@ -111,10 +111,10 @@ class Book:
             return offer.placement
         return decision.refusals[node]
 
-    def confirm(self, booking: Booking, now: float) -> None:
+    def confirm(self, booking: Booking, settled_at: float) -> None:
         """Its Binding has landed."""
         if self.bookings.get(booking.pod.uid) is booking:
-            self.bookings[booking.pod.uid] = booking._replace(settled_at=now)
+            self.bookings[booking.pod.uid] = booking._replace(settled_at=settled_at)
 
     def cancel(self, booking: Booking) -> None:
         """For a booking known to hold nothing. One that was sent again since then stays."""

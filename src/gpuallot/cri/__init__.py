@@ -2,11 +2,11 @@
 
 import os.path
 from pathlib import Path
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple
 
-import grpc
 import msgspec
 
+from gpuallot import rpc
 from gpuallot.cri import wire_pb2 as wire
 from gpuallot.guard import ContainerView, split_env
 
@@ -108,19 +108,12 @@ class Runtime:
         return list(wire.Containers.FromString(await self._call("ListContainers", b"")).all)
 
     async def _call(self, method: str, request: bytes) -> bytes:
-        # A channel for each call: a kept one would back off after the runtime restarts.
-        options = (
-            ("grpc.use_local_subchannel_pool", 1),
-            ("grpc.default_authority", "localhost"),
-            ("grpc.max_receive_message_length", 16 * 2**20),
-        )
         try:
-            async with grpc.aio.insecure_channel(f"unix://{self._socket}", options) as channel:
-                call: Any = channel.unary_unary(f"/runtime.v1.RuntimeService/{method}")
-                return bytes(await call(request, timeout=_TIMEOUT_SECONDS))
-        except grpc.aio.AioRpcError as error:
+            path = f"/runtime.v1.RuntimeService/{method}"
+            return await rpc.call(self._socket, path, request, _TIMEOUT_SECONDS)
+        except rpc.RpcError as error:
             raise CriError(
-                f"the container runtime at {self._socket} doesn't answer ({error.code().name})"
+                f"the container runtime at {self._socket} doesn't answer ({error.code})"
             ) from error
 
 

@@ -9,8 +9,7 @@ from gpuallot.model.quantity import parse_quantity
 
 def with_device(resources: Resources, demand: Demand | None) -> Resources:
     """A container's resources as the cluster needs them. Repeating this changes nothing."""
-    spelled = {**resources.requests, **resources.limits}
-    ours = {name: value for name, value in spelled.items() if name in RESOURCES}
+    ours = {name: value for name, value in resources.spelled.items() if name in RESOURCES}
     ours.pop(names.TICKET, None)
     if demand:
         holds_gpus = parse_quantity(ours.get(names.NVIDIA_GPU, 0)) > 0

@@ -1,6 +1,5 @@
 """What every dialect needs: reading one container's figures, and refusing them by name."""
 
-from collections.abc import Mapping
 from fractions import Fraction
 from typing import Final, NoReturn
 
@@ -30,10 +29,7 @@ class Limits:
     def __init__(self, container: Container, path: str) -> None:
         self._path = path
         self._resources = container.resources
-        self.spelled: Mapping[str, Quantity] = {
-            **container.resources.requests,
-            **container.resources.limits,
-        }
+        self.spelled = container.resources.spelled
 
     def __contains__(self, name: str) -> bool:
         return name in self.spelled

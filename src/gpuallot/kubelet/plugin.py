@@ -15,6 +15,7 @@ from typing import Any, Final, NamedTuple
 import grpc
 from asyncinotify import Inotify, Mask
 
+from gpuallot import rpc
 from gpuallot.daemon import wait_for
 from gpuallot.kubelet import wire_pb2 as wire
 
@@ -24,11 +25,6 @@ _KUBELET_SOCKET: Final = "kubelet.sock"
 _REGISTER_SECONDS: Final = 5.0
 # Right after the kubelet makes its socket it may not be listening yet; later, we can relax.
 _RETRY_SECONDS: Final = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
-# Without its own pool a new channel would inherit the old one's reconnection back-off.
-_CHANNEL_OPTIONS: Final = (
-    ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.default_authority", "localhost"),
-)
 
 
 class NotYetError(Exception):
@@ -106,10 +102,9 @@ class DevicePlugin:
                 failures = 0
             try:
                 await self._register()
-            except (grpc.aio.AioRpcError, RuntimeError) as error:
+            except (rpc.RpcError, RuntimeError) as error:
                 if failures == len(_RETRY_SECONDS):
-                    reason = error.details() if isinstance(error, grpc.aio.AioRpcError) else error
-                    _log.warning("can't register resource=%s: %s", self.resource, reason)
+                    _log.warning("can't register resource=%s: %s", self.resource, error)
                 delay = _RETRY_SECONDS[min(failures, len(_RETRY_SECONDS) - 1)]
                 failures += 1
             else:
@@ -126,16 +121,14 @@ class DevicePlugin:
             await self._serve()
         elif self.connected:
             return
-        target = f"unix://{self._dir / _KUBELET_SOCKET}"
-        async with grpc.aio.insecure_channel(target, _CHANNEL_OPTIONS) as channel:
-            request = wire.Registration(
-                api_version="v1beta1",
-                socket_name=self._socket.name,
-                resource=self.resource,
-                options=wire.Options(call_before_start=True),
-            )
-            call: Any = channel.unary_unary("/v1beta1.Registration/Register")
-            await call(request.SerializeToString(), timeout=_REGISTER_SECONDS)
+        request = wire.Registration(
+            api_version="v1beta1",
+            socket_name=self._socket.name,
+            resource=self.resource,
+            options=wire.Options(call_before_start=True),
+        ).SerializeToString()
+        method = "/v1beta1.Registration/Register"
+        await rpc.call(self._dir / _KUBELET_SOCKET, method, request, _REGISTER_SECONDS)
         _log.info("registered resource=%s tickets=%d", self.resource, len(self.tickets))
 
     async def _serve(self) -> None:

@@ -1,6 +1,7 @@
 """A pod, as far as gpuallot reads it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from fractions import Fraction
 from typing import TypeAlias
 
 from msgspec import field
@@ -16,6 +17,11 @@ Stages: TypeAlias = tuple[tuple[str, ...], ...]
 class Resources(Value, frozen=True):
     limits: dict[str, Quantity] = {}
     requests: dict[str, Quantity] = {}
+
+    @property
+    def spelled(self) -> dict[str, Quantity]:
+        """Limits first, else requests."""
+        return self.requests | self.limits
 
 
 class Container(Value, frozen=True):
@@ -130,3 +136,8 @@ class Pod(Object, frozen=True):
             else:
                 stages.append((*sidecars, container.name))
         return (*stages, (*sidecars, *(c.name for c in self.spec.containers)))
+
+    def peak(self, amount: Callable[[Resources], Fraction]) -> Fraction:
+        """The most that the pod's containers ever take together, as Kubernetes counts it."""
+        each = {c.name: amount(c.resources) for _, _, c in self.containers()}
+        return max(sum((each[name] for name in stage), Fraction()) for stage in self.stages())

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from fractions import Fraction
+from functools import partial
 
 from gpuallot.model.node import Node, Taint
 from gpuallot.model.objects import holds
@@ -17,8 +18,7 @@ def host_requests(pod: Pod) -> dict[str, Fraction]:
     """The pod's CPU, RAM and one pod slot, as Kubernetes counts them. Raises ValueError."""
     requests = {"pods": Fraction(1)}
     for name in ("cpu", "memory"):
-        each = {c.name: _request(c.resources, name) for _, _, c in pod.containers()}
-        peak = max(sum((each[c] for c in stage), Fraction()) for stage in pod.stages())
+        peak = pod.peak(partial(_request, name=name))
         pod_level = pod.spec.resources
         if name in pod_level.requests or not peak:
             peak = _request(pod_level, name)

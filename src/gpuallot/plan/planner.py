@@ -105,7 +105,7 @@ class _Planner:
     def _unserved(self, pod: Pod) -> str | None:
         """A GPU resource that is neither ours nor on any Node leaves a pod Pending for good."""
         for _, _, container in pod.containers():
-            for name, amount in (container.resources.requests | container.resources.limits).items():
+            for name, amount in container.resources.spelled.items():
                 known = name in RESOURCES or name in self._advertised
                 if _GPU_RESOURCE.search(name) and not known and str(amount) != "0":
                     meant = closest(name, RESOURCES, cutoff=0.9)
