@@ -28,6 +28,10 @@ guard:
 |---|---|---|"""
 
 
+def _default(field):
+    return field.default_factory() if field.default is msgspec.NODEFAULT else field.default
+
+
 def rows(kind, prefix=""):
     for field in kind.fields:
         key = prefix + field.encode_name
@@ -37,7 +41,7 @@ def rows(kind, prefix=""):
             default = (
                 field.default
                 if field.default and isinstance(field.default, str)
-                else json.dumps(field.default)
+                else json.dumps(_default(field))
             )
             yield f"| `{key}` | `{default}` | {field.type.extra_json_schema['description']} |"
 

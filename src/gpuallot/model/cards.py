@@ -1,11 +1,13 @@
 """Cards, and the GPUNode that lists one machine's."""
 
 from collections import Counter
+from enum import StrEnum
 from typing import Annotated, Final
 
 from msgspec import Meta, field
 from msgspec.structs import replace
 
+from gpuallot.model import names
 from gpuallot.model.objects import Object, Value
 from gpuallot.model.text import quoted
 from gpuallot.model.topology import MAX_NICS, NOWHERE, Gpu, LinkCount, Nic, Place, Topology
@@ -18,6 +20,43 @@ MAX_CARDS: Final = 128
 # A UUID ends up in comma lists and environment variables, so it can't be just any text.
 Uuid = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9/._-]*\Z", max_length=95)]
 SharesPerCard = Annotated[int, Meta(ge=1, le=256)]
+Scaling = Annotated[float, Meta(ge=0.01, le=100)]
+
+
+class Decider(StrEnum):
+    """Who chooses a node's cards."""
+
+    SCHEDULER = "scheduler"
+    KUBELET = "kubelet"
+
+
+class MigStrategy(StrEnum):
+    NONE = "none"
+    SINGLE = "single"
+    MIXED = "mixed"
+
+
+class Mig(Value, frozen=True):
+    """Where on its GPU a MIG instance is."""
+
+    parent: Uuid
+    # As NVIDIA's tools spell it: `1g.10gb`, `1g.10gb+me`.
+    profile: str
+    gpu_instance: Natural = 0
+    compute_instance: Natural = 0
+    # Whether pods ask for it by its profile, as under the `mixed` strategy.
+    by_profile: bool = False
+
+
+class Sharing(Value, frozen=True):
+    """Replicas of each card of one resource, on a node whose kubelet decides."""
+
+    resource: str
+    replicas: int
+    # `time-slicing` or `mps`.
+    strategy: str
+    # Whether they are offered with `.shared` after the resource's name.
+    renamed: bool = False
 
 
 class Card(Value, frozen=True):
@@ -41,6 +80,25 @@ class Card(Value, frozen=True):
     foreign_mib: Natural = field(default=0, name="foreignMiB")
     # Why an operator closed it. Filled in from `cordons` by `GPUNodeSpec.with_cordons`.
     cordon: str | None = None
+    mig: Mig | None = None
+    # Shares may add up to this times the card's memory and compute.
+    memory_scaling: Scaling = 1.0
+    compute_scaling: Scaling = 1.0
+
+    @property
+    def resource(self) -> str:
+        """The name under which the kubelet counts it."""
+        if self.mig and self.mig.by_profile:
+            return names.MIG_PREFIX + self.mig.profile.replace("+", ".")
+        return names.NVIDIA_GPU
+
+    @property
+    def bookable_mib(self) -> int:
+        return int(self.memory_mib * self.memory_scaling)
+
+    @property
+    def bookable_compute(self) -> int:
+        return round(100 * self.compute_scaling)
 
     @property
     def takes_pods(self) -> bool:
@@ -67,6 +125,9 @@ class GPUNodeSpec(Value, frozen=True):
     # Reasons, by card UUID. Operators write this and the agent never does, so its server-side
     # applies leave it alone.
     cordons: dict[str, str] = {}
+    decider: Decider = Decider.SCHEDULER
+    mig_strategy: MigStrategy = MigStrategy.NONE
+    sharing: tuple[Sharing, ...] = ()
 
     def __post_init__(self) -> None:
         uuids = Counter(card.uuid for card in self.cards)

@@ -9,7 +9,9 @@ from gpuallot.model.cards import DEFAULT_SHARES_PER_CARD, SharesPerCard
 from gpuallot.model.demand import Policy
 from gpuallot.model.health import Condition, Recovery, Xid
 from gpuallot.model.injection import DEFAULT_ALLOWED
+from gpuallot.model.nvidia import NvidiaConfig
 from gpuallot.model.objects import Value
+from gpuallot.model.peers import PeersConfig
 
 AbsolutePath = Annotated[str, Meta(pattern=r"^/[^\x00]*\Z")]
 Namespace = Annotated[str, Meta(pattern=r"^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?\Z")]
@@ -233,3 +235,5 @@ class Config(Value, frozen=True, forbid_unknown_fields=True):
     log_format: Annotated[
         LogFormat, _doc("Both daemons' logs: `text` with `key=value` fields, or `json` lines.")
     ] = LogFormat.TEXT
+    nvidia: NvidiaConfig = NvidiaConfig()
+    peers: PeersConfig = PeersConfig()

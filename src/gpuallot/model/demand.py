@@ -3,6 +3,7 @@
 import re
 from enum import StrEnum
 
+from gpuallot.model import names
 from gpuallot.model.cards import Card
 from gpuallot.model.grant import GrantedCard
 from gpuallot.model.objects import Value
@@ -48,6 +49,8 @@ class Constraints(Value, frozen=True):
     not_model_parts: tuple[str, ...] = ()
     uuids: tuple[str, ...] = ()
     not_uuids: tuple[str, ...] = ()
+    # Only cards that are offered under this name will do.
+    resource: str = names.NVIDIA_GPU
 
     def allows_model(self, model: str) -> bool:
         if self.models and not any(words(wanted) in words(model) for wanted in self.models):
@@ -110,3 +113,5 @@ class PodDemand(Value, frozen=True):
     fabric: tuple[Fabric, ...] = ()
     # For each container with an injector annotation: those whose cards it may borrow.
     borrowers: dict[str, tuple[str, ...]] = {}
+    # For the cards within a node, where that differs from `policy`.
+    card_policy: Policy | None = None

@@ -12,6 +12,7 @@ COMPUTE: Final = f"{GROUP}/compute"
 CARDS: Final = f"{GROUP}/cards"
 TICKET: Final = f"{GROUP}/ticket"
 NVIDIA_GPU: Final = "nvidia.com/gpu"
+MIG_PREFIX: Final = "nvidia.com/mig-"
 
 # Annotations that users write.
 MODELS: Final = f"{GROUP}/models"

@@ -51,7 +51,7 @@ def _mismatch(demand: PodDemand, grant: Grant, ledger: Ledger) -> str | None:
         for part in granted:
             if part.uuid not in cards:
                 return f"this node has no card {quoted(part.uuid)}"
-            if unsuitable(wanted, cards[part.uuid]) in (Cause.MODEL, Cause.UUID):
+            if unsuitable(wanted, cards[part.uuid]) in (Cause.MODEL, Cause.UUID, Cause.PROFILE):
                 return f"its annotations rule out card {part.uuid}"
             due = wanted.on(cards[part.uuid])
             slack = 0 if wanted.memory_mib else due.memory_mib * _SIZE_DRIFT

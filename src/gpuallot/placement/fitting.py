@@ -8,6 +8,8 @@ from gpuallot.placement.refusal import Cause
 
 def unsuitable(demand: Demand, card: Card) -> Cause | None:
     """What rules the card out even when it is empty."""
+    if demand.constraints.resource != card.resource:
+        return Cause.PROFILE
     if not demand.constraints.allows_model(card.model):
         return Cause.MODEL
     if not demand.constraints.allows_uuid(card.uuid):
@@ -28,13 +30,13 @@ def no_room(wanted: Charge, used: Charge, card: Card, max_shares: int) -> Cause 
         if used.shares:
             return Cause.IN_USE
         return Cause.FOREIGN if card.foreign_mib else None
-    if used.memory_mib + wanted.memory_mib > card.memory_mib:
+    if used.memory_mib + wanted.memory_mib > card.bookable_mib:
         return Cause.MEMORY
-    if used.compute + wanted.compute > 100:
+    if used.compute + wanted.compute > card.bookable_compute:
         return Cause.COMPUTE
     if used.shares + wanted.shares > max_shares:
         return Cause.SHARES
-    if used.memory_mib + wanted.memory_mib + card.foreign_mib > card.memory_mib:
+    if used.memory_mib + wanted.memory_mib + card.foreign_mib > card.bookable_mib:
         return Cause.FOREIGN
     return None
 
@@ -46,6 +48,6 @@ def obstacle(demand: Demand, card: Card, used: Charge, max_shares: int) -> Cause
         return cause
     if demand.needs_idle_card and used.shares:
         return Cause.IN_USE
-    if demand.needs_spare_compute and used.compute >= 100:
+    if demand.needs_spare_compute and used.compute >= card.bookable_compute:
         return Cause.COMPUTE
     return None

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from enum import StrEnum
 from typing import Final
 
+from gpuallot.model import names
 from gpuallot.model.cards import Card
 from gpuallot.model.demand import Closeness, Demand
 from gpuallot.model.ledger import Charge
@@ -36,6 +37,7 @@ class Cause(StrEnum):
     CORDONED = "cordoned cards"
     MODEL = "no card of a wanted model"
     UUID = "no card with a wanted UUID"
+    PROFILE = "no card of the wanted MIG profile, or only MIG instances"
     NO_NIC = "no NIC beside a card"
     NO_RDMA = "no RDMA NIC beside a card"
     TOO_FEW = "too few cards"
@@ -62,23 +64,31 @@ class Shortfall(Value, frozen=True):
 
     @property
     def free_mib(self) -> int:
-        return max(0, self.card.memory_mib - self.used.memory_mib - self.card.foreign_mib)
+        return max(0, self.card.bookable_mib - self.used.memory_mib - self.card.foreign_mib)
 
     @property
     def free_compute(self) -> int:
-        return max(0, 100 - self.used.compute)
+        return max(0, self.card.bookable_compute - self.used.compute)
 
     def state(self) -> str:
+        return self._ruled_out() or self._room()
+
+    def _ruled_out(self) -> str | None:
         if self.cause is Cause.UNHEALTHY:
             return f"unhealthy ({printable(self.card.fault)})" if self.card.fault else "unhealthy"
         if self.cause is Cause.CORDONED:
             return f"cordoned ({quoted(self.card.cordon)})" if self.card.cordon else "cordoned"
         if self.cause is Cause.MODEL:
             return f"model {quoted(self.card.model)} is not wanted"
+        if self.cause is Cause.PROFILE:
+            return f"offered as {printable(self.card.resource)}"
         if self.cause is Cause.UUID:
             return "excluded by UUID"
         if self.cause in (Cause.NO_NIC, Cause.NO_RDMA):
             return f"no {'RDMA ' * (self.cause is Cause.NO_RDMA)}NIC under its PCIe switch"
+        return None
+
+    def _room(self) -> str:
         if self.used.whole:
             return "granted whole"
         free = f"{self.free_mib} MiB and {self.free_compute}% compute free"
@@ -219,4 +229,6 @@ def _listed(indices: tuple[int, ...]) -> str:
 
 def _wanted(demand: Demand) -> str:
     models = demand.constraints.models or demand.constraints.model_parts
-    return f" of model {quoted(', '.join(models))}" if models else ""
+    resource = demand.constraints.resource
+    profile = "" if resource == names.NVIDIA_GPU else f" of {printable(resource)}"
+    return profile + (f" of model {quoted(', '.join(models))}" if models else "")
