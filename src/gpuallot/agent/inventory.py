@@ -4,7 +4,7 @@ import asyncio
 import logging
 import signal
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Final, TypeVar
 
@@ -20,7 +20,7 @@ from gpuallot.files.atomic import write_atomically
 from gpuallot.files.documents import InputError
 from gpuallot.files.topology import read_hint
 from gpuallot.model import names
-from gpuallot.model.cards import Card, GPUNode, GPUNodeSpec
+from gpuallot.model.cards import Card, GPUNode, GPUNodeSpec, MigStrategy, Sharing
 from gpuallot.model.config import Config
 from gpuallot.model.labels import Machine, feature_labels
 from gpuallot.model.topology import MAX_NICS, Interface, Nic, Topology
@@ -41,8 +41,14 @@ _SURVEY_SECONDS: Final = 60.0
 
 
 class Inventory:
-    def __init__(self, config: Config, changes: Changes, fields: Collection[str] = ()) -> None:
-        """`fields` are those of DCGM's to read from each card."""
+    def __init__(
+        self,
+        config: Config,
+        changes: Changes,
+        fields: Collection[str] = (),
+        mig_strategy: MigStrategy | None = None,
+    ) -> None:
+        """`fields` are those of DCGM's to read. With no strategy, the last run's stands."""
         self._config = config.agent
         self._changes = changes
         self._sysfs = Path(config.agent.sysfs_root)
@@ -60,6 +66,7 @@ class Inventory:
         self.node = replace(self._load(), shares_per_card=config.shares_per_card)
         # The node before health, cordons and foreign memory are laid over it.
         self._bare = self.node
+        self._strategy = mig_strategy or self.node.mig_strategy
         self._cordons = self.node.cordons
         self._foreign = {card.uuid: card.foreign_mib for card in self.node.cards}
         # The cards that pods hold. Until that is known, any may be.
@@ -89,17 +96,23 @@ class Inventory:
             self._hurry.set()
             self._update(self.problem)
 
+    def see_mig_strategy(self, strategy: MigStrategy) -> None:
+        """`node.mig_strategy` follows together with the cards, at the next scan."""
+        if strategy is not self._strategy:
+            self._strategy = strategy
+            self._hurry.set()
+
     def see_foreign(self, mib: dict[str, int]) -> None:
         """By UUID. A card that isn't named keeps its figure."""
         if self._foreign != self._foreign | mib:
             self._foreign |= mib
             self._update(self.problem)
 
-    def labels(self) -> dict[str, str | None]:
+    def labels(self, sharing: Sequence[Sharing] = ()) -> dict[str, str | None]:
         if self.problem or not self._config.node_labels:
             return {}
         traits = {uuid: look.traits for uuid, look in self.watch.looks.items()}
-        return feature_labels(self.node.cards, traits, self.machine)
+        return feature_labels(self.node.cards, traits, self.machine, sharing)
 
     def _see_xid(self, uuid: str, number: int) -> None:
         if self.health.see_xid(uuid, number):
@@ -166,7 +179,9 @@ class Inventory:
         looks, silent = self.watch.looks, len(self.watch.silences)
         found = [look.card for look in looks.values()]
         ends = {uuid: look.link_ends for uuid, look in looks.items()}
-        node = replace(self._bare, driver_version=listing.driver_version)
+        node = replace(
+            self._bare, driver_version=listing.driver_version, mig_strategy=self._strategy
+        )
         seen = found, ends, silent, set((self._sysfs / pci.DEVICES).glob("*"))
         if seen != self._surveyed or time.monotonic() > self._survey_due:
             node = self._survey(node, list(map(self._located, found)), ends, silent)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Final
 
-from gpuallot.model.cards import Card
+from gpuallot.model.cards import Card, Sharing
 from gpuallot.model.objects import Value
 
 TIMESTAMP_LABEL: Final = "nvidia.com/gfd.timestamp"
@@ -42,7 +42,10 @@ class Machine(Value, frozen=True):
 
 
 def feature_labels(
-    cards: Sequence[Card], traits: Mapping[str, Traits], machine: Machine
+    cards: Sequence[Card],
+    traits: Mapping[str, Traits],
+    machine: Machine,
+    sharing: Sequence[Sharing] = (),
 ) -> dict[str, str | None]:
     """None is a label to remove. One that can't be known just now is not named."""
     if not cards:
@@ -55,8 +58,8 @@ def feature_labels(
         "gpu.count": count,
         "gpu.memory": min(card.memory_mib + card.reserved_mib for card in alike),
         # These describe NVIDIA's own ways to share, under which `nvidia.com/gpu` counts replicas.
-        "gpu.replicas": 1,
-        "gpu.sharing-strategy": "none",
+        "gpu.replicas": sharing[0].replicas if sharing else 1,
+        "gpu.sharing-strategy": sharing[0].strategy if sharing else "none",
         "mps.capable": "false",
         "gpu.machine": machine.product or "unknown",
         "gpu.mode": modes.pop() if len(modes) == 1 else "unknown",
