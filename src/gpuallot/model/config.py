@@ -211,6 +211,13 @@ class ControlConfig(Value, frozen=True, forbid_unknown_fields=True):
         str, _doc("Address of `/metrics`, `/healthz` and `/readyz`. Empty: every address.")
     ] = ""
     metrics_port: Annotated[Port, _doc("Their port.")] = 9395
+    route_all_pods: Annotated[
+        bool,
+        _doc("Send pods without GPUs through our scheduler too, so that they strand fewer cards."),
+    ] = False
+    preempt: Annotated[
+        bool, _doc("Evict pods of lower priority to make room on cards for one that waits.")
+    ] = True
 
 
 class Config(Value, frozen=True, forbid_unknown_fields=True):
