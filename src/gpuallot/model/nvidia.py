@@ -1,7 +1,153 @@
-"""What gpuallot takes over from NVIDIA's device plugin."""
+"""What gpuallot takes over from NVIDIA's device plugin: its settings, and how a node picks some."""
 
+from collections.abc import Collection, Mapping
+from enum import StrEnum
+from typing import Annotated, Final
+
+from msgspec import Meta
+
+from gpuallot.model import names
+from gpuallot.model.cards import Decider, MigStrategy, Sharing
 from gpuallot.model.objects import Value
+from gpuallot.model.text import quoted
+
+CONFIG_LABEL: Final = "nvidia.com/device-plugin.config"
+DECIDER_LABEL: Final = f"{names.GROUP}/decider"
+TIME_SLICING: Final = "time-slicing"
+MPS: Final = "mps"
+CDI_PREFIX: Final = "cdi.k8s.io/"
+
+AbsolutePath = Annotated[str, Meta(pattern=r"^/[^\x00]*\Z")]
+
+
+class SettingError(ValueError):
+    """A setting that is wrong, or that we can't honour. The message names it."""
+
+
+class ListStrategy(StrEnum):
+    ENVVAR = "envvar"
+    VOLUME_MOUNTS = "volume-mounts"
+    CDI_ANNOTATIONS = "cdi-annotations"
+    CDI_CRI = "cdi-cri"
+
+    @property
+    def is_cdi(self) -> bool:
+        return self.startswith("cdi-")
+
+
+class IdStrategy(StrEnum):
+    UUID = "uuid"
+    INDEX = "index"
+
+
+class ReplicaPolicy(StrEnum):
+    DISTRIBUTED = "distributed"
+    PACKED = "packed"
 
 
 class NvidiaConfig(Value, frozen=True, forbid_unknown_fields=True):
-    pass
+    decider: Annotated[
+        Decider,
+        Meta(
+            description="Who chooses cards: our `scheduler`, or the `kubelet`, as with NVIDIA's "
+            f"plugin. A Node's label `{DECIDER_LABEL}` overrides it."
+        ),
+    ] = Decider.SCHEDULER
+    config: Annotated[
+        AbsolutePath | None,
+        Meta(
+            description="A configuration file of NVIDIA's plugin, or a folder of them, of which "
+            f"the Node's label `{CONFIG_LABEL}` picks one. Unset: `$CONFIG_FILE_SRCDIR`, else "
+            "`$CONFIG_FILE`."
+        ),
+    ] = None
+    env: Annotated[
+        dict[str, str | bool | int],
+        Meta(
+            description="Variables of NVIDIA's plugin, such as `MIG_STRATEGY` or `DEFAULT_CONFIG`. "
+            "They override its file, and the agent's own environment overrides them."
+        ),
+    ] = {}
+
+
+class PluginSettings(Value, frozen=True):
+    mig_strategy: MigStrategy = MigStrategy.NONE
+    driver_root: str = "/"
+    dev_root: str | None = None
+    mps_root: str = "/run/nvidia/mps"
+    gds: bool = False
+    mofed: bool = False
+    gdrcopy: bool = False
+    pass_device_specs: bool = False
+    # With none: CDI where the runtime has it on, else the environment.
+    list_strategies: tuple[ListStrategy, ...] = ()
+    id_strategy: IdStrategy = IdStrategy.UUID
+    replica_policy: ReplicaPolicy = ReplicaPolicy.DISTRIBUTED
+    annotation_prefix: str = CDI_PREFIX
+    imex_channels: tuple[int, ...] = ()
+    imex_required: bool = False
+    kubelet_socket: str | None = None
+    no_timestamp: bool = False
+    machine_type_file: str | None = None
+    sharing: tuple[Sharing, ...] = ()
+    # `failRequestsGreaterThanOne`
+    one_replica_only: bool = False
+    # For each setting that was given and works differently here: its name, and how.
+    notes: tuple[str, ...] = ()
+
+    def sharing_of(self, resource: str) -> Sharing | None:
+        return next((each for each in self.sharing if each.resource == resource), None)
+
+    def check(self, decider: Decider) -> None:
+        """Raises SettingError for what only a node whose kubelet decides can honour."""
+        if decider is Decider.KUBELET:
+            return
+        if self.sharing:
+            key = "sharing.mps" if self.sharing[0].strategy == MPS else "sharing.timeSlicing"
+            raise SettingError(
+                f"{key} needs a node whose kubelet decides; set nvidia.decider to kubelet, or "
+                f"label the node {DECIDER_LABEL}=kubelet"
+            )
+
+
+def decider_of(config: NvidiaConfig, labels: Mapping[str, str]) -> Decider:
+    """Raises SettingError."""
+    value = labels.get(DECIDER_LABEL) or config.decider
+    if value not in tuple(Decider):
+        raise SettingError(
+            f"the label {DECIDER_LABEL} is {quoted(value)}, not scheduler or kubelet"
+        )
+    return Decider(value)
+
+
+def choose_entry(
+    entries: Collection[str], labels: Mapping[str, str], env: Mapping[str, str]
+) -> str | None:
+    """The ConfigMap's entry for a node with these labels, or None for no file at all.
+
+    `env` has the variables of NVIDIA's config-manager. Raises SettingError.
+    """
+    label = env.get("NODE_LABEL") or CONFIG_LABEL
+    known = (
+        f"the entries are {', '.join(map(quoted, sorted(entries)))}" if entries else "it is empty"
+    )
+    for source, name in (
+        (f"the label {label}", labels.get(label)),
+        ("DEFAULT_CONFIG", env.get("DEFAULT_CONFIG")),
+    ):
+        if name:
+            if name not in entries:
+                raise SettingError(f"{source} names {quoted(name)}, and {known}")
+            return name
+    for fallback in (env.get("FALLBACK_STRATEGIES") or "named,single,empty").split(","):
+        match fallback.strip():
+            case "named" if "default" in entries:
+                return "default"
+            case "single" if len(entries) == 1:
+                return next(iter(entries))
+            case "empty":
+                return None
+            case "named" | "single":
+                continue
+        raise SettingError(f"FALLBACK_STRATEGIES: {quoted(fallback)} is not named, single or empty")
+    raise SettingError(f"neither the label {label} nor DEFAULT_CONFIG names an entry, and {known}")
