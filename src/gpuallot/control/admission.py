@@ -4,9 +4,10 @@ from typing import Any, Final, TypeAlias
 
 import msgspec
 
-from gpuallot.dialects import RESOURCES, demand_or_none, read_demand
+from gpuallot.dialects import demand_or_none, is_resource, read_demand
 from gpuallot.dialects.devices import with_device
 from gpuallot.dialects.injector import read_injections, stray_keys
+from gpuallot.dialects.nvidia import holds_replicas
 from gpuallot.guard import guarded_env
 from gpuallot.model import names
 from gpuallot.model.config import GuardConfig
@@ -38,7 +39,7 @@ def route_demand(raw: Json) -> list[Json]:
         if wanted is None and container.name in annotated:
             ticket = {names.TICKET: "1"}
             resources = Resources(resources.limits | ticket, resources.requests | ticket)
-        spelled |= any(str(resources.limits.get(name, 0)) != "0" for name in RESOURCES)
+        spelled |= any(is_resource(k) and str(v) != "0" for k, v in resources.limits.items())
         if resources != container.resources:
             # The raw object keeps the fields that our own types leave out.
             others = raw["spec"][field][index].get("resources", {})
@@ -61,12 +62,15 @@ def guard_env(raw: Json, old: Json | None, namespace: str, config: GuardConfig) 
     if namespace in config.exempt_namespaces or pod.is_mirror:
         return []
     demand = demand_or_none(pod)
+    # A variable in the pod would override the one that the kubelet gets from the agent.
+    holders = {c.name for _, _, c in pod.containers() if holds_replicas(c)}
+    holders.update(demand.containers if demand else ())
     fields = ("initContainers", "containers", "ephemeralContainers")
     existing = {c["name"] for field in fields for c in (old or {}).get("spec", {}).get(field, ())}
     patch = []
     for field in fields:
         for index, container in enumerate(raw.get("spec", {}).get(field, ())):
-            if container["name"] in existing or (demand and container["name"] in demand.containers):
+            if container["name"] in existing | holders:
                 continue
             env = container.get("env", [])
             wanted = guarded_env((entry["name"] for entry in env), config.visibility, config)

@@ -18,6 +18,7 @@ __all__ = [
     "RESOURCES",
     "BadDemandError",
     "demand_or_none",
+    "is_resource",
     "read_demand",
 ]
 
@@ -33,6 +34,11 @@ _DIALECTS: Final = (
 )
 
 
+def is_resource(name: str) -> bool:
+    """Whether a dialect reads it. MIG profiles are a family, which `RESOURCES` can't list."""
+    return name in RESOURCES or nvidia.is_mig(name)
+
+
 def read_demand(pod: Pod, default_policy: Policy = Policy.FIT) -> PodDemand | None:
     """The pod's demand, or None where it asks for no card. Raises BadDemandError."""
     demands: dict[str, Demand] = {}
@@ -41,7 +47,7 @@ def read_demand(pod: Pod, default_policy: Policy = Policy.FIT) -> PodDemand | No
     annotations = pod.metadata.annotations
     for field, index, container in pod.containers():
         limits = Limits(container, f"spec.{field}[{index}]")
-        spelled.update(name for name in RESOURCES if name in limits)
+        spelled.update(filter(is_resource, limits.spelled))
         if demand := _read_container(limits):
             demands[container.name] = demand
             if burst := _read_burst(demand, limits, annotations):
@@ -53,7 +59,10 @@ def read_demand(pod: Pod, default_policy: Policy = Policy.FIT) -> PodDemand | No
         hami.read_constraints(annotations), models=native.read_models(annotations)
     )
     return PodDemand(
-        {name: replace(demand, constraints=constraints) for name, demand in demands.items()},
+        {
+            name: replace(d, constraints=replace(constraints, resource=d.constraints.resource))
+            for name, d in demands.items()
+        },
         pod.stages(),
         native.read_policy(annotations, default_policy),
         frozenset(spelled),
@@ -84,6 +93,12 @@ def _read_burst(demand: Demand, limits: Limits, annotations: Mapping[str, str]) 
 
 def _read_container(limits: Limits) -> Demand | None:
     native.refuse_unknown_resources(limits)
+    if instances := nvidia.read_mig(limits):
+        for name in RESOURCES:
+            if name != names.TICKET and limits.amount(name):
+                profile = instances.constraints.resource
+                limits.refuse(name, f"can't be combined with {profile}, which is taken whole")
+        return instances
     cards = nvidia.read_cards(limits)
     # tkestack never reads nvidia.com/gpu, so a zero that a chart left there cancels nothing.
     if cards == 0 and (names.CARDS in limits or not limits.amount(tkestack.CORE)):

@@ -1,6 +1,6 @@
 """Which kubelet device each container holds, so that the kubelet calls the agent for it."""
 
-from gpuallot.dialects import RESOURCES
+from gpuallot.dialects import is_resource
 from gpuallot.model import names
 from gpuallot.model.demand import Demand
 from gpuallot.model.pod import Resources
@@ -9,10 +9,10 @@ from gpuallot.model.quantity import parse_quantity
 
 def with_device(resources: Resources, demand: Demand | None) -> Resources:
     """A container's resources as the cluster needs them. Repeating this changes nothing."""
-    ours = {name: value for name, value in resources.spelled.items() if name in RESOURCES}
+    ours = {name: value for name, value in resources.spelled.items() if is_resource(name)}
     ours.pop(names.TICKET, None)
     if demand:
-        holds_gpus = parse_quantity(ours.get(names.NVIDIA_GPU, 0)) > 0
+        holds_gpus = parse_quantity(ours.get(demand.constraints.resource, 0)) > 0
         if holds_gpus and not demand.whole:
             # Quota, Kueue and the autoscaler take nvidia.com/gpu to count whole cards.
             ours[names.CARDS] = ours.pop(names.NVIDIA_GPU)
@@ -23,6 +23,6 @@ def with_device(resources: Resources, demand: Demand | None) -> Resources:
             ours[names.MEMORY] = f"{demand.memory_mib}Mi"
     # An extended resource's request has to equal its limit.
     return Resources(
-        limits={k: v for k, v in resources.limits.items() if k not in RESOURCES} | ours,
-        requests={k: v for k, v in resources.requests.items() if k not in RESOURCES} | ours,
+        limits={k: v for k, v in resources.limits.items() if not is_resource(k)} | ours,
+        requests={k: v for k, v in resources.requests.items() if not is_resource(k)} | ours,
     )

@@ -1,8 +1,41 @@
-"""The number of cards: `nvidia.com/gpu`, or `gpuallot.io/cards`. Either joins any dialect."""
+"""The number of cards, which joins any dialect, and the other names of NVIDIA's plugin."""
 
 from gpuallot.dialects.fields import Limits
 from gpuallot.model import names
 from gpuallot.model.cards import MAX_CARDS
+from gpuallot.model.demand import Constraints, Demand
+from gpuallot.model.pod import Container
+
+
+def is_mig(name: str) -> bool:
+    return name.startswith(names.MIG_PREFIX) and not name.endswith(names.SHARED_SUFFIX)
+
+
+def is_replica(name: str) -> bool:
+    """Such a name is no demand: it exists only on nodes where the kubelet decides."""
+    return name.endswith(names.SHARED_SUFFIX) and name.startswith(
+        (f"{names.NVIDIA_GPU}.", names.MIG_PREFIX)
+    )
+
+
+def holds_replicas(container: Container) -> bool:
+    spelled = container.resources.spelled
+    return any(is_replica(name) and str(amount) != "0" for name, amount in spelled.items())
+
+
+def read_mig(limits: Limits) -> Demand | None:
+    """Whole instances of one profile."""
+    counts = {
+        name: count
+        for name in sorted(filter(is_mig, limits.spelled))
+        if (count := _count(limits, name, "MIG instances"))
+    }
+    if not counts:
+        return None
+    first, *others = counts
+    if others:
+        limits.refuse(others[0], f"can't be combined with {first}; a container takes one profile")
+    return Demand(counts[first], whole=True, constraints=Constraints(resource=first))
 
 
 def read_cards(limits: Limits) -> int | None:
@@ -11,11 +44,8 @@ def read_cards(limits: Limits) -> int | None:
     counts = {
         name: count
         for name in (names.NVIDIA_GPU, names.CARDS)
-        if (count := limits.integer(name, meaning)) is not None
+        if (count := _count(limits, name, meaning)) is not None
     }
-    for name, count in counts.items():
-        if count > MAX_CARDS:
-            limits.refuse(name, f"{count} cards is more than the {MAX_CARDS} that a node can have")
     if len(set(counts.values()) - {0}) > 1:
         limits.refuse(
             names.CARDS,
@@ -23,3 +53,10 @@ def read_cards(limits: Limits) -> int | None:
             "write one of them",
         )
     return max(counts.values(), default=None)
+
+
+def _count(limits: Limits, name: str, meaning: str) -> int | None:
+    count = limits.integer(name, meaning)
+    if count and count > MAX_CARDS:
+        limits.refuse(name, f"{count} cards is more than the {MAX_CARDS} that a node can have")
+    return count

@@ -13,6 +13,7 @@ from gpuallot.model.config import Config
 _API: Final = "admissionregistration.k8s.io/v1"
 _GRANT: Final = json.dumps(names.GRANT)
 _IS_INJECTOR_KEY: Final = f"k.matches('{KEY_PATTERN}')"
+_IS_MIG: Final = f"k.startsWith('{names.MIG_PREFIX}') && !k.endsWith('{names.SHARED_SUFFIX}')"
 
 
 def _names_gpus(side: str) -> str:
@@ -20,7 +21,7 @@ def _names_gpus(side: str) -> str:
     zero_is_nothing = [name for name in RESOURCES if name not in (names.MEMORY, names.COMPUTE)]
     return (
         f"has(c.resources.{side}) && c.resources.{side}.exists(k, "
-        f"k in {json.dumps(zero_is_nothing)} ? string(c.resources.{side}[k]) != '0' "
+        f"(k in {json.dumps(zero_is_nothing)} || {_IS_MIG}) ? string(c.resources.{side}[k]) != '0' "
         f": k.startsWith('{names.GROUP}/'))"
     )
 

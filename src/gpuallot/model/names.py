@@ -13,6 +13,7 @@ CARDS: Final = f"{GROUP}/cards"
 TICKET: Final = f"{GROUP}/ticket"
 NVIDIA_GPU: Final = "nvidia.com/gpu"
 MIG_PREFIX: Final = "nvidia.com/mig-"
+SHARED_SUFFIX: Final = ".shared"
 
 # Annotations that users write.
 MODELS: Final = f"{GROUP}/models"
