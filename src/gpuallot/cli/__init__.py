@@ -170,6 +170,11 @@ def monitoring(file: Literal["alerts", "dashboard"], /) -> None:
 for _command in (cluster.top, cluster.explain, cluster.doctor, cluster.cordon, cluster.uncordon):
     app.command(_command)
 app.command("gpuallot.cli.direct:direct", name="direct", help="Run the GPUDirect sidecar.")
+app.command(
+    "gpuallot.cli.migrate:migrate",
+    name="migrate",
+    help="Show how to switch from another GPU manager, changing nothing.",
+)
 
 
 def _serve(daemon: Coroutine[Any, Any, None]) -> None:
