@@ -1,65 +1,129 @@
-"""What the two webhook rules change in a pod, as JSON patches. Repeating either changes nothing."""
+"""What the webhook's rules change in a pod, as JSON patches. Repeating any changes nothing."""
 
+from collections.abc import Callable, Mapping
 from typing import Any, Final, TypeAlias
 
 import msgspec
 
-from gpuallot.dialects import demand_or_none, is_resource, read_demand
-from gpuallot.dialects.devices import with_device
+from gpuallot.dialects import BadDemandError, demand_or_none, is_resource, read_demand
+from gpuallot.dialects.devices import unadvertised, with_device
 from gpuallot.dialects.injector import read_injections, stray_keys
 from gpuallot.dialects.nvidia import holds_replicas
+from gpuallot.dialects.routing import DEFAULT_SCHEDULER, confined, opts_out, stays, takes_over
+from gpuallot.dialects.terms import Environments, remarks, variables, with_terms
 from gpuallot.guard import guarded_env
 from gpuallot.model import names
-from gpuallot.model.config import GuardConfig
+from gpuallot.model.config import Config, GuardConfig
+from gpuallot.model.peers import PeersConfig
 from gpuallot.model.pod import Pod, Resources
+from gpuallot.model.text import quoted
 
 Json: TypeAlias = dict[str, Any]
+NodeLabels: TypeAlias = Callable[[str], Mapping[str, str]]
 
-_DEFAULT_SCHEDULER: Final = "default-scheduler"
+_NO_PEERS: Final = PeersConfig()
+_TO_OUR_SCHEDULER: Final = {"op": "add", "path": "/spec/schedulerName", "value": names.SCHEDULER}
 
 
-def route_demand(raw: Json) -> list[Json]:
+def _unlabelled(_: str) -> Mapping[str, str]:
+    return {}
+
+
+def route_demand(
+    raw: Json,
+    peers: PeersConfig = _NO_PEERS,
+    opted_out: bool = False,
+    node_labels: NodeLabels | None = None,
+) -> list[Json]:
     """Give each demand its kubelet device, and the pod our scheduler. Raises BadDemandError."""
-    pod = msgspec.convert(raw, Pod)
-    patch: list[Json] = []
-    if pod.grant_text is not None:
-        # It was copied from another pod, or forged.
-        key = names.GRANT.replace("/", "~1")
-        patch.append({"op": "remove", "path": f"/metadata/annotations/{key}"})
-    if pod.is_mirror:
-        # The kubelet runs the file, not this copy, so edits would only mislead.
-        return patch
+    given = msgspec.convert(raw, Pod)
+    # The kubelet runs a mirror's file, not this copy, so edits would only mislead.
+    if given.is_mirror or stays(given, peers, (node_labels or _unlabelled)(given.spec.node_name)):
+        return [_remove(names.GRANT)] if given.grant_text is not None else []
+    pod = with_terms(given, peers, _environments(raw), opted_out)
+    patch = _annotate(given.metadata.annotations, pod.metadata.annotations)
     demand = read_demand(pod)
     # Their devices then travel in a CDI spec, which fails closed as NRI doesn't.
     annotated = read_injections(pod) if demand else {}
+    expected = variables(pod, demand) if demand else {}
     spelled = False
-    for field, index, container in pod.containers():
+    for (field, index, container), (_, _, before) in zip(
+        pod.containers(), given.containers(), strict=True
+    ):
         wanted = demand.containers.get(container.name) if demand else None
         resources = with_device(container.resources, wanted)
         if wanted is None and container.name in annotated:
             ticket = {names.TICKET: "1"}
             resources = Resources(resources.limits | ticket, resources.requests | ticket)
         spelled |= any(is_resource(k) and str(v) != "0" for k, v in resources.limits.items())
-        if resources != container.resources:
-            # The raw object keeps the fields that our own types leave out.
-            others = raw["spec"][field][index].get("resources", {})
-            value = others | {"limits": resources.limits, "requests": resources.requests}
-            patch.append({"op": "add", "path": f"/spec/{field}/{index}/resources", "value": value})
+        # The raw object keeps the fields that our own types leave out.
+        path, whole = f"/spec/{field}/{index}", raw["spec"][field][index]
+        if resources != before.resources:
+            sides = {"limits": resources.limits, "requests": resources.requests}
+            value = whole.get("resources", {}) | sides
+            patch.append({"op": "add", "path": f"{path}/resources", "value": value})
+        env = whole.get("env", [])
+        known = {entry["name"] for entry in env}
+        if unset := {k: v for k, v in expected.get(container.name, {}).items() if k not in known}:
+            patch.append(_set_env(path, env, unset))
     # Even with no demand: the stock scheduler would wait for names that no node advertises.
-    if spelled and pod.spec.scheduler_name == _DEFAULT_SCHEDULER:
-        patch.append({"op": "add", "path": "/spec/schedulerName", "value": names.SCHEDULER})
+    if spelled and pod.spec.scheduler_name != names.SCHEDULER and takes_over(pod, peers, opted_out):
+        patch.append(_TO_OUR_SCHEDULER)
     return patch
 
 
-def demand_warnings(raw: Json) -> list[str]:
+def demand_warnings(
+    raw: Json,
+    peers: PeersConfig = _NO_PEERS,
+    opted_out: bool = False,
+    node_labels: NodeLabels | None = None,
+) -> list[str]:
     """Not refusals: a later webhook may yet add the container that an annotation names."""
-    return list(stray_keys(msgspec.convert(raw, Pod)))
+    pod, env = msgspec.convert(raw, Pod), _environments(raw)
+    if stays(pod, peers, (node_labels or _unlabelled)(pod.spec.node_name)):
+        return []
+    warnings = list(stray_keys(pod))
+    try:
+        pod = with_terms(pod, peers, env, opted_out)
+        demand = read_demand(pod)
+    except BadDemandError:
+        return warnings
+    if demand is None:
+        return warnings
+    elsewhere = not pod.spec.node_name and not takes_over(pod, peers, opted_out)
+    if elsewhere and (missing := unadvertised(pod, demand)):
+        opted = opted_out or opts_out(pod)
+        advice = "remove the label hami.io/webhook" if opted else "list it in peers.schedulerNames"
+        warnings.append(
+            f"scheduler {quoted(pod.spec.scheduler_name)} may wait for {min(missing)}, which "
+            f"gpuallot's nodes don't advertise; {advice}"
+        )
+    return [*warnings, *remarks(pod, demand, env)]
 
 
-def guard_env(raw: Json, old: Json | None, namespace: str, config: GuardConfig) -> list[Json]:
+def route_plain(raw: Json, namespace: str, config: Config) -> list[Json]:
+    """Send a pod without GPUs to our scheduler, which keeps it from stranding cards."""
+    pod = msgspec.convert(raw, Pod)
+    excepted = (
+        namespace in ("kube-system", config.namespace, *config.guard.exempt_namespaces)
+        or pod.spec.scheduler_name != DEFAULT_SCHEDULER
+        or pod.spec.node_name
+        or pod.is_mirror
+        or opts_out(pod)
+        or confined(pod, config.peers)
+        or any(owner.kind == "DaemonSet" for owner in pod.metadata.owner_references)
+        or any(holds_replicas(container) for _, _, container in pod.containers())
+        or demand_or_none(pod)
+    )
+    return [_TO_OUR_SCHEDULER] if config.control.route_all_pods and not excepted else []
+
+
+def guard_env(
+    raw: Json, old: Json | None, namespace: str, config: GuardConfig, peers: PeersConfig = _NO_PEERS
+) -> list[Json]:
     """Set the guard's variables in each new container that has no demand."""
     pod = msgspec.convert(raw, Pod)
-    if namespace in config.exempt_namespaces or pod.is_mirror:
+    if namespace in config.exempt_namespaces or pod.is_mirror or confined(pod, peers):
         return []
     demand = demand_or_none(pod)
     # A variable in the pod would override the one that the kubelet gets from the agent.
@@ -75,11 +139,35 @@ def guard_env(raw: Json, old: Json | None, namespace: str, config: GuardConfig) 
             env = container.get("env", [])
             wanted = guarded_env((entry["name"] for entry in env), config.visibility, config)
             if any(_effective(env, name) != value for name, value in wanted.items()):
-                kept = [entry for entry in env if entry["name"] not in wanted]
-                # First, since a later entry may refer to one of these.
-                value = [{"name": name, "value": value} for name, value in wanted.items()] + kept
-                patch.append({"op": "add", "path": f"/spec/{field}/{index}/env", "value": value})
+                patch.append(_set_env(f"/spec/{field}/{index}", env, wanted))
     return patch
+
+
+def _annotate(before: Mapping[str, str], after: Mapping[str, str]) -> list[Json]:
+    """A grant or terms that came with the pod were copied from another, or forged."""
+    patch = [_remove(key) for key in before if key not in after]
+    if any(before.get(key) != value for key, value in after.items()):
+        return [{"op": "add", "path": "/metadata/annotations", "value": after}]
+    return patch
+
+
+def _remove(annotation: str) -> Json:
+    return {"op": "remove", "path": f"/metadata/annotations/{annotation.replace('/', '~1')}"}
+
+
+def _set_env(container_path: str, env: list[Json], wanted: Mapping[str, str]) -> Json:
+    kept = [entry for entry in env if entry["name"] not in wanted]
+    # First, since a later entry may refer to one of these.
+    value = [{"name": name, "value": value} for name, value in wanted.items()] + kept
+    return {"op": "add", "path": f"{container_path}/env", "value": value}
+
+
+def _environments(raw: Json) -> Environments:
+    return {
+        container["name"]: {e["name"]: str(e.get("value", "")) for e in container.get("env", ())}
+        for field in ("initContainers", "containers")
+        for container in raw.get("spec", {}).get(field, ())
+    }
 
 
 def _effective(env: list[Json], name: str) -> str | None:

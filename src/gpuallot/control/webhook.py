@@ -7,10 +7,17 @@ from functools import partial
 import msgspec
 from aiohttp import web
 
-from gpuallot.control.admission import Json, demand_warnings, guard_env, route_demand
+from gpuallot.control.admission import (
+    Json,
+    NodeLabels,
+    demand_warnings,
+    guard_env,
+    route_demand,
+    route_plain,
+)
 from gpuallot.control.metrics import Decisions
 from gpuallot.dialects import BadDemandError
-from gpuallot.model.config import GuardConfig
+from gpuallot.model.config import Config, GuardConfig
 from gpuallot.model.finding import ABOUT, About
 from gpuallot.model.objects import Object
 
@@ -31,9 +38,14 @@ def routes(
     guard: GuardConfig,
     decisions: Decisions | None = None,
     about: Callable[[], About] | None = None,
+    config: Config | None = None,
+    node_labels: NodeLabels | None = None,
 ) -> list[web.RouteDef]:
-    def demand(request: _Request) -> list[Json]:
-        patch = route_demand(request.object)
+    settings = config or Config()
+    peers = settings.peers
+
+    def demand(opted_out: bool, request: _Request) -> list[Json]:
+        patch = route_demand(request.object, peers, opted_out, node_labels)
         probed = ABOUT in msgspec.convert(request.object, Object).metadata.annotations
         if about and probed and request.dry_run:
             path = f"/metadata/annotations/{ABOUT.replace('/', '~1')}"
@@ -41,10 +53,16 @@ def routes(
             patch.append({"op": "add", "path": path, "value": value})
         return patch
 
+    def warn(opted_out: bool, raw: Json) -> list[str]:
+        return demand_warnings(raw, peers, opted_out, node_labels)
+
     timed = partial(_route, decisions or Decisions())
     return [
-        timed("/demand", demand, demand_warnings),
-        timed("/guard", lambda r: guard_env(r.object, r.old_object, r.namespace, guard)),
+        timed("/demand", partial(demand, False), partial(warn, False)),
+        # A review doesn't carry its namespace's labels, so the API server chooses between paths.
+        timed("/demand-only", partial(demand, True), partial(warn, True)),
+        timed("/guard", lambda r: guard_env(r.object, r.old_object, r.namespace, guard, peers)),
+        timed("/route", lambda r: route_plain(r.object, r.namespace, settings)),
     ]
 
 

@@ -2,14 +2,17 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import lru_cache
 from typing import Final
 
+import msgspec
 from msgspec.structs import replace
 
-from gpuallot.dialects import hami, injector, links, native, nvidia, tkestack
-from gpuallot.dialects.fields import BadDemandError, Limits
+from gpuallot.dialects import aliyun, hami, injector, kai, links, native, nvidia, tkestack, volcano
+from gpuallot.dialects.fields import BadDemandError, Limits, annotation_field, comma_list
 from gpuallot.model import names
-from gpuallot.model.demand import Demand, PodDemand, Policy
+from gpuallot.model.demand import Constraints, Demand, PodDemand, Policy
+from gpuallot.model.peers import USUAL_TERMS, Terms
 from gpuallot.model.pod import Pod
 
 __all__ = [
@@ -23,54 +26,68 @@ __all__ = [
 ]
 
 # Other managers' names: they stay on the pod, and no node advertises them.
-FOREIGN_RESOURCES: Final = (*tkestack.RESOURCES, *hami.RESOURCES)
+FOREIGN_RESOURCES: Final = (
+    *(*tkestack.RESOURCES, *hami.RESOURCES),
+    *(*volcano.RESOURCES, *aliyun.RESOURCES),
+)
 RESOURCES: Final = (*native.RESOURCES, names.NVIDIA_GPU, *FOREIGN_RESOURCES)
-DEMAND_ANNOTATIONS: Final = (*native.ANNOTATIONS, *tkestack.ANNOTATIONS, *hami.ANNOTATIONS)
+DEMAND_ANNOTATIONS: Final = (
+    *(*native.ANNOTATIONS, *tkestack.ANNOTATIONS, *hami.ANNOTATIONS),
+    *(*volcano.ANNOTATIONS, *kai.ANNOTATIONS, names.TERMS),
+)
 
+_KNOWN: Final = frozenset(RESOURCES)
 _DIALECTS: Final = (
     (native.AMOUNTS, native.read),
     (tkestack.AMOUNTS, tkestack.read),
     (hami.AMOUNTS, hami.read),
+    (volcano.AMOUNTS, volcano.read),
+    (aliyun.AMOUNTS, aliyun.read),
 )
 
 
 def is_resource(name: str) -> bool:
     """Whether a dialect reads it. MIG profiles are a family, which `RESOURCES` can't list."""
-    return name in RESOURCES or nvidia.is_mig(name)
+    return name in _KNOWN or nvidia.is_mig(name)
 
 
 def read_demand(pod: Pod, default_policy: Policy = Policy.FIT) -> PodDemand | None:
     """The pod's demand, or None where it asks for no card. Raises BadDemandError."""
-    demands: dict[str, Demand] = {}
-    spelled: set[str] = set()
-    bursts: dict[str, int] = {}
     annotations = pod.metadata.annotations
-    for field, index, container in pod.containers():
-        limits = Limits(container, f"spec.{field}[{index}]")
-        spelled.update(filter(is_resource, limits.spelled))
-        if demand := _read_container(limits):
-            demands[container.name] = demand
-            if burst := _read_burst(demand, limits, annotations):
-                bursts[container.name] = burst
+    terms = _read_terms(annotations[names.TERMS]) if names.TERMS in annotations else USUAL_TERMS
+    each = {c.name: Limits(c, f"spec.{field}[{i}]", terms) for field, i, c in pod.containers()}
+    demands = _read_containers(pod, each)
     if not demands:
         return None
     native.refuse_misspelt_annotations(annotations)
-    constraints = replace(
-        hami.read_constraints(annotations), models=native.read_models(annotations)
-    )
+    constraints = _read_constraints(annotations)
+    # Our own annotation speaks for nodes and cards alike.
+    own = annotations.get(names.POLICY, "").strip()
+    for_nodes = hami.policy_among(comma_list(annotations.get(hami.NODE_POLICY, "")))
+    for_cards = comma_list(annotations.get(hami.CARD_POLICY, terms.card_policy))
+    policy = native.read_policy(annotations, for_nodes or default_policy)
+    card_policy = policy if own else hami.policy_among(for_cards) or default_policy
+    bursts = {name: _read_burst(name, d, each[name], annotations) for name, d in demands.items()}
     return PodDemand(
         {
-            name: replace(d, constraints=replace(constraints, resource=d.constraints.resource))
+            name: replace(
+                d,
+                constraints=replace(constraints, resource=d.constraints.resource),
+                needs_idle_card=d.needs_idle_card or hami.IDLE_ONLY in for_cards,
+            )
             for name, d in demands.items()
         },
         pod.stages(),
-        native.read_policy(annotations, default_policy),
-        frozenset(spelled),
-        bursts,
+        policy,
+        frozenset(name for limits in each.values() for name in limits.spelled if is_resource(name)),
+        {name: burst for name, burst in bursts.items() if burst},
         required=links.read_required(annotations),
-        preferred=links.read_preferred(annotations),
+        preferred=tuple(
+            dict.fromkeys(links.read_preferred(annotations) + hami.links_among(for_cards))
+        ),
         fabric=links.read_fabric(annotations),
         borrowers=injector.read_borrowers(pod, demands),
+        card_policy=None if card_policy is policy else card_policy,
     )
 
 
@@ -81,32 +98,80 @@ def demand_or_none(pod: Pod, default_policy: Policy = Policy.FIT) -> PodDemand |
     return None
 
 
-def _read_burst(demand: Demand, limits: Limits, annotations: Mapping[str, str]) -> int:
+@lru_cache(maxsize=256)
+def _read_terms(text: str) -> Terms:
+    try:
+        return msgspec.json.decode(text, type=Terms)
+    except (msgspec.DecodeError, RecursionError, UnicodeError):
+        raise BadDemandError(
+            annotation_field(names.TERMS), "is malformed, or of a later release; recreate the pod"
+        ) from None
+
+
+def _read_constraints(annotations: Mapping[str, str]) -> Constraints:
+    hamis = hami.read_constraints(annotations)
+    wanted = comma_list(annotations.get(volcano.USE_UUID, ""))
+    unwanted = comma_list(annotations.get(volcano.NOUSE_UUID, ""))
+    # Where both dialects list cards, a card has to be in both lists.
+    unlisted = tuple(uuid for uuid in hamis.uuids if wanted and uuid not in wanted)
+    return replace(
+        hamis,
+        models=native.read_models(annotations),
+        uuids=hamis.uuids or wanted,
+        not_uuids=hamis.not_uuids + unwanted + unlisted,
+    )
+
+
+def _read_burst(name: str, demand: Demand, limits: Limits, annotations: Mapping[str, str]) -> int:
     """The percent that a capped share may rise to on an idle card; 0 for a hard cap."""
     asked = native.read_burst(annotations)
     if not demand.compute or asked is False:
         return 0
     stated = tkestack.read_core_limit(annotations) if limits.amount(tkestack.CORE) else 0
-    ceiling = stated or (100 if asked or limits.amount(hami.CORES) else 0)
+    elastic = limits.asked((*hami.AMOUNTS, volcano.CORES)) and name not in limits.terms.hard_caps
+    ceiling = stated or (100 if asked or elastic else 0)
     return ceiling if ceiling > demand.compute else 0
+
+
+def _read_containers(pod: Pod, each: Mapping[str, Limits]) -> dict[str, Demand]:
+    found = {name: _read_container(limits) for name, limits in each.items()}
+    if key := kai.amount_key(pod.metadata.annotations):
+        try:
+            name = kai.holder(pod)
+            found[name] = _read_fraction(key, pod.metadata.annotations, each[name])
+        except BadDemandError:
+            # KAI's keys have no prefix, so a pod that started earlier may mean something else.
+            if pod.grant_text is None and pod.status.phase != "Running":
+                raise
+    return {name: demand for name, demand in found.items() if demand}
+
+
+def _read_fraction(key: str, annotations: Mapping[str, str], limits: Limits) -> Demand:
+    for name in limits.asked(filter(is_resource, sorted(limits.spelled))):
+        if name not in (names.CARDS, names.TICKET):
+            limits.refuse(name, f"can't be combined with the annotation {key}; write one of them")
+    return kai.read(annotations, nvidia.read_cards(limits) or None)
 
 
 def _read_container(limits: Limits) -> Demand | None:
     native.refuse_unknown_resources(limits)
+    if not any(map(is_resource, limits.spelled)):
+        return None
     if instances := nvidia.read_mig(limits):
-        for name in RESOURCES:
-            if name != names.TICKET and limits.amount(name):
+        for name in limits.asked(RESOURCES):
+            if name != names.TICKET:
                 profile = instances.constraints.resource
                 limits.refuse(name, f"can't be combined with {profile}, which is taken whole")
         return instances
     cards = nvidia.read_cards(limits)
-    # tkestack never reads nvidia.com/gpu, so a zero that a chart left there cancels nothing.
-    if cards == 0 and (names.CARDS in limits or not limits.amount(tkestack.CORE)):
+    if cards == 0 and _zero_cancels(limits):
         return None
     spoken = []
     for amounts, read in _DIALECTS:
-        # The other managers take 0 to mean unset, and charts often leave such zeros in.
-        used = [n for n in amounts if limits.amount(n) or (n in limits and n in native.AMOUNTS)]
+        # A zero under our own names is a mistake to refuse.
+        used = [
+            n for n in amounts if n in limits.spelled and (n in native.AMOUNTS or limits.amount(n))
+        ]
         if used:
             spoken.append((used[0], read))
     if len(spoken) > 1:
@@ -117,4 +182,15 @@ def _read_container(limits: Limits) -> Demand | None:
         )
     if spoken:
         return spoken[0][1](limits, cards or None)
+    if cards and limits.terms.default_memory_mib and hami.CORES in limits:
+        return hami.read(limits, cards)
     return Demand(cards, whole=True) if cards else None
+
+
+def _zero_cancels(limits: Limits) -> bool:
+    """A zero that a chart left under a name which the dialect never reads cancels nothing."""
+    if names.CARDS in limits:
+        return True
+    if limits.asked((tkestack.CORE, aliyun.MEMORY, volcano.OLD_MEMORY)):
+        return False
+    return (volcano.COUNTS[0] if limits.asked(volcano.AMOUNTS) else names.NVIDIA_GPU) in limits

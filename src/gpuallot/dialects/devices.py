@@ -1,9 +1,9 @@
 """Which kubelet device each container holds, so that the kubelet calls the agent for it."""
 
-from gpuallot.dialects import is_resource
+from gpuallot.dialects import FOREIGN_RESOURCES, is_resource, native
 from gpuallot.model import names
-from gpuallot.model.demand import Demand
-from gpuallot.model.pod import Resources
+from gpuallot.model.demand import Demand, PodDemand
+from gpuallot.model.pod import Pod, Resources
 from gpuallot.model.quantity import parse_quantity
 
 
@@ -26,3 +26,10 @@ def with_device(resources: Resources, demand: Demand | None) -> Resources:
         limits={k: v for k, v in resources.limits.items() if not is_resource(k)} | ours,
         requests={k: v for k, v in resources.requests.items() if not is_resource(k)} | ours,
     )
+
+
+def unadvertised(pod: Pod, demand: PodDemand) -> set[str]:
+    """The names on a pod that no node offers, and that only our scheduler knows to ignore."""
+    ignored = (*FOREIGN_RESOURCES, *native.AMOUNTS, names.CARDS)
+    each = (with_device(c.resources, demand.containers.get(c.name)) for _, _, c in pod.containers())
+    return {name for held in each for name in ignored if str(held.limits.get(name, 0)) != "0"}

@@ -1,14 +1,20 @@
 """What every dialect needs: reading one container's figures, and refusing them by name."""
 
+from collections.abc import Iterable
 from fractions import Fraction
+from functools import lru_cache
 from typing import Final, NoReturn
 
+from gpuallot.model.peers import USUAL_TERMS, Terms
 from gpuallot.model.pod import Container
 from gpuallot.model.quantity import MIB, Quantity, parse_quantity
 from gpuallot.model.text import printable, quoted
 
 # No card comes near this size, so such a figure was written in the wrong unit.
 IMPLAUSIBLE_MIB: Final = 10**7
+
+# A cluster's pods spell few distinct figures, and each is read at every step of a pod's path.
+_remembered: Final = lru_cache(maxsize=1024)(parse_quantity)
 
 
 class BadDemandError(ValueError):
@@ -26,7 +32,8 @@ class Limits:
     webhook sees it, and `plan` has to give the same words for the file.
     """
 
-    def __init__(self, container: Container, path: str) -> None:
+    def __init__(self, container: Container, path: str, terms: Terms = USUAL_TERMS) -> None:
+        self.terms = terms
         self._path = path
         self._resources = container.resources
         self.spelled = container.resources.spelled
@@ -44,9 +51,20 @@ class Limits:
         value = self._parse(name, self.spelled[name])
         if value < 0:
             self.refuse(name, "must not be negative")
-        if self._parse(name, self._resources.requests.get(name, self.spelled[name])) != value:
+        request = self._resources.requests.get(name, self.spelled[name])
+        if request != self.spelled[name] and self._parse(name, request) != value:
             self.refuse(name, "differs from the request; write the limit alone")
         return value
+
+    def asked(self, known: Iterable[str]) -> list[str]:
+        """Other managers take 0 to mean unset, and charts often leave such zeros in."""
+        return [name for name in known if name in self.spelled and self.amount(name)]
+
+    def percent(self, name: str) -> int:
+        percent = self.integer(name, "percent of each card") or 0
+        if percent > 100:
+            self.refuse(name, f"{percent} is not a percentage from 0 to 100")
+        return percent
 
     def integer(self, name: str, meaning: str) -> int | None:
         value = self.amount(name)
@@ -55,7 +73,8 @@ class Limits:
         return None if value is None else int(value)
 
     def memory_mib(self, name: str, unit_mib: int) -> int:
-        """A memory figure that counts units of `unit_mib`; 0 where it is absent."""
+        """A memory figure that counts units of `unit_mib`, or the terms' own; 0 if absent."""
+        unit_mib = self.terms.memory_units.get(name, unit_mib)
         unit = "MiB" if unit_mib == 1 else f"units of {unit_mib} MiB"
         units = self.integer(name, unit) or 0
         if units * unit_mib >= IMPLAUSIBLE_MIB:
@@ -65,7 +84,7 @@ class Limits:
 
     def _parse(self, name: str, quantity: Quantity) -> Fraction:
         try:
-            return parse_quantity(quantity)
+            return _remembered(str(quantity))
         except ValueError:
             self.refuse(
                 name, f"{quoted(str(quantity))} is not a quantity, such as 2, 60, 512Mi or 6Gi"
@@ -73,7 +92,7 @@ class Limits:
 
 
 def comma_list(text: str) -> tuple[str, ...]:
-    return tuple(item for item in map(str.strip, text.split(",")) if item)
+    return tuple(filter(None, map(str.strip, text.split(",")))) if text else ()
 
 
 def annotation_field(key: str) -> str:

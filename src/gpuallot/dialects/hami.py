@@ -1,37 +1,61 @@
-"""HAMi's dialect: MiB or percent of memory, percent of cores, and model and UUID lists."""
+"""HAMi's dialect: MiB or percent of memory, percent of cores, model and UUID lists, policies."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Final
 
 from gpuallot.dialects.fields import Limits, comma_list
-from gpuallot.model.demand import Constraints, Demand
+from gpuallot.model.demand import Closeness, Constraints, Demand, Policy
 
 MEMORY: Final = "nvidia.com/gpumem"
 PERCENTAGE: Final = "nvidia.com/gpumem-percentage"
 CORES: Final = "nvidia.com/gpucores"
+PRIORITY: Final = "nvidia.com/priority"
 AMOUNTS: Final = (MEMORY, PERCENTAGE, CORES)
-RESOURCES: Final = (*AMOUNTS, "nvidia.com/priority")
+RESOURCES: Final = (*AMOUNTS, PRIORITY)
 
 _USE_TYPE: Final = "nvidia.com/use-gputype"
 _NOUSE_TYPE: Final = "nvidia.com/nouse-gputype"
 _USE_UUID: Final = "nvidia.com/use-gpuuuid"
 _NOUSE_UUID: Final = "nvidia.com/nouse-gpuuuid"
 _NUMA_BIND: Final = "nvidia.com/numa-bind"
-ANNOTATIONS: Final = (_USE_TYPE, _NOUSE_TYPE, _USE_UUID, _NOUSE_UUID, _NUMA_BIND)
+NODE_POLICY: Final = "hami.io/node-scheduler-policy"
+CARD_POLICY: Final = "hami.io/gpu-scheduler-policy"
+ANNOTATIONS: Final = (
+    *(_USE_TYPE, _NOUSE_TYPE, _USE_UUID, _NOUSE_UUID, _NUMA_BIND),
+    *(NODE_POLICY, CARD_POLICY),
+)
+MODE: Final = "nvidia.com/vgpu-mode"
+WEIGHTS: Final = "hami.io/device-scoring-weights"
+# A label, of a pod or a namespace.
+OPT_OUT: Final = ("hami.io/webhook", "ignore")
+
+CORE_POLICY: Final = "GPU_CORE_UTILIZATION_POLICY"
+DISABLE_CONTROL: Final = "CUDA_DISABLE_CONTROL"
+
+POLICIES: Final = {"binpack": Policy.PACK, "spread": Policy.SPREAD}
+_LINKS: Final = {"topology-aware": Closeness.NVLINK, "numa": Closeness.NUMA}
+IDLE_ONLY: Final = "mutex"
 
 
 def read(limits: Limits, cards: int | None) -> Demand:
-    memory_mib = limits.memory_mib(MEMORY, 1)
-    percent = limits.integer(PERCENTAGE, "percent of each card") or 100
-    if percent > 100:
-        limits.refuse(PERCENTAGE, f"{percent} is not a percentage from 0 to 100")
-    compute = min(limits.integer(CORES, "percent of each card") or 0, 100)
-    if not memory_mib and percent == 100 and compute in (0, 100):
-        return Demand(cards or 1, whole=True)
+    terms = limits.terms
+    memory_mib, percent = limits.memory_mib(MEMORY, 1), limits.percent(PERCENTAGE)
+    cores = limits.integer(CORES, "percent of each card")
+    if not memory_mib and not percent:
+        memory_mib = terms.default_memory_mib
+    if cores is None and (memory_mib or percent != 100):
+        cores = terms.default_cores
+    return share(cards or terms.default_cards, memory_mib, percent, min(cores or 0, 100))
+
+
+def share(cards: int, memory_mib: int, percent: int, compute: int) -> Demand:
+    """0 is unset in each. Volcano's vgpu has the same rules."""
+    if not memory_mib and percent in (0, 100) and compute in (0, 100):
+        return Demand(cards, whole=True)
     return Demand(
-        cards or 1,
+        cards,
         memory_mib=memory_mib,
-        memory_percent=0 if memory_mib else percent,
+        memory_percent=0 if memory_mib else percent or 100,
         compute=compute,
         needs_idle_card=compute == 100,
         needs_spare_compute=True,
@@ -40,7 +64,11 @@ def read(limits: Limits, cards: int | None) -> Demand:
 
 def binds_numa(annotations: Mapping[str, str]) -> bool:
     """HAMi takes Go's spellings of true, and anything else as false."""
-    return annotations.get(_NUMA_BIND, "").strip().lower() in ("1", "t", "true")
+    return is_true(annotations.get(_NUMA_BIND, ""))
+
+
+def is_true(text: str) -> bool:
+    return text.strip().lower() in ("1", "t", "true")
 
 
 def read_constraints(annotations: Mapping[str, str]) -> Constraints:
@@ -50,3 +78,12 @@ def read_constraints(annotations: Mapping[str, str]) -> Constraints:
         uuids=comma_list(annotations.get(_USE_UUID, "")),
         not_uuids=comma_list(annotations.get(_NOUSE_UUID, "")),
     )
+
+
+def policy_among(words: Iterable[str]) -> Policy | None:
+    """Like HAMi, this passes over words that it doesn't know. The webhook warns of them."""
+    return next((POLICIES[word] for word in words if word in POLICIES), None)
+
+
+def links_among(words: Iterable[str]) -> tuple[Closeness, ...]:
+    return tuple(_LINKS[word] for word in words if word in _LINKS)

@@ -24,6 +24,7 @@ ANNOTATIONS: Final = (
 )
 
 _PREFIX: Final = f"{names.GROUP}/"
+_WRITTEN: Final = (names.GRANT, names.TERMS, names.WOKEN)
 
 
 def read(limits: Limits, cards: int | None) -> Demand:
@@ -60,7 +61,7 @@ def refuse_unknown_resources(limits: Limits) -> None:
 def refuse_misspelt_annotations(annotations: Mapping[str, str]) -> None:
     """Only near misses are refused: other keys may belong to a later release."""
     for key in sorted(annotations):
-        unknown = key.startswith(_PREFIX) and key not in ANNOTATIONS
+        unknown = key.startswith(_PREFIX) and key not in ANNOTATIONS and key not in _WRITTEN
         if unknown and (meant := _closest(key, ANNOTATIONS, 0.7)):
             raise BadDemandError(
                 annotation_field(key), f"there is no such annotation; write {meant}"

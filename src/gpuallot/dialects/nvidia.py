@@ -1,10 +1,15 @@
 """The number of cards, which joins any dialect, and the other names of NVIDIA's plugin."""
 
+from typing import Final
+
+from gpuallot.dialects import volcano
 from gpuallot.dialects.fields import Limits
 from gpuallot.model import names
 from gpuallot.model.cards import MAX_CARDS
 from gpuallot.model.demand import Constraints, Demand
 from gpuallot.model.pod import Container
+
+COUNTS: Final = (names.NVIDIA_GPU, *volcano.COUNTS, names.CARDS)
 
 
 def is_mig(name: str) -> bool:
@@ -41,17 +46,14 @@ def read_mig(limits: Limits) -> Demand | None:
 def read_cards(limits: Limits) -> int | None:
     """None where the container names no number, and 0 where it asks for no card."""
     meaning = f"cards; for part of one write {names.COMPUTE} or {names.MEMORY}"
-    counts = {
-        name: count
-        for name in (names.NVIDIA_GPU, names.CARDS)
-        if (count := _count(limits, name, meaning)) is not None
-    }
-    if len(set(counts.values()) - {0}) > 1:
-        limits.refuse(
-            names.CARDS,
-            f"{counts[names.CARDS]} contradicts {names.NVIDIA_GPU}: {counts[names.NVIDIA_GPU]}; "
-            "write one of them",
-        )
+    counts = {name: _count(limits, name, meaning) or 0 for name in COUNTS if name in limits}
+    asked = [name for name, count in counts.items() if count]
+    for name in asked[1:]:
+        if counts[name] != counts[asked[0]]:
+            limits.refuse(
+                name,
+                f"{counts[name]} contradicts {asked[0]}: {counts[asked[0]]}; write one of them",
+            )
     return max(counts.values(), default=None)
 
 

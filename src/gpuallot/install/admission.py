@@ -4,14 +4,16 @@ import base64
 import json
 from typing import Any, Final
 
-from gpuallot.dialects import DEMAND_ANNOTATIONS, RESOURCES
+from gpuallot.dialects import DEMAND_ANNOTATIONS, RESOURCES, hami, kai
 from gpuallot.dialects.injector import KEY_PATTERN
+from gpuallot.dialects.routing import DEFAULT_SCHEDULER
 from gpuallot.install.access import AGENT, CONTROL, username
 from gpuallot.model import names
 from gpuallot.model.config import Config
 
 _API: Final = "admissionregistration.k8s.io/v1"
 _GRANT: Final = json.dumps(names.GRANT)
+_TERMS: Final = json.dumps(names.TERMS)
 _IS_INJECTOR_KEY: Final = f"k.matches('{KEY_PATTERN}')"
 _IS_MIG: Final = f"k.startsWith('{names.MIG_PREFIX}') && !k.endsWith('{names.SHARED_SUFFIX}')"
 
@@ -30,11 +32,39 @@ def _annotations(of: str) -> str:
     return f"({of} != null && has({of}.metadata.annotations) ? {of}.metadata.annotations : {{}})"
 
 
-_ASKS_FOR_GPUS: Final = " || ".join(
+def _speaks_kai(of: str) -> str:
+    return f"{json.dumps(kai.AMOUNTS)}.exists(k, k in {_annotations(of)})"
+
+
+_NAMES_GPUS: Final = " || ".join(
     f"has(object.spec.{field}) && object.spec.{field}.exists(c, has(c.resources) && "
     f"({_names_gpus('limits')} || {_names_gpus('requests')}))"
     for field in ("containers", "initContainers")
 )
+_ASKS_FOR_GPUS: Final = f"({_NAMES_GPUS} || {_speaks_kai('object')})"
+
+
+def _selects_kept_nodes(config: Config) -> str:
+    """The commonest way to ask for them. The webhook itself knows the others."""
+    each = (
+        f"object.spec.?nodeSelector[?{json.dumps(key)}] == optional.of({json.dumps(value)})"
+        for key, value in config.peers.keep_nodes.items()
+    )
+    return f"({' || '.join(each) or 'false'})"
+
+
+def _opt_out(operator: str) -> dict[str, Any]:
+    key, value = hami.OPT_OUT
+    return {"matchExpressions": [{"key": key, "operator": operator, "values": [value]}]}
+
+
+def _is_plain(config: Config) -> str:
+    excepted = ["kube-system", config.namespace, *config.guard.exempt_namespaces]
+    return (
+        f"!(request.namespace in {json.dumps(excepted)}) && !has(object.spec.nodeName) && "
+        f"object.spec.schedulerName == '{DEFAULT_SCHEDULER}' && !{_ASKS_FOR_GPUS} && "
+        "!object.metadata.?ownerReferences.orValue([]).exists(o, o.kind == 'DaemonSet')"
+    )
 
 
 def _rule(operation: str, *resources: str) -> dict[str, Any]:
@@ -58,24 +88,40 @@ def webhooks(config: Config, url: str, ca_pem: bytes) -> dict[str, Any]:
         }
 
     # The API server evaluates this itself, so other pods never wait for us.
-    concerns_us = f"{_GRANT} in {_annotations('object')} || {_ASKS_FOR_GPUS}"
-    demand = hook("demand") | {
+    concerns_us = (
+        f"{_GRANT} in {_annotations('object')} || "
+        f"{_ASKS_FOR_GPUS} && !{_selects_kept_nodes(config)}"
+    )
+    demand = {
         "rules": [_rule("CREATE", "pods")],
         "matchConditions": [{"name": "asks-for-gpus", "expression": concerns_us}],
         "failurePolicy": "Fail",
     }
+    # Opting out keeps a pod from our scheduler, not from its ticket, its grant or its limits.
+    hooks = [
+        hook("demand") | demand | {"namespaceSelector": _opt_out("NotIn")},
+        hook("demand-only") | demand | {"namespaceSelector": _opt_out("In")},
+    ]
+    optional = {"failurePolicy": "Ignore", "timeoutSeconds": 2}
     exempt = f"request.namespace in {json.dumps(config.guard.exempt_namespaces)}"
     guard = hook("guard") | {
         "rules": [_rule("CREATE", "pods"), _rule("UPDATE", "pods/ephemeralcontainers")],
         "matchConditions": [{"name": "not-exempt", "expression": f"!({exempt})"}],
-        "failurePolicy": "Ignore",
-        "timeoutSeconds": 2,
     }
+    route = hook("route") | {
+        "rules": [_rule("CREATE", "pods")],
+        "matchConditions": [{"name": "plain", "expression": _is_plain(config)}],
+        "namespaceSelector": _opt_out("NotIn"),
+    }
+    if config.guard.webhook:
+        hooks.append(guard | optional)
+    if config.control.route_all_pods:
+        hooks.append(route | optional)
     return {
         "apiVersion": _API,
         "kind": "MutatingWebhookConfiguration",
         "metadata": {"name": "gpuallot"},
-        "webhooks": [demand, guard] if config.guard.webhook else [demand],
+        "webhooks": hooks,
     }
 
 
@@ -89,6 +135,13 @@ def grant_policy(namespace: str) -> list[dict[str, Any]]:
     writer = (
         f"request.kind.kind == 'Binding' ? '{username(namespace, CONTROL)}' : "
         f"request.operation == 'UPDATE' ? '{username(namespace, AGENT)}' : '-'"
+    )
+    # The agent records an adopted pod's terms together with its grant.
+    of_demand = f"k != {_GRANT} && !(k == {_TERMS} && {_GRANT} in variables.changed)"
+    # Volcano's Bindings repeat every annotation of the pod, which a policy can't compare with.
+    repeats = (
+        "request.kind.kind == 'Binding' && "
+        "request.userInfo.username.matches('^system:serviceaccount:.*volcano.*scheduler$')"
     )
     concerned = " || ".join(
         f"{_annotations(of)}.exists(k, {protected})" for of in ("object", "oldObject")
@@ -106,6 +159,7 @@ def grant_policy(namespace: str) -> list[dict[str, Any]]:
             {"name": "new", "expression": _annotations("object")},
             {"name": "old", "expression": _annotations("oldObject")},
             {"name": "changed", "expression": changed},
+            {"name": "ofDemand", "expression": f"variables.changed.filter(k, {of_demand})"},
             {"name": "writer", "expression": writer},
         ],
         "validations": [
@@ -121,10 +175,10 @@ def grant_policy(namespace: str) -> list[dict[str, Any]]:
                 "reason": "Forbidden",
             },
             {
-                "expression": f"!variables.changed.exists(k, k != {_GRANT}) || "
-                "request.kind.kind == 'Pod' && "
-                f"(request.operation == 'CREATE' || !({_ASKS_FOR_GPUS}))",
-                "messageExpression": f"variables.changed.filter(k, k != {_GRANT})[0] + "
+                "expression": f"size(variables.ofDemand) == 0 || {repeats} || "
+                "request.kind.kind == 'Pod' && (request.operation == 'CREATE' || "
+                f"!({_ASKS_FOR_GPUS} || {_speaks_kai('oldObject')}))",
+                "messageExpression": "variables.ofDemand[0] + "
                 "' is part of the GPU demand, which is fixed when the pod is created'",
                 "reason": "Forbidden",
             },

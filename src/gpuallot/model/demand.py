@@ -74,7 +74,7 @@ class Demand(Value, frozen=True):
     cards: int = 1
     whole: bool = False
     memory_mib: int = 0
-    memory_percent: int = 0
+    memory_percent: float = 0
     compute: int = 0
     # Two rules of HAMi's: keep off a card that has any tenant, or one with no compute left.
     needs_idle_card: bool = False
@@ -85,13 +85,13 @@ class Demand(Value, frozen=True):
         """What this demand comes to on one card."""
         if self.whole:
             return GrantedCard(card.uuid, card.memory_mib, 100, whole=True)
-        memory_mib = self.memory_mib or max(1, card.memory_mib * self.memory_percent // 100)
+        memory_mib = self.memory_mib or max(1, int(card.memory_mib * self.memory_percent // 100))
         return GrantedCard(card.uuid, memory_mib, self.compute)
 
     def __str__(self) -> str:
         if self.whole:
             return counted(self.cards, "whole card")
-        memory = f"{self.memory_mib} MiB" if self.memory_mib else f"{self.memory_percent}% memory"
+        memory = f"{self.memory_mib} MiB" if self.memory_mib else f"{self.memory_percent:g}% memory"
         compute = f" and {self.compute}% compute" if self.compute else ""
         cards = "1 card" if self.cards == 1 else f"each of {self.cards} cards"
         return f"{memory}{compute} on {cards}"

@@ -25,6 +25,7 @@ FABRIC: Final = f"{GROUP}/fabric"
 
 # Annotations that gpuallot writes.
 GRANT: Final = f"{GROUP}/grant"
+TERMS: Final = f"{GROUP}/terms"
 WOKEN: Final = f"{GROUP}/woken-at"
 
 AGENT_LABEL: Final = f"{GROUP}/agent"

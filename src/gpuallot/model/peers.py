@@ -1,10 +1,73 @@
 """Settings for a cluster that had, or still has, another GPU manager."""
 
-from typing import Annotated
+import re
+from collections.abc import Mapping
+from typing import Annotated, Final, Literal
 
-from msgspec import Meta
+from msgspec import Meta, field
 
+from gpuallot.model.cards import MAX_CARDS
 from gpuallot.model.objects import Value
+from gpuallot.model.text import quoted
+
+CARD_POLICIES: Final = ("binpack", "spread", "topology-aware", "numa", "mutex")
+
+_NAME: Final = "[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
+_DOMAIN: Final = "[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?"
+_LABEL: Final = re.compile(f"({_DOMAIN}/)?{_NAME}=({_NAME})?")
+
+_Factor = Annotated[int, Meta(ge=1, le=2**20)]
+_Mib = Annotated[int, Meta(ge=0, le=2**20)]
+_Percent = Annotated[int, Meta(ge=0, le=100)]
+_Cards = Annotated[int, Meta(ge=1, le=MAX_CARDS)]
+
+
+class HamiConfig(Value, frozen=True, forbid_unknown_fields=True):
+    default_memory: Annotated[
+        _Mib,
+        Meta(
+            description="MiB for a container of HAMi's that names no memory; 0 is all of the card. "
+            "Once set, it makes a share of a plain `nvidia.com/gpu` too, as in HAMi."
+        ),
+    ] = 0
+    default_cores: Annotated[
+        _Percent, Meta(description="`nvidia.com/gpucores` for a share that names none.")
+    ] = 0
+    default_cards: Annotated[
+        _Cards, Meta(description="Cards for a container that names memory or cores, but no count.")
+    ] = field(default=1, name="defaultGPUNum")
+    memory_factor: Annotated[_Factor, Meta(description="MiB in one `nvidia.com/gpumem`.")] = 1
+    gpu_core_policy: Annotated[
+        Literal["default", "force"],
+        Meta(description="`force` holds HAMi's shares to their cores even on an idle card."),
+    ] = "default"
+    gpu_scheduler_policy: Annotated[
+        str,
+        Meta(
+            description="`hami.io/gpu-scheduler-policy` for HAMi's shares that name none. "
+            "Empty: cards follow `policy`."
+        ),
+    ] = ""
+
+    def __post_init__(self) -> None:
+        for word in filter(None, map(str.strip, self.gpu_scheduler_policy.split(","))):
+            if word not in CARD_POLICIES:
+                raise ValueError(
+                    f"gpuSchedulerPolicy: {quoted(word)} is not one of {', '.join(CARD_POLICIES)}"
+                )
+
+
+class VolcanoConfig(Value, frozen=True, forbid_unknown_fields=True):
+    memory_factor: Annotated[
+        _Factor,
+        Meta(description="MiB in one `volcano.sh/vgpu-memory` or `volcano.sh/gpu-memory`."),
+    ] = 1
+
+
+class AliyunConfig(Value, frozen=True, forbid_unknown_fields=True):
+    memory_unit: Annotated[
+        Literal["GiB", "MiB"], Meta(description="What `aliyun.com/gpu-mem` counts: `GiB` or `MiB`.")
+    ] = "GiB"
 
 
 class PeersConfig(Value, frozen=True, forbid_unknown_fields=True):
@@ -18,3 +81,36 @@ class PeersConfig(Value, frozen=True, forbid_unknown_fields=True):
     compute_scaling: Annotated[
         float, Meta(ge=0.01, le=100, description="The same for its compute.")
     ] = 1.0
+    scheduler_names: Annotated[
+        tuple[Annotated[str, Meta(pattern=rf"^{_DOMAIN}\Z")], ...],
+        Meta(description="Schedulers, such as `hami-scheduler`, whose GPU pods ours takes over."),
+    ] = ()
+    hami: HamiConfig = HamiConfig()
+    volcano: VolcanoConfig = VolcanoConfig()
+    aliyun: AliyunConfig = AliyunConfig()
+
+    def __post_init__(self) -> None:
+        for key, value in self.keep_nodes.items():
+            if not _LABEL.fullmatch(label := f"{key}={value}"):
+                raise ValueError(f"keepNodes: {quoted(label)} is not a label")
+
+    def keeps(self, labels: Mapping[str, str]) -> bool:
+        """Whether a node with these labels stays with the old manager."""
+        return not self.keep_nodes.items().isdisjoint(labels.items())
+
+
+class Terms(Value, frozen=True):
+    """The settings that a pod was created under, by which its demand is read for good."""
+
+    version: Literal[1]
+    # MiB in one of a resource, where that is not its dialect's usual unit.
+    memory_units: dict[str, _Factor] = {}
+    default_memory_mib: _Mib = field(default=0, name="defaultMemoryMiB")
+    default_cores: _Percent = 0
+    default_cards: _Cards = 1
+    card_policy: str = ""
+    # Containers of HAMi's dialect that may not use idle compute.
+    hard_caps: tuple[str, ...] = ()
+
+
+USUAL_TERMS: Final = Terms(1)

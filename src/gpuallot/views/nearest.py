@@ -111,7 +111,7 @@ class _Search:
 
     def _mib(self, demand: Demand) -> int:
         percent = 100 if demand.whole else demand.memory_percent
-        return demand.memory_mib or max(1, self._largest_mib * percent // 100)
+        return demand.memory_mib or max(1, int(self._largest_mib * percent // 100))
 
     def _less_memory(self, demand: PodDemand, mib: int) -> PodDemand:
         return _each(

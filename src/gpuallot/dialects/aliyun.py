@@ -1,0 +1,25 @@
+"""Aliyun's gpushare: memory of one card, in GiB unless the operator chose MiB."""
+
+from typing import Final
+
+from gpuallot.dialects.fields import Limits
+from gpuallot.model.demand import Demand
+from gpuallot.model.pod import Container
+from gpuallot.model.quantity import parse_quantity
+
+MEMORY: Final = "aliyun.com/gpu-mem"
+AMOUNTS: Final = (MEMORY,)
+RESOURCES: Final = AMOUNTS
+UNIT_MIB: Final = 1024
+
+VARIABLES: Final = tuple(f"ALIYUN_COM_GPU_MEM_{of}" for of in ("CONTAINER", "POD", "DEV"))
+
+
+def read(limits: Limits, cards: int | None) -> Demand:
+    return Demand(cards or 1, memory_mib=limits.memory_mib(MEMORY, UNIT_MIB))
+
+
+def variables(container: Container) -> dict[str, str]:
+    """Programs divide their amount by the card's, and under the limiter the card is that size."""
+    amount = int(parse_quantity(container.resources.spelled.get(MEMORY, 0)))
+    return dict.fromkeys(VARIABLES, str(amount)) if amount else {}

@@ -1,0 +1,74 @@
+"""KAI's dialect: annotations of the pod, which give one container part of a card's memory."""
+
+import re
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import Final, NoReturn
+
+from gpuallot.dialects.fields import IMPLAUSIBLE_MIB, BadDemandError, annotation_field
+from gpuallot.model import names
+from gpuallot.model.cards import MAX_CARDS
+from gpuallot.model.demand import Demand
+from gpuallot.model.pod import Pod
+from gpuallot.model.text import quoted
+
+FRACTION: Final = "gpu-fraction"
+MEMORY: Final = "gpu-memory"
+DEVICES: Final = "gpu-fraction-num-devices"
+CONTAINER: Final = "gpu-fraction-container-name"
+# Any of these makes it a GPU pod, though no container names a resource.
+AMOUNTS: Final = (FRACTION, MEMORY, DEVICES)
+ANNOTATIONS: Final = (*AMOUNTS, CONTAINER)
+MPS: Final = "mps"
+# Programs take this part of the card that they see, and under the limiter that is the share.
+VARIABLES: Final = {"GPU_PORTION": "1.00"}
+
+_DECIMAL: Final = re.compile(r"\+?([0-9]{1,9}\.?[0-9]{0,20}|\.[0-9]{1,20})([eE][+-]?[0-9]{1,2})?")
+
+
+def amount_key(annotations: Mapping[str, str]) -> str | None:
+    """The first annotation by which the pod speaks this dialect."""
+    return next((key for key in AMOUNTS if key in annotations), None)
+
+
+def holder(pod: Pod) -> str:
+    """The container that gets the share."""
+    first = pod.spec.containers[0].name if pod.spec.containers else ""
+    name = pod.metadata.annotations.get(CONTAINER, first)
+    if all(container.name != name for _, _, container in pod.containers()):
+        _refuse(CONTAINER, f"the pod has no container {quoted(name)}")
+    return name
+
+
+def read(annotations: Mapping[str, str], cards: int | None) -> Demand:
+    if DEVICES in annotations:
+        devices = _whole(annotations, DEVICES, MAX_CARDS, f"a number of cards, 1 to {MAX_CARDS}")
+        if cards not in (None, devices):
+            _refuse(DEVICES, f"{devices} contradicts {names.CARDS}: {cards}; write one of them")
+        cards = devices
+    if FRACTION in annotations and MEMORY in annotations:
+        _refuse(MEMORY, f"can't be combined with {FRACTION}; write one of them")
+    if MEMORY in annotations:
+        meaning = 'a number of MiB with no suffix, such as "4096"'
+        return Demand(cards or 1, memory_mib=_whole(annotations, MEMORY, IMPLAUSIBLE_MIB, meaning))
+    if FRACTION not in annotations:
+        _refuse(DEVICES, f"needs {FRACTION} or {MEMORY} beside it")
+    text = annotations[FRACTION].strip()
+    if not _DECIMAL.fullmatch(text) or not 0 < (fraction := Fraction(text)) < 1:
+        _refuse(
+            FRACTION,
+            f'{quoted(text)} is not a number between 0 and 1, such as "0.5"; '
+            f"for whole cards write the limit {names.NVIDIA_GPU}",
+        )
+    return Demand(cards or 1, memory_percent=float(fraction * 100))
+
+
+def _whole(annotations: Mapping[str, str], key: str, most: int, meaning: str) -> int:
+    text = annotations[key].strip()
+    if not re.fullmatch("[0-9]{1,18}", text) or not 0 < int(text) <= most:
+        _refuse(key, f"{quoted(text)} is not {meaning}")
+    return int(text)
+
+
+def _refuse(key: str, problem: str) -> NoReturn:
+    raise BadDemandError(annotation_field(key), problem)

@@ -1,0 +1,63 @@
+"""Whose pod it is: our scheduler's, another scheduler's, or the old manager's."""
+
+from collections.abc import Mapping
+from typing import Final
+
+from gpuallot.dialects import FOREIGN_RESOURCES, hami, kai
+from gpuallot.model import names
+from gpuallot.model.peers import PeersConfig
+from gpuallot.model.pod import NodeSelectorTerm, Pod
+
+DEFAULT_SCHEDULER: Final = "default-scheduler"
+
+
+def takes_over(pod: Pod, peers: PeersConfig, opted_out: bool = False) -> bool:
+    """Whether our scheduler gets this GPU pod. `opted_out` speaks for its namespace.
+
+    A pod that it doesn't get is still booked and limited, by its node's agent.
+    """
+    if pod.spec.scheduler_name == names.SCHEDULER:
+        return True
+    return _names_ours(pod, peers) and not opted_out and not opts_out(pod)
+
+
+def opts_out(pod: Pod) -> bool:
+    return hami.OPT_OUT in pod.metadata.labels.items()
+
+
+def stays(pod: Pod, peers: PeersConfig, node_labels: Mapping[str, str] | None = None) -> bool:
+    """Whether it is for the old manager. `node_labels` are those of the node that it names."""
+    if not peers.keep_nodes:
+        return False
+    foreign = kai.amount_key(pod.metadata.annotations) or any(
+        str(container.resources.spelled.get(name, 0)) != "0"
+        for _, _, container in pod.containers()
+        for name in FOREIGN_RESOURCES
+    )
+    if foreign and not _names_ours(pod, peers):
+        return True
+    return confined(pod, peers, node_labels)
+
+
+def confined(pod: Pod, peers: PeersConfig, node_labels: Mapping[str, str] | None = None) -> bool:
+    """Whether it can run only on nodes that stay with the old manager."""
+
+    def confines(term: NodeSelectorTerm) -> bool:
+        return any(
+            each.operator == "In" and set(each.values) == {peers.keep_nodes.get(each.key)}
+            for each in term.match_expressions
+        )
+
+    required = pod.spec.affinity.node_affinity.required
+    terms = required.node_selector_terms if required else ()
+    return (
+        peers.keeps(pod.spec.node_selector)
+        or peers.keeps(node_labels or {})
+        or (bool(terms) and all(map(confines, terms)))
+    )
+
+
+def _names_ours(pod: Pod, peers: PeersConfig) -> bool:
+    # A manifest's empty name is the default.
+    ours = ("", DEFAULT_SCHEDULER, names.SCHEDULER, *peers.scheduler_names)
+    return pod.spec.scheduler_name in ours

@@ -1,0 +1,167 @@
+"""Settings and a container's environment take effect once, when the pod is created.
+
+What they come to is written on the pod, so every component reads one demand for the pod's whole
+life, whatever becomes of the settings. The pod's own figures stay in their own units.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Final, TypeAlias
+
+import msgspec
+from msgspec.structs import replace
+
+from gpuallot.dialects import RESOURCES, aliyun, hami, kai, read_demand, volcano
+from gpuallot.dialects.fields import BadDemandError, Limits, annotation_field, comma_list
+from gpuallot.dialects.routing import takes_over
+from gpuallot.model import names
+from gpuallot.model.demand import PodDemand
+from gpuallot.model.peers import CARD_POLICIES, USUAL_TERMS, HamiConfig, PeersConfig, Terms
+from gpuallot.model.pod import Container, Pod, PodStatus, Resources
+from gpuallot.model.text import quoted
+
+# By container, the variables that have a literal value.
+Environments: TypeAlias = Mapping[str, Mapping[str, str]]
+
+_SHARING_MODE: Final = "hami-core"
+_NO_EFFECT: Final = {
+    hami.WEIGHTS: "cards are ranked by the policy alone",
+    volcano.GROUP_POLICY: f"write {names.POLICY}: spread to keep shares apart",
+    kai.MPS: "shares take turns on a card, without MPS",
+}
+
+
+def with_terms(
+    pod: Pod, peers: PeersConfig, env: Environments | None = None, opted_out: bool = False
+) -> Pod:
+    """A new pod as it is to be stored, less any copied grant or terms. Raises BadDemandError.
+
+    Repeating this changes nothing.
+    """
+    pod = _annotated(replace(pod, status=PodStatus()), USUAL_TERMS, without=names.GRANT)
+    if peers.hami.default_memory and takes_over(pod, peers, opted_out):
+        pod = _plain_as_shares(pod, peers.hami)
+    terms = replace(_hami_terms(pod, peers.hami, env or {}), memory_units=_units(pod, peers))
+    pod = _annotated(pod, terms)
+    if hami.MODE in pod.metadata.annotations or volcano.MODE in pod.metadata.annotations:
+        _refuse_modes(pod)
+    return pod
+
+
+def adopted_terms(pod: Pod, peers: PeersConfig) -> Pod:
+    """A pod that the webhook never saw, with the units that its figures are in."""
+    if pod.grant_text is not None or names.TERMS in pod.metadata.annotations:
+        return pod
+    return _annotated(pod, replace(USUAL_TERMS, memory_units=_units(pod, peers)))
+
+
+def variables(pod: Pod, demand: PodDemand) -> Environments:
+    """What programs that were written for another manager expect to find set."""
+    found = {
+        c.name: aliyun.variables(c) for _, _, c in pod.containers() if c.name in demand.containers
+    }
+    if kai.amount_key(pod.metadata.annotations):
+        found[kai.holder(pod)] = kai.VARIABLES
+    return found
+
+
+def remarks(pod: Pod, demand: PodDemand, env: Environments) -> Iterator[str]:
+    """A sentence for each thing in a GPU pod that another manager acts on, and we don't."""
+    annotations = pod.metadata.annotations
+    for key, instead in _NO_EFFECT.items():
+        if annotations.get(key, "false") != "false":
+            yield f"{annotation_field(key)} has no effect: {instead}"
+    for key, known in ((hami.NODE_POLICY, tuple(hami.POLICIES)), (hami.CARD_POLICY, CARD_POLICIES)):
+        for word in comma_list(annotations.get(key, ""))[: len(CARD_POLICIES)]:
+            if word not in known:
+                yield f"{annotation_field(key)}: {quoted(word)} is not one of {', '.join(known)}"
+    for name in (name for name, wanted in demand.containers.items() if not wanted.whole):
+        given = env.get(name, {})
+        if hami.is_true(given.get(hami.DISABLE_CONTROL, "")):
+            yield f"container {quoted(name)}: {hami.DISABLE_CONTROL} doesn't lift a share's limits"
+        if given.get(hami.CORE_POLICY, "").lower() == "disable":
+            yield (
+                f"container {quoted(name)}: {hami.CORE_POLICY}=disable doesn't lift the cap "
+                "while a neighbour is busy"
+            )
+
+
+def _annotated(pod: Pod, terms: Terms, without: str = "") -> Pod:
+    annotations = {
+        key: value
+        for key, value in pod.metadata.annotations.items()
+        if key not in (names.TERMS, without)
+    }
+    if terms != USUAL_TERMS:
+        annotations[names.TERMS] = msgspec.json.encode(terms).decode()
+    return replace(pod, metadata=replace(pod.metadata, annotations=annotations))
+
+
+def _units(pod: Pod, peers: PeersConfig) -> dict[str, int]:
+    unusual = {
+        name: factor
+        for name, factor in (
+            (hami.MEMORY, peers.hami.memory_factor),
+            (volcano.MEMORY, peers.volcano.memory_factor),
+            (volcano.OLD_MEMORY, peers.volcano.memory_factor),
+        )
+        if factor != 1
+    }
+    if peers.aliyun.memory_unit == "MiB":
+        unusual[aliyun.MEMORY] = 1
+    spelled = {name for _, _, c in pod.containers() for name in c.resources.spelled}
+    return {name: unit for name, unit in unusual.items() if name in spelled}
+
+
+def _hami_terms(pod: Pod, config: HamiConfig, env: Environments) -> Terms:
+    speakers = [c.name for _, _, c in pod.containers() if c.resources.spelled.keys() & hami.AMOUNTS]
+    if not speakers:
+        return USUAL_TERMS
+    forced = (
+        name
+        for name in speakers
+        if "force" in (config.gpu_core_policy, env.get(name, {}).get(hami.CORE_POLICY, "").lower())
+    )
+    return replace(
+        USUAL_TERMS,
+        default_memory_mib=config.default_memory,
+        default_cores=config.default_cores,
+        default_cards=config.default_cards,
+        card_policy=config.gpu_scheduler_policy,
+        hard_caps=tuple(forced),
+    )
+
+
+def _plain_as_shares(pod: Pod, config: HamiConfig) -> Pod:
+    """HAMi's webhook gives such a container cores too, which here mark its dialect for good."""
+    each = {c.name: Limits(c, f"spec.{field}[{index}]") for field, index, c in pod.containers()}
+    cores = {hami.CORES: str(config.default_cores or 100)}
+
+    def shared(container: Container) -> Container:
+        if {*each[container.name].asked(RESOURCES)} - {hami.PRIORITY, names.TICKET} != {names.NVIDIA_GPU}:
+            return container
+        given = container.resources
+        resources = Resources(given.limits | cores, given.requests | cores)
+        return container if hami.CORES in given.spelled else replace(container, resources=resources)
+
+    spec = replace(
+        pod.spec,
+        containers=tuple(map(shared, pod.spec.containers)),
+        init_containers=tuple(map(shared, pod.spec.init_containers)),
+    )
+    return replace(pod, spec=spec)
+
+
+def _refuse_modes(pod: Pod) -> None:
+    """Only a new pod is refused: one that runs in such a mode already can be adopted."""
+    demand = read_demand(pod)
+    wanted = demand.containers.values() if demand else ()
+    if all(each.constraints.resource != names.NVIDIA_GPU for each in wanted):
+        return
+    for key in (hami.MODE, volcano.MODE):
+        mode = pod.metadata.annotations.get(key, "").strip()
+        if mode and _SHARING_MODE not in mode:
+            raise BadDemandError(
+                annotation_field(key),
+                f"{quoted(mode)} is not supported, only {_SHARING_MODE}; remove it for a share, "
+                f"or ask for a MIG instance as in {names.MIG_PREFIX}1g.10gb",
+            )

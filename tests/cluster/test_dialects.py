@@ -1,0 +1,111 @@
+"""Other managers' pods, settings and scheduler names, behind the real API server."""
+
+import json
+from contextlib import contextmanager
+
+import msgspec
+import pytest
+
+from builders import GPU, TICKET, card_indices, pod
+from gpuallot.install.admission import webhooks
+from gpuallot.model.config import Config
+from harness import PODS, RefusedError, eventually, grant_of
+
+WEBHOOKS = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/gpuallot"
+TERMS, OPT_OUT = "gpuallot.io/terms", {"hami.io/webhook": "ignore"}
+PEERS = {
+    "schedulerNames": ["hami-scheduler", "volcano", "kai-scheduler"],
+    "keepNodes": {"gpu": "on"},
+    "hami": {"memoryFactor": 10},
+}
+
+
+@contextmanager
+def settings(cluster):
+    file = cluster.path("/run/cluster/gpuallot.yaml")
+    original, hooks = file.read_text(), cluster.get(WEBHOOKS)["webhooks"]
+    config = json.loads(original) | {"peers": PEERS}
+    config["control"]["routeAllPods"] = True
+    ca = cluster.path("/run/cluster/ca.crt").read_bytes()
+    wanted = webhooks(msgspec.convert(config, Config), "https://127.0.0.1:9443", ca)
+    try:
+        file.write_text(json.dumps(config))
+        cluster.request("PATCH", WEBHOOKS, {"webhooks": wanted["webhooks"]})
+        cluster.restart("control")
+        eventually(lambda: scheduler_of(cluster, pod("probe")) == "gpuallot")
+        yield
+    finally:
+        file.write_text(original)
+        cluster.request("PATCH", WEBHOOKS, {"webhooks": hooks})
+        cluster.restart("control")
+        eventually(lambda: scheduler_of(cluster, pod("probe")) == "default-scheduler")
+
+
+def scheduler_of(cluster, manifest):
+    return cluster.create(manifest, dryRun="All")["spec"]["schedulerName"]
+
+
+def limits_of(manifest):
+    return manifest["spec"]["containers"][0]["resources"]["limits"]
+
+
+def test_other_managers_pods_are_taken_over_or_left_alone(cluster):
+    cluster.use_cards(16384, 16384)
+    volcano = {"volcano.sh/vgpu-number": 2, "volcano.sh/vgpu-memory": 1000}
+    whole = pod("opted", {GPU: 1})
+    whole["metadata"]["labels"] = OPT_OUT
+    apart = {"metadata": {"name": "apart", "labels": OPT_OUT}, "kind": "Namespace"}
+    cluster.create(apart)
+    cluster.sh("kubectl -n apart create serviceaccount default", check=False)
+    with settings(cluster):
+        cluster.create(
+            pod("hami", {GPU: 1, "nvidia.com/gpumem": 300}, schedulerName="hami-scheduler"),
+            pod("volcano", volcano, schedulerName="volcano"),
+            pod("aliyun", {"aliyun.com/gpu-mem": 2}),
+            pod("kai", annotations={"gpu-fraction": "0.125"}, schedulerName="kai-scheduler"),
+        )
+        kept = pod("p", {GPU: 1, "nvidia.com/gpumem": 1}, nodeSelector={"gpu": "on"})
+        assert limits_of(cluster.create(kept, dryRun="All")) == {GPU: "1", "nvidia.com/gpumem": "1"}
+        opted = cluster.create(pod("p", {"aliyun.com/gpu-mem": 1}, namespace="apart"), dryRun="All")
+        assert (opted["spec"]["schedulerName"], limits_of(opted)[TICKET]) == (
+            "default-scheduler",
+            "1",
+        )
+        instance = cluster.create(pod("p", {"nvidia.com/mig-1g.5gb": 1}), dryRun="All")
+        assert instance["spec"]["schedulerName"] == "gpuallot"
+        assert limits_of(instance) == {"nvidia.com/mig-1g.5gb": "1"}
+        for manifest in (
+            *(kept, whole, pod("p", {"nvidia.com/mig-1g.5gb.shared": 1})),
+            *(pod("p", namespace="apart"), pod("p", namespace="kube-system")),
+        ):
+            assert scheduler_of(cluster, manifest) == "default-scheduler"
+
+    # The settings are gone, and each pod keeps the demand that it was created with.
+    granted = {"hami": [3000], "volcano": [1000, 1000], "aliyun": [2048], "kai": [2048]}
+    for name, mib in granted.items():
+        grant = grant_of(running := cluster.running(name))
+        assert [part["memoryMiB"] for part in grant["containers"]["main"]] == mib
+        assert cluster.cards_seen(running) == card_indices(grant)
+    assert cluster.environment(cluster.pod("aliyun"))["ALIYUN_COM_GPU_MEM_DEV"] == "2"
+    cluster.audit()
+
+    cluster.create(pod("plain", schedulerName="nobody"))
+    for name, change in (
+        ("kai", {"gpu-fraction": "0.9"}),
+        ("kai", {"gpu-fraction": None}),
+        ("plain", {"gpu-memory": "1000"}),
+        ("hami", {TERMS: None}),
+    ):
+        with pytest.raises(RefusedError, match="part of the GPU demand"):
+            cluster.request("PATCH", f"{PODS}/{name}", {"metadata": {"annotations": change}})
+
+    # Volcano's scheduler repeats a pod's annotations in its Binding.
+    spread = {"gpuallot.io/policy": "spread"}
+    cluster.create(pod("gang", {GPU: 1}, annotations=spread, schedulerName="volcano"))
+    binding = {"apiVersion": "v1", "kind": "Binding", "target": {"name": "node1"}}
+    binding["metadata"] = {"name": "gang", "annotations": spread}
+    cluster.path("/run/cluster/binding.json").write_text(json.dumps(binding))
+    cluster.sh(
+        "kubectl --as system:serviceaccount:volcano-system:volcano-scheduler --as-group "
+        f"system:masters create --raw '{PODS}/gang/binding?dryRun=All' -f $CLUSTER/binding.json"
+    )
