@@ -163,6 +163,10 @@ def _read_container(limits: Limits) -> Demand | None:
                 profile = instances.constraints.resource
                 limits.refuse(name, f"can't be combined with {profile}, which is taken whole")
         return instances
+    return _read_amounts(limits)
+
+
+def _read_amounts(limits: Limits) -> Demand | None:
     cards = nvidia.read_cards(limits)
     if cards == 0 and _zero_cancels(limits):
         return None

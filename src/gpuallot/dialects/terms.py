@@ -137,7 +137,8 @@ def _plain_as_shares(pod: Pod, config: HamiConfig) -> Pod:
     cores = {hami.CORES: str(config.default_cores or 100)}
 
     def shared(container: Container) -> Container:
-        if {*each[container.name].asked(RESOURCES)} - {hami.PRIORITY, names.TICKET} != {names.NVIDIA_GPU}:
+        asked = set(each[container.name].asked(RESOURCES))
+        if asked - {hami.PRIORITY, names.TICKET} != {names.NVIDIA_GPU}:
             return container
         given = container.resources
         resources = Resources(given.limits | cores, given.requests | cores)
