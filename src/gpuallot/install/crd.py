@@ -63,6 +63,8 @@ def _structural(schema: dict[str, Any], definitions: dict[str, Any]) -> dict[str
         (option,) = (option for option in schema["anyOf"] if option.get("type") != "null")
         return _structural(option, definitions)
     result = {key: value for key, value in schema.items() if key not in ("title", "default")}
+    if "enum" in result:
+        result["type"] = "string"
     if "pattern" in result:
         # Python's $ would let a final newline through; Go's doesn't, and Go has no \Z.
         result["pattern"] = result["pattern"].replace(r"\Z", "$")
