@@ -11,16 +11,20 @@
 #include <sys/sysmacros.h>
 #include <unistd.h>
 
+#define CAPABILITY "/dev/nvidia-caps/nvidia-cap"
+#define MONITOR 2
+
 static bool parse_card(const char *line, struct sim_card *card) {
     static const char *const states[] = {"ok", "faulty", "lost"};
     char state[8];
     int model_at = 0;
-    card->faults = (struct sim_faults){0};
+    *card = (struct sim_card){0};
     if (sscanf(line, "%10u %10u %10u %7s %8x:%2x:%2x.%*1u %95s%n", &card->minor, &card->usable_mib,
                &card->reserved_mib, state, &card->domain, &card->bus, &card->device, card->uuid,
                &model_at) != 8 ||
         card->minor >= SIM_MAX_CARDS)
         return false;
+    card->slot = card->minor;
     const char *model = line + model_at + strspn(line + model_at, " ");
     snprintf(card->model, sizeof card->model, "%.*s", (int)strcspn(model, "\n"), model);
     for (unsigned i = 0; i < sizeof states / sizeof *states; i++) {
@@ -32,22 +36,51 @@ static bool parse_card(const char *line, struct sim_card *card) {
     return false;
 }
 
+static bool parse_instance(const char *line, const struct sim_card *gpu, struct sim_card *card) {
+    struct sim_instance *own = &card->instance;
+    char profile[24];
+    *card = *gpu;
+    if (sscanf(line, "instance %2u %2u %2u %2u %2u %2u %10u %10u %10u %10u %10u %10u %10u %95s %23s",
+               &own->index, &own->gpu_instance, &own->compute_instance, &own->kind,
+               &own->gpu_slices, &own->compute_slices, &own->multiprocessors, &own->copy,
+               &own->decoder, &own->encoder, &own->jpeg, &own->ofa, &card->usable_mib, card->uuid,
+               profile) != 15)
+        return false;
+    card->slot = SIM_MAX_CARDS + gpu->minor * SIM_MAX_INSTANCES + own->index;
+    card->reserved_mib = 0;
+    card->is_instance = true;
+    snprintf(card->model, sizeof card->model, "%.64s MIG %s", gpu->model, profile);
+    return gpu->mig_mode && gpu->minor < SIM_MIG_GPUS && own->index < SIM_MAX_INSTANCES;
+}
+
 bool sim_parse(FILE *table, struct sim_machine *machine) {
     char line[1024];
+    struct sim_card *gpu = NULL;
+    unsigned gpus = 0;
     machine->count = 0;
+    machine->may_monitor = true;
     if (!fgets(line, sizeof line, table) ||
         sscanf(line, "gpuallot-simulated 1 %79s", machine->driver_version) != 1)
         return false;
     machine->cgroup_limits = strstr(line, " cgroup-limits") != NULL;
     while (fgets(line, sizeof line, table)) {
-        if (machine->count == SIM_MAX_CARDS || !parse_card(line, &machine->cards[machine->count]))
+        struct sim_card *card = &machine->cards[machine->count];
+        if (gpu && strcmp(line, "mig\n") == 0) {
+            gpu->mig_mode = true;
+            continue;
+        }
+        if (machine->count == SIM_SLOTS)
+            return false;
+        if (gpu && *line == 'i' ? !parse_instance(line, gpu, card)
+                                : gpus++ == SIM_MAX_CARDS || !parse_card(line, gpu = card))
             return false;
         machine->count++;
     }
     return true;
 }
 
-static void befall(struct sim_card *card, const char *word, unsigned long long number) {
+static void befall(struct sim_card *card, const char *word, unsigned long long number,
+                   struct sim_xid xid) {
     struct sim_faults *faults = &card->faults;
     bool repair = !strcmp(word, "repair"), reload = repair || !strcmp(word, "reload");
     faults->hung |= !strcmp(word, "hung");
@@ -56,7 +89,8 @@ static void befall(struct sim_card *card, const char *word, unsigned long long n
     faults->wants_reset |= !strcmp(word, "wants-reset");
     faults->wants_reboot |= !strcmp(word, "wants-reboot");
     if (!strcmp(word, "xid")) {
-        faults->xids[faults->xid_count++ % SIM_KEPT_XIDS] = (unsigned)number;
+        xid.number = (unsigned)number;
+        faults->xids[faults->xid_count++ % SIM_KEPT_XIDS] = xid;
     } else if (!strcmp(word, "ecc-uncorrected")) {
         faults->ecc++;
         faults->ecc_ever++;
@@ -81,11 +115,14 @@ void sim_parse_faults(FILE *faults, struct sim_machine *machine) {
     char line[256], uuid[96], word[32];
     while (fgets(line, sizeof line, faults)) {
         unsigned long long number = 0;
-        if (sscanf(line, "%95s %31s %19llu", uuid, word, &number) < 2)
+        struct sim_xid xid = {0, SIM_NO_INSTANCE, SIM_NO_INSTANCE};
+        bool named = false;
+        if (sscanf(line, "%95s %31s %19llu %2u %2u", uuid, word, &number, &xid.gpu_instance,
+                   &xid.compute_instance) < 2)
             continue;
-        for (unsigned i = 0; i < machine->count; i++)
-            if (strcmp(machine->cards[i].uuid, uuid) == 0)
-                befall(&machine->cards[i], word, number);
+        for (struct sim_card *card = machine->cards; card < machine->cards + machine->count; card++)
+            if ((named = card->is_instance ? named : strcmp(card->uuid, uuid) == 0))
+                befall(card, word, number, xid);
     }
 }
 
@@ -117,14 +154,23 @@ bool sim_find_firmware(const char *name, char *path) {
 }
 
 /* No kernel driver stands behind these nodes, so ENXIO means that the device cgroup let us by. */
-static bool may_open(unsigned card_minor) {
-    char path[32];
-    snprintf(path, sizeof path, "/dev/nvidia%u", card_minor);
+static bool may_open(const char *stem, unsigned number) {
+    char path[48];
+    snprintf(path, sizeof path, "%s%u", stem, number);
     int descriptor = open(path, O_RDWR | O_CLOEXEC);
     if (descriptor < 0)
         return errno == ENXIO || errno == ENODEV;
     close(descriptor);
     return true;
+}
+
+/* The driver numbers its capabilities so, and sandbox/mig.py lists them. */
+static bool may_use(const struct sim_card *card) {
+    unsigned access = 3 + (card->minor * 15 + card->instance.gpu_instance) * 9;
+    return may_open("/dev/nvidia", card->minor) &&
+           (!card->is_instance ||
+            (may_open(CAPABILITY, access) &&
+             may_open(CAPABILITY, access + 1 + card->instance.compute_instance)));
 }
 
 bool sim_load(struct sim_machine *machine) {
@@ -146,8 +192,9 @@ bool sim_load(struct sim_machine *machine) {
         return parsed;
     unsigned kept = 0;
     for (unsigned i = 0; i < machine->count; i++)
-        if (may_open(machine->cards[i].minor))
+        if (may_use(&machine->cards[i]))
             machine->cards[kept++] = machine->cards[i];
     machine->count = kept;
+    machine->may_monitor = may_open(CAPABILITY, MONITOR);
     return true;
 }

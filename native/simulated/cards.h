@@ -2,13 +2,18 @@
  *
  *   gpuallot-simulated 1 DRIVER_VERSION [cgroup-limits]
  *   MINOR USABLE_MIB RESERVED_MIB ok|faulty|lost PCI_ADDRESS UUID MODEL...
+ *   mig
+ *   instance INDEX GI CI KIND GI_SLICES CI_SLICES SMS COPY DEC ENC JPEG OFA MIB UUID PROFILE
+ *
+ * `mig` puts the GPU above it in MIG mode, and its instances follow. KIND is one of NVML's
+ * GPU_INSTANCE_PROFILE constants. To create or destroy an instance is to write the table again.
  *
  * The table is installed as the driver's firmware, so it reaches containers as a real driver's
  * files do, with no help from the product.
  *
  * Beside it, and only on the host, the file `faults` lists what has happened to the cards since:
  *
- *   UUID WORD [NUMBER]
+ *   GPU_UUID WORD [NUMBER [GI CI]]
  *
  * cards.c has the words. A process that has card N attached holds a lock on byte N of that file. */
 #ifndef GPUALLOT_SIMULATED_CARDS_H
@@ -19,6 +24,11 @@
 
 #define MIB (1024ULL * 1024ULL)
 #define SIM_MAX_CARDS 128
+/* Only the first GPUs can have instances. */
+#define SIM_MIG_GPUS 16
+#define SIM_MAX_INSTANCES 8
+#define SIM_SLOTS (SIM_MAX_CARDS + SIM_MIG_GPUS * SIM_MAX_INSTANCES)
+#define SIM_NO_INSTANCE (~0U)
 /* Linux sets this major aside for local use. NVIDIA's own would reach a developer's real card. */
 #define SIM_MAJOR 120
 
@@ -26,15 +36,30 @@ enum sim_health { SIM_OK, SIM_FAULTY, SIM_LOST };
 
 #define SIM_KEPT_XIDS 16
 
+struct sim_xid {
+    unsigned number, gpu_instance, compute_instance;
+};
+
 struct sim_faults {
     bool hung, remap_pending, retirement_pending, wants_reset, wants_reboot;
-    unsigned ecc, ecc_ever, xid_count, xids[SIM_KEPT_XIDS];
+    unsigned ecc, ecc_ever, xid_count;
+    struct sim_xid xids[SIM_KEPT_XIDS];
     /* When the driver was last loaded, on the monotonic clock. */
     unsigned long long loaded_ms;
 };
 
+struct sim_instance {
+    unsigned index, gpu_instance, compute_instance, kind, gpu_slices, compute_slices;
+    unsigned multiprocessors, copy, decoder, encoder, jpeg, ofa;
+};
+
+/* A GPU, or a MIG instance, which has its GPU's minor, address, state and faults. */
 struct sim_card {
+    /* Where its memory and work are kept. It stays the same while other instances come and go. */
+    unsigned slot;
     unsigned minor, usable_mib, reserved_mib;
+    bool mig_mode, is_instance;
+    struct sim_instance instance;
     unsigned domain, bus, device;
     /* As it is, and as the table has it: a recovery mends only what `faults` did. */
     enum sim_health state, listed_state;
@@ -45,8 +70,11 @@ struct sim_card {
 struct sim_machine {
     char driver_version[80];
     bool cgroup_limits;
+    /* Whether this process may ask about the whole of a partitioned GPU. */
+    bool may_monitor;
+    /* Each GPU is followed by its instances. */
     unsigned count;
-    struct sim_card cards[SIM_MAX_CARDS];
+    struct sim_card cards[SIM_SLOTS];
 };
 
 /* Looks for a pattern upwards from this library, which finds the driver's root on a host and / in

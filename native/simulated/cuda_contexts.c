@@ -41,9 +41,19 @@ static void add_device(const struct sim_card *card) {
     device->primary.device = device->pool.device = device->graph_pool.device = device;
 }
 
+/* A GPU in MIG mode can be used only through its instances. */
+static void drop_partitioned(void) {
+    unsigned kept = 0;
+    for (unsigned i = 0; i < machine.count; i++)
+        if (machine.cards[i].is_instance || !machine.cards[i].mig_mode)
+            machine.cards[kept++] = machine.cards[i];
+    machine.count = kept;
+}
+
 static void find_devices(void) {
+    drop_partitioned();
     const char *list = getenv("CUDA_VISIBLE_DEVICES");
-    for (unsigned i = 0; !list && i < machine.count; i++)
+    for (unsigned i = 0; !list && i < machine.count && device_count < SIM_MAX_CARDS; i++)
         add_device(&machine.cards[i]);
     for (; list && *list; list += strcspn(list, ","), list += *list == ',') {
         size_t length = strcspn(list, ",");

@@ -20,13 +20,13 @@ static unsigned block_count = 1, block_room, first_free;
 static struct mapping *mappings;
 static CUdeviceptr next_reservation = 1ULL << 62;
 
-static bool over_cgroup_limit(struct sim_state *state, unsigned minor, unsigned client,
+static bool over_cgroup_limit(struct sim_state *state, unsigned slot, unsigned client,
                               uint64_t bytes) {
-    const struct sim_engine *engine = &state->engines[minor];
+    const struct sim_engine *engine = &state->engines[slot];
     for (unsigned i = 0; i < engine->limit_count; i++) {
         const struct sim_cgroup_limit *limit = &engine->limits[i];
         if (strstr(state->clients[client].cgroups, limit->cgroup))
-            return sim_cgroup_use(state, minor, limit->cgroup) + bytes > limit->hard;
+            return sim_cgroup_use(state, slot, limit->cgroup) + bytes > limit->hard;
     }
     return false;
 }
@@ -36,13 +36,13 @@ CUresult sim_take(struct sim_device *device, int64_t bytes, bool managed) {
     unsigned client;
     if (!device || !bytes)
         return CUDA_SUCCESS;
-    unsigned minor = device->card->minor;
+    unsigned slot = device->card->slot;
     struct sim_state *state = sim_enter(&client);
-    struct sim_engine *engine = &state->engines[minor];
+    struct sim_engine *engine = &state->engines[slot];
     if (!engine->at)
-        sim_advance(state, minor, sim_now());
+        sim_advance(state, slot, sim_now());
     bool fits = bytes < 0 || (engine->used + (uint64_t)bytes <= device->card->usable_mib * MIB &&
-                              !over_cgroup_limit(state, minor, client, (uint64_t)bytes));
+                              !over_cgroup_limit(state, slot, client, (uint64_t)bytes));
     if (fits) {
         struct sim_channel *channel = &engine->channels[client];
         *(managed ? &channel->managed : &channel->memory) += (uint64_t)bytes;
@@ -122,7 +122,7 @@ CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total) {
     SIM_CALL(free_bytes && total);
     SIM_TRY(sim_need_context());
     *total = sim_current->device->card->usable_mib * MIB;
-    *free_bytes = *total - sim_used(sim_current->device->card->minor);
+    *free_bytes = *total - sim_used(sim_current->device->card->slot);
     return CUDA_SUCCESS;
 }
 

@@ -17,7 +17,7 @@ struct CUevent_st {
 
 static CUstream capturing;
 static __thread CUstreamCaptureMode thread_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
-static __thread struct CUstream_st thread_streams[SIM_MAX_CARDS];
+static __thread struct CUstream_st thread_streams[SIM_SLOTS];
 
 /* Turns the special handles into streams. */
 CUresult sim_stream(CUstream *stream) {
@@ -25,7 +25,7 @@ CUresult sim_stream(CUstream *stream) {
         return (*stream)->context->bytes ? CUDA_SUCCESS : CUDA_ERROR_CONTEXT_IS_DESTROYED;
     SIM_TRY(sim_need_context());
     if (*stream == CU_STREAM_PER_THREAD) {
-        *stream = &thread_streams[sim_current->device->card->minor];
+        *stream = &thread_streams[sim_current->device->card->slot];
         (*stream)->context = sim_current;
     } else {
         *stream = &sim_current->legacy;
@@ -63,7 +63,7 @@ static uint64_t work_before(struct sim_device *device, uint64_t mark) {
     if (!mark)
         return 0;
     struct sim_state *state = sim_enter(&client);
-    uint64_t done = sim_advance(state, device->card->minor, sim_now())->channels[client].done;
+    uint64_t done = sim_advance(state, device->card->slot, sim_now())->channels[client].done;
     sim_unlock(state);
     return mark > done ? mark - done : 0;
 }
@@ -91,7 +91,7 @@ CUresult sim_submit(CUstream stream, uint64_t nanoseconds) {
         return CUDA_SUCCESS;
     wait_for(device, device->queue[device->launches % SIM_QUEUE]);
     struct sim_state *state = sim_enter(&client);
-    struct sim_engine *engine = sim_advance(state, device->card->minor, sim_now());
+    struct sim_engine *engine = sim_advance(state, device->card->slot, sim_now());
     stream->mark = engine->channels[client].submitted += nanoseconds;
     sim_unlock(state);
     device->queue[device->launches++ % SIM_QUEUE] = stream->mark;

@@ -93,10 +93,10 @@ static void forget(unsigned client) {
     close(sockets[client].fd);
     sockets[client].fd = -1;
     sim_lock(state);
-    for (unsigned minor = 0; minor < SIM_MAX_CARDS; minor++) {
-        if (!state->engines[minor].at)
+    for (unsigned slot = 0; slot < SIM_SLOTS; slot++) {
+        if (!state->engines[slot].at)
             continue;
-        struct sim_engine *engine = sim_advance(state, minor, sim_now());
+        struct sim_engine *engine = sim_advance(state, slot, sim_now());
         engine->channels[client] = (struct sim_channel){0};
         /* Summed again, since the client may have died half way through a change. */
         engine->used = 0;

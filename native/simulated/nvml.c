@@ -16,9 +16,9 @@ static unsigned users;
 /* Holds the locks that say which cards are attached. */
 static int attachments = -1;
 
-/* A handle is the card's minor plus one, so it stays good when the table is read again. */
+/* A handle is the card's slot plus one, so it stays good when the table is read again. */
 static nvmlDevice_t handle_of(const struct sim_card *card) {
-    return (nvmlDevice_t)(uintptr_t)(card->minor + 1);
+    return (nvmlDevice_t)(uintptr_t)(card->slot + 1);
 }
 
 /* As with a real driver, a card can't be reset until each process that has had a handle to it has
@@ -81,6 +81,45 @@ bool sim_has_cgroup_limits(void) {
     return has;
 }
 
+bool sim_is_private(const struct sim_card *card) {
+    pthread_mutex_lock(&lock);
+    bool may_monitor = machine.may_monitor;
+    pthread_mutex_unlock(&lock);
+    return card->mig_mode && !card->is_instance && !may_monitor;
+}
+
+nvmlReturn_t sim_handle_at(unsigned slot, nvmlDevice_t *handle) {
+    nvmlReturn_t result = give_handle(handle_of(&(struct sim_card){.slot = slot}), handle);
+    return result == NVML_ERROR_INVALID_ARGUMENT ? NVML_ERROR_NOT_FOUND : result;
+}
+
+unsigned sim_slots_of(const struct sim_card *card, unsigned slots[1 + SIM_MAX_INSTANCES]) {
+    unsigned count = 0;
+    pthread_mutex_lock(&lock);
+    for (const struct sim_card *each = machine.cards; each < machine.cards + machine.count; each++)
+        if (count <= SIM_MAX_INSTANCES &&
+            (card->is_instance ? each->slot == card->slot : each->minor == card->minor))
+            slots[count++] = each->slot;
+    pthread_mutex_unlock(&lock);
+    return count;
+}
+
+static uint64_t used_of(const struct sim_card *card) {
+    unsigned slots[1 + SIM_MAX_INSTANCES];
+    uint64_t used = 0;
+    for (unsigned count = sim_slots_of(card, slots); count--;)
+        used += sim_used(slots[count]);
+    return used;
+}
+
+/* NVML counts and numbers GPUs, and not their instances. Needs the lock. */
+static const struct sim_card *gpu_at(unsigned index) {
+    for (unsigned i = 0; i < machine.count; i++)
+        if (!machine.cards[i].is_instance && !index--)
+            return &machine.cards[i];
+    return NULL;
+}
+
 static nvmlReturn_t copy_text(const char *text, char *output, unsigned length) {
     if (!output)
         return NVML_ERROR_INVALID_ARGUMENT;
@@ -120,6 +159,8 @@ const char *nvmlErrorString(nvmlReturn_t result) {
         return "Success";
     case NVML_ERROR_DRIVER_NOT_LOADED:
         return "Driver Not Loaded";
+    case NVML_ERROR_NO_PERMISSION:
+        return "Insufficient Permissions";
     case NVML_ERROR_GPU_IS_LOST:
         return "GPU is lost";
     default:
@@ -146,14 +187,16 @@ nvmlReturn_t nvmlDeviceGetCount_v2(unsigned *count) {
     else if (!sim_load(&machine))
         result = NVML_ERROR_DRIVER_NOT_LOADED;
     else
-        *count = machine.count;
+        for (*count = 0; gpu_at(*count);)
+            ++*count;
     pthread_mutex_unlock(&lock);
     return result;
 }
 
 nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t *device) {
     pthread_mutex_lock(&lock);
-    nvmlDevice_t handle = index < machine.count ? handle_of(&machine.cards[index]) : NULL;
+    const struct sim_card *gpu = gpu_at(index);
+    nvmlDevice_t handle = gpu ? handle_of(gpu) : NULL;
     pthread_mutex_unlock(&lock);
     return give_handle(handle, device);
 }
@@ -181,13 +224,13 @@ nvmlReturn_t nvmlDeviceGetName(nvmlDevice_t device, char *name, unsigned length)
 }
 
 nvmlReturn_t nvmlDeviceGetMinorNumber(nvmlDevice_t device, unsigned *minor_number) {
-    WITH_CARD(device, minor_number);
+    WITH_GPU(device, minor_number);
     *minor_number = card.minor;
     return NVML_SUCCESS;
 }
 
 nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t device, nvmlPciInfo_t *pci) {
-    WITH_CARD(device, pci);
+    WITH_GPU(device, pci);
     *pci = (nvmlPciInfo_t){.domain = card.domain, .bus = card.bus, .device = card.device};
     snprintf(pci->busId, sizeof pci->busId, NVML_DEVICE_PCI_BUS_ID_FMT, card.domain, card.bus,
              card.device);
@@ -197,7 +240,9 @@ nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t device, nvmlPciInfo_t *pci) {
 /* Version 1 counts what the driver keeps as used. */
 nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory) {
     WITH_CARD(device, memory);
-    uint64_t used = sim_used(card.minor);
+    if (sim_is_private(&card))
+        return NVML_ERROR_NO_PERMISSION;
+    uint64_t used = used_of(&card);
     memory->free = card.usable_mib * MIB - used;
     memory->used = card.reserved_mib * MIB + used;
     memory->total = memory->free + memory->used;
@@ -206,23 +251,20 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory) 
 
 nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *memory) {
     WITH_CARD(device, memory);
+    if (sim_is_private(&card))
+        return NVML_ERROR_NO_PERMISSION;
     if (memory->version != nvmlMemory_v2)
         return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
-    memory->used = sim_used(card.minor);
+    memory->used = used_of(&card);
     memory->free = card.usable_mib * MIB - memory->used;
     memory->reserved = card.reserved_mib * MIB;
     memory->total = card.usable_mib * MIB + memory->reserved;
     return NVML_SUCCESS;
 }
 
-nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t device, unsigned *current, unsigned *pending) {
-    WITH_CARD(device, pending ? current : NULL);
-    return NVML_ERROR_NOT_SUPPORTED;
-}
-
 nvmlReturn_t nvmlDeviceGetRemappedRows(nvmlDevice_t device, unsigned *corrected,
                                        unsigned *uncorrected, unsigned *pending, unsigned *failed) {
-    WITH_CARD(device, corrected && uncorrected && pending ? failed : NULL);
+    WITH_WHOLE_GPU(device, corrected && uncorrected && pending ? failed : NULL);
     *corrected = 0;
     *pending = card.faults.remap_pending;
     *failed = card.state == SIM_FAULTY;

@@ -50,14 +50,14 @@ nvmlReturn_t nvmlEventSetFree(nvmlEventSet_t set) {
 }
 
 nvmlReturn_t nvmlDeviceGetSupportedEventTypes(nvmlDevice_t device, unsigned long long *types) {
-    WITH_CARD(device, types);
+    WITH_GPU(device, types);
     *types = nvmlEventTypeXidCriticalError;
     return NVML_SUCCESS;
 }
 
 nvmlReturn_t nvmlDeviceRegisterEvents(nvmlDevice_t device, unsigned long long types,
                                       nvmlEventSet_t set) {
-    WITH_CARD(device, set);
+    WITH_GPU(device, set);
     if (types != nvmlEventTypeXidCriticalError)
         return NVML_ERROR_NOT_SUPPORTED;
     pthread_mutex_lock(&set->lock);
@@ -67,10 +67,11 @@ nvmlReturn_t nvmlDeviceRegisterEvents(nvmlDevice_t device, unsigned long long ty
 }
 
 /* The next Xid that this set has not heard of, or 0. A card that fails says so, as real ones do. */
-static unsigned next_xid(struct heard *heard) {
+static struct sim_xid next_xid(struct heard *heard) {
     struct sim_card card;
+    struct sim_xid xid = {0, SIM_NO_INSTANCE, SIM_NO_INSTANCE};
     if (!heard->device || !sim_peek(heard->device, &card))
-        return 0;
+        return xid;
     if (heard->xid_count + SIM_KEPT_XIDS < card.faults.xid_count)
         heard->xid_count = card.faults.xid_count - SIM_KEPT_XIDS;
     if (heard->xid_count < card.faults.xid_count)
@@ -78,20 +79,20 @@ static unsigned next_xid(struct heard *heard) {
     bool changed = heard->state != card.state;
     heard->xid_count = card.faults.xid_count;
     heard->state = card.state;
-    if (!changed || card.state == SIM_OK)
-        return 0;
-    return card.state == SIM_LOST ? XID_OFF_THE_BUS : XID_REMAP_FAILED;
+    if (changed && card.state != SIM_OK)
+        xid.number = card.state == SIM_LOST ? XID_OFF_THE_BUS : XID_REMAP_FAILED;
+    return xid;
 }
 
 static bool take(nvmlEventSet_t set, nvmlEventData_t *data) {
-    unsigned xid = 0;
+    struct sim_xid xid = {0};
     pthread_mutex_lock(&set->lock);
-    for (unsigned i = 0; i < SIM_MAX_CARDS && !xid; i++)
-        if ((xid = next_xid(&set->cards[i])))
-            *data = (nvmlEventData_t){set->cards[i].device, nvmlEventTypeXidCriticalError, xid,
-                                      ~0U, ~0U};
+    for (unsigned i = 0; i < SIM_MAX_CARDS && !xid.number; i++)
+        if ((xid = next_xid(&set->cards[i])).number)
+            *data = (nvmlEventData_t){set->cards[i].device, nvmlEventTypeXidCriticalError,
+                                      xid.number, xid.gpu_instance, xid.compute_instance};
     pthread_mutex_unlock(&set->lock);
-    return xid;
+    return xid.number;
 }
 
 nvmlReturn_t nvmlEventSetWait_v2(nvmlEventSet_t set, nvmlEventData_t *data, unsigned timeout_ms) {

@@ -13,6 +13,12 @@ nvmlReturn_t sim_card_of(nvmlDevice_t handle, const void *output, struct sim_car
 bool sim_peek(nvmlDevice_t handle, struct sim_card *card);
 void sim_reload(void);
 bool sim_has_cgroup_limits(void);
+/* Whether the driver refuses to tell this process about the card as a whole. */
+bool sim_is_private(const struct sim_card *card);
+/* The handle of what has that slot, if this process can see it. */
+nvmlReturn_t sim_handle_at(unsigned slot, nvmlDevice_t *handle);
+/* An instance's, or a GPU's with all of its instances. */
+unsigned sim_slots_of(const struct sim_card *card, unsigned slots[1 + SIM_MAX_INSTANCES]);
 
 /* Declares `card`, or returns the error that a real driver would. */
 #define WITH_CARD(handle, output)                                                                  \
@@ -20,5 +26,17 @@ bool sim_has_cgroup_limits(void);
     nvmlReturn_t found = sim_card_of(handle, output, &card);                                       \
     if (found != NVML_SUCCESS)                                                                     \
     return found
+
+/* For the calls that take no MIG instance's handle. */
+#define WITH_GPU(handle, output)                                                                   \
+    WITH_CARD(handle, output);                                                                     \
+    if (card.is_instance)                                                                          \
+    return NVML_ERROR_INVALID_ARGUMENT
+
+/* For those that a GPU in MIG mode doesn't have either. */
+#define WITH_WHOLE_GPU(handle, output)                                                             \
+    WITH_GPU(handle, output);                                                                      \
+    if (card.mig_mode)                                                                             \
+    return NVML_ERROR_NOT_SUPPORTED
 
 #endif

@@ -10,15 +10,22 @@
 nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsigned *count,
                                                      nvmlProcessInfo_t *processes) {
     WITH_CARD(device, count);
+    if (sim_is_private(&card))
+        return NVML_ERROR_NO_PERMISSION;
     unsigned client, room = processes ? *count : 0;
+    unsigned slots[1 + SIM_MAX_INSTANCES], slot_count = sim_slots_of(&card, slots);
+    unsigned gi = card.is_instance ? card.instance.gpu_instance : SIM_NO_INSTANCE;
+    unsigned ci = card.is_instance ? card.instance.compute_instance : SIM_NO_INSTANCE;
     struct sim_state *state = sim_enter(&client);
     *count = 0;
     if (!state)
         return NVML_SUCCESS;
     for (unsigned i = 0; i < state->client_count; i++) {
-        uint64_t memory = state->engines[card.minor].channels[i].memory;
+        uint64_t memory = 0;
+        for (unsigned each = 0; each < slot_count; each++)
+            memory += state->engines[slots[each]].channels[i].memory;
         if (memory && (*count)++ < room)
-            processes[*count - 1] = (nvmlProcessInfo_t){state->clients[i].pid, memory, ~0U, ~0U};
+            processes[*count - 1] = (nvmlProcessInfo_t){state->clients[i].pid, memory, gi, ci};
     }
     sim_unlock(state);
     return *count > room ? NVML_ERROR_INSUFFICIENT_SIZE : NVML_SUCCESS;
@@ -32,13 +39,19 @@ nvmlReturn_t nvmlDeviceGetGraphicsRunningProcesses_v3(nvmlDevice_t device, unsig
     return NVML_SUCCESS;
 }
 
+/* No MPS server runs on a simulated card. */
+nvmlReturn_t nvmlDeviceGetMPSComputeRunningProcesses_v3(nvmlDevice_t device, unsigned *count,
+                                                        nvmlProcessInfo_t *processes) {
+    return nvmlDeviceGetGraphicsRunningProcesses_v3(device, count, processes);
+}
+
 /* Copies the samples that can be seen, oldest first. Each shows one period after it was taken. */
-static unsigned read_samples(unsigned minor, struct sim_sample *samples) {
+static unsigned read_samples(unsigned slot, struct sim_sample *samples) {
     unsigned client, count = 0;
     struct sim_state *state = sim_enter(&client);
     if (!state)
         return 0;
-    struct sim_engine *engine = sim_advance(state, minor, sim_now());
+    struct sim_engine *engine = sim_advance(state, slot, sim_now());
     uint64_t taken = engine->sample_count;
     for (uint64_t i = taken > SIM_SAMPLES ? taken - SIM_SAMPLES : 0; i + 1 < taken; i++)
         samples[count++] = engine->samples[i % SIM_SAMPLES];
@@ -55,9 +68,9 @@ static uint64_t wall_microseconds(uint64_t monotonic) {
 }
 
 nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_t *rates) {
-    WITH_CARD(device, rates);
+    WITH_WHOLE_GPU(device, rates);
     struct sim_sample samples[SIM_SAMPLES];
-    unsigned count = read_samples(card.minor, samples);
+    unsigned count = read_samples(card.slot, samples);
     *rates = (nvmlUtilization_t){.gpu = count ? samples[count - 1].percent : 0};
     return NVML_SUCCESS;
 }
@@ -66,10 +79,10 @@ nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_
 nvmlReturn_t nvmlDeviceGetProcessUtilization(nvmlDevice_t device,
                                              nvmlProcessUtilizationSample_t *entries,
                                              unsigned *count, unsigned long long after) {
-    WITH_CARD(device, count);
+    WITH_WHOLE_GPU(device, count);
     struct sim_sample samples[SIM_SAMPLES];
     nvmlProcessUtilizationSample_t sums[SIM_SAMPLES];
-    unsigned first = 0, last = read_samples(card.minor, samples), processes = 0;
+    unsigned first = 0, last = read_samples(card.slot, samples), processes = 0;
     while (first < last && wall_microseconds(samples[first].at) <= after)
         first++;
     for (unsigned i = first; i < last; i++) {
@@ -106,7 +119,7 @@ static nvmlReturn_t enter_limit(const struct sim_card *card, const char *path,
         return NVML_ERROR_NOT_SUPPORTED;
     if (!path || path[0] != '/' || access(path, F_OK) || !(*state = sim_enter(&client)))
         return NVML_ERROR_OPERATING_SYSTEM;
-    struct sim_engine *engine = &(*state)->engines[card->minor];
+    struct sim_engine *engine = &(*state)->engines[card->slot];
     for (*limit = engine->limits; *limit < engine->limits + engine->limit_count; ++*limit)
         if (strcmp((*limit)->cgroup, strrchr(path, '/')) == 0)
             return NVML_SUCCESS;
@@ -117,14 +130,14 @@ static nvmlReturn_t enter_limit(const struct sim_card *card, const char *path,
 }
 
 nvmlReturn_t nvmlDeviceSetMemoryLimits_v1(nvmlDevice_t device, nvmlSetMemoryLimits_v1_t *given) {
-    WITH_CARD(device, given);
+    WITH_GPU(device, given);
     struct sim_state *state;
     struct sim_cgroup_limit *limit;
     if (given->softLimit > given->hardLimit)
         return NVML_ERROR_INVALID_ARGUMENT;
     if ((found = enter_limit(&card, given->nameSpace, &state, &limit)))
         return found;
-    state->engines[card.minor].limit_count += !limit->cgroup[0];
+    state->engines[card.slot].limit_count += !limit->cgroup[0];
     *limit = (struct sim_cgroup_limit){.soft = given->softLimit, .hard = given->hardLimit};
     snprintf(limit->cgroup, sizeof limit->cgroup, "%s", strrchr(given->nameSpace, '/'));
     sim_unlock(state);
@@ -132,7 +145,7 @@ nvmlReturn_t nvmlDeviceSetMemoryLimits_v1(nvmlDevice_t device, nvmlSetMemoryLimi
 }
 
 nvmlReturn_t nvmlDeviceGetMemoryLimits_v1(nvmlDevice_t device, nvmlGetMemoryLimits_v1_t *asked) {
-    WITH_CARD(device, asked);
+    WITH_GPU(device, asked);
     struct sim_state *state;
     struct sim_cgroup_limit *limit;
     if ((found = enter_limit(&card, asked->nameSpace, &state, &limit)))
@@ -140,7 +153,7 @@ nvmlReturn_t nvmlDeviceGetMemoryLimits_v1(nvmlDevice_t device, nvmlGetMemoryLimi
     found = limit->cgroup[0] ? NVML_SUCCESS : NVML_ERROR_NOT_FOUND;
     asked->softLimit = limit->soft;
     asked->hardLimit = limit->hard;
-    asked->currentUsed = found ? 0 : sim_cgroup_use(state, card.minor, limit->cgroup);
+    asked->currentUsed = found ? 0 : sim_cgroup_use(state, card.slot, limit->cgroup);
     sim_unlock(state);
     return found;
 }

@@ -10,11 +10,12 @@
 
 /* `idle` with no load, and `busy` under a full one. */
 static nvmlReturn_t by_load(nvmlDevice_t device, unsigned idle, unsigned busy, unsigned *value) {
-    nvmlUtilization_t rates;
-    nvmlReturn_t result = nvmlDeviceGetUtilizationRates(device, value ? &rates : NULL);
-    if (result == NVML_SUCCESS)
-        *value = idle + (busy - idle) * rates.gpu / 100;
-    return result;
+    WITH_GPU(device, value);
+    /* A partitioned GPU doesn't tell its load, and reads as idle. */
+    nvmlUtilization_t rates = {0};
+    nvmlDeviceGetUtilizationRates(device, &rates);
+    *value = idle + (busy - idle) * rates.gpu / 100;
+    return NVML_SUCCESS;
 }
 
 nvmlReturn_t nvmlDeviceGetTemperatureV(nvmlDevice_t device, nvmlTemperature_t *reading) {
@@ -32,14 +33,14 @@ nvmlReturn_t nvmlDeviceGetClockInfo(nvmlDevice_t device, nvmlClockType_t type, u
 
 /* Only the idle draw is counted. */
 nvmlReturn_t nvmlDeviceGetTotalEnergyConsumption(nvmlDevice_t device, unsigned long long *mj) {
-    WITH_CARD(device, mj);
+    WITH_GPU(device, mj);
     *mj = (sim_now() / 1000000 - card.faults.loaded_ms) * IDLE_WATTS;
     return NVML_SUCCESS;
 }
 
 nvmlReturn_t nvmlDeviceGetTotalEccErrors(nvmlDevice_t device, nvmlMemoryErrorType_t type,
                                          nvmlEccCounterType_t counter, unsigned long long *count) {
-    WITH_CARD(device, count);
+    WITH_GPU(device, count);
     unsigned errors = counter == NVML_VOLATILE_ECC ? card.faults.ecc : card.faults.ecc_ever;
     *count = type == NVML_MEMORY_ERROR_TYPE_UNCORRECTED ? errors : 0;
     return NVML_SUCCESS;
@@ -47,13 +48,13 @@ nvmlReturn_t nvmlDeviceGetTotalEccErrors(nvmlDevice_t device, nvmlMemoryErrorTyp
 
 nvmlReturn_t nvmlDeviceGetRetiredPagesPendingStatus(nvmlDevice_t device,
                                                     nvmlEnableState_t *pending) {
-    WITH_CARD(device, pending);
+    WITH_GPU(device, pending);
     *pending = card.faults.retirement_pending ? NVML_FEATURE_ENABLED : NVML_FEATURE_DISABLED;
     return NVML_SUCCESS;
 }
 
 nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t device, int count, nvmlFieldValue_t *values) {
-    WITH_CARD(device, values);
+    WITH_GPU(device, values);
     for (nvmlFieldValue_t *field = values; field < values + count; field++) {
         bool known = field->fieldId == NVML_FI_DEV_GET_GPU_RECOVERY_ACTION;
         field->nvmlReturn = known ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
@@ -71,7 +72,7 @@ nvmlReturn_t nvmlDeviceGetCudaComputeCapability(nvmlDevice_t device, int *major,
         int major, minor;
     } models[] = {{"V100", 7, 0}, {"T4", 7, 5},   {"RTX 20", 7, 5}, {"RTX 30", 8, 6}, {"L4", 8, 9},
                   {"RTX 40", 8, 9}, {"H100", 9, 0}, {"H200", 9, 0},   {"B200", 10, 0},  {"", 8, 0}};
-    WITH_CARD(device, major ? minor : NULL);
+    WITH_GPU(device, major ? minor : NULL);
     unsigned at = 0;
     while (!strstr(card.model, models[at].word))
         at++;

@@ -114,8 +114,8 @@ static bool take_turn(struct sim_state *state, struct sim_engine *engine) {
     return false;
 }
 
-struct sim_engine *sim_advance(struct sim_state *state, unsigned minor, uint64_t now) {
-    struct sim_engine *engine = &state->engines[minor];
+struct sim_engine *sim_advance(struct sim_state *state, unsigned slot, uint64_t now) {
+    struct sim_engine *engine = &state->engines[slot];
     if (!engine->at) {
         engine->at = now;
         engine->next_sample = now + SIM_SAMPLE_NS;
@@ -140,20 +140,20 @@ struct sim_engine *sim_advance(struct sim_state *state, unsigned minor, uint64_t
     return engine;
 }
 
-uint64_t sim_cgroup_use(struct sim_state *state, unsigned minor, const char *cgroup) {
+uint64_t sim_cgroup_use(struct sim_state *state, unsigned slot, const char *cgroup) {
     uint64_t use = 0;
     for (unsigned i = 0; i < state->client_count; i++)
         if (strstr(state->clients[i].cgroups, cgroup))
-            use += state->engines[minor].channels[i].memory;
+            use += state->engines[slot].channels[i].memory;
     return use;
 }
 
-uint64_t sim_used(unsigned minor) {
+uint64_t sim_used(unsigned slot) {
     unsigned client;
     struct sim_state *state = sim_enter(&client);
     if (!state)
         return 0;
-    uint64_t used = state->engines[minor].used;
+    uint64_t used = state->engines[slot].used;
     sim_unlock(state);
     return used;
 }

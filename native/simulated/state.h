@@ -58,7 +58,7 @@ struct sim_state {
     pthread_mutex_t lock;
     unsigned client_count;
     struct sim_client clients[SIM_MAX_CLIENTS];
-    struct sim_engine engines[SIM_MAX_CARDS];
+    struct sim_engine engines[SIM_SLOTS];
 };
 
 uint64_t sim_now(void);
@@ -69,8 +69,8 @@ void sim_unlock(struct sim_state *state);
 struct sim_state *sim_enter(unsigned *client);
 
 /* The rest need the lock, except sim_used. */
-struct sim_engine *sim_advance(struct sim_state *state, unsigned minor, uint64_t now);
-uint64_t sim_cgroup_use(struct sim_state *state, unsigned minor, const char *cgroup);
-uint64_t sim_used(unsigned minor);
+struct sim_engine *sim_advance(struct sim_state *state, unsigned slot, uint64_t now);
+uint64_t sim_cgroup_use(struct sim_state *state, unsigned slot, const char *cgroup);
+uint64_t sim_used(unsigned slot);
 
 #endif

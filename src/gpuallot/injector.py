@@ -115,10 +115,12 @@ def _named_cards(name: str, cards: Sequence[Card], within: set[str]) -> set[str]
     # A pod can't know which cards it will get, so this is how it names them.
     if name == f"{_CARD_KIND}all":
         return within
+    # A partitioned GPU's node stands for the instances that the pod has of it.
     return {
         card.uuid
         for index, card in enumerate(cards)
-        if name in (f"/dev/nvidia{card.minor}", f"{_CARD_KIND}{index}", f"{_CARD_KIND}{card.uuid}")
+        if name in (f"{_CARD_KIND}{index}", f"{_CARD_KIND}{card.uuid}")
+        or (name == f"/dev/nvidia{card.minor}" and (not card.mig or card.uuid in within))
     }
 
 

@@ -55,10 +55,11 @@ def add_tkestack(page: Page, node: str, views: Sequence[CardView]) -> None:
     memory = page.family("container_gpu_memory_total", "MiB held.")
     reserved = page.family("container_request_gpu_utilization", "Cards granted, as a fraction.")
     granted = page.family("container_request_gpu_memory", "MiB granted.")
-    containers: defaultdict[Who, dict[int, Tenant]] = defaultdict(dict)
+    containers: defaultdict[Who, dict[str, Tenant]] = defaultdict(dict)
     for view in views:
+        name = f"{view.gpu}:{view.card.mig.index}" if view.card.mig else str(view.gpu)
         for tenant in view.account.tenants:
-            containers[tenant.who][view.gpu] = tenant
+            containers[tenant.who][name] = tenant
     for who, by_card in containers.items():
         tenants = by_card.values()
         names = {"pod_name": who.pod, "namespace": who.namespace, "node": node}

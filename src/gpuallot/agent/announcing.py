@@ -12,6 +12,7 @@ from gpuallot.kube.pods import tell, tell_node
 from gpuallot.model.cards import Card
 from gpuallot.model.health import Recovery
 from gpuallot.model.ledger import Holding
+from gpuallot.model.pod import Pod
 
 _RETRY_SECONDS: Final = 5.0
 # A program that crashes in a loop raises its Xid each time.
@@ -56,8 +57,9 @@ class Announcer:
             posted = [await self._post(index, card, news) for news in self._changes(card)]
             if all(posted):
                 self._told[card.uuid] = card
-            standing = self._inventory.health.faults.get(card.uuid, ())
-            for fault in (*(fault for uuid, fault in minor if uuid == card.uuid), *standing):
+            standing = self._inventory.health.faults_on(card)
+            passing = [fault for uuid, fault in minor if uuid in (card.uuid, card.gpu_uuid)]
+            for fault in (*passing, *standing):
                 if not card.healthy or fault.recovery is not Recovery.RESTART:
                     continue
                 words = f"reports {fault.words}. It stays open; a program that failed can restart."
@@ -70,8 +72,14 @@ class Announcer:
     async def _announce_missing(self) -> None:
         """A card that is off the bus when NVML opens may not be counted at all."""
         present = {card.uuid for card in self._inventory.node.cards}
+        gpus = {card.gpu_uuid for card in self._inventory.node.cards}
         for card in [card for uuid, card in self._told.items() if uuid not in present]:
             news = _News("GPUMissing", "is no longer listed by the driver.")
+            if card.gpu_uuid in gpus:
+                words = (
+                    "is no longer a card: its GPU's MIG instances, or the MIG strategy, changed."
+                )
+                news = _News("GPURepartitioned", words, warning=bool(self._holders(card)))
             if await self._post(card.minor or 0, card, news):
                 del self._told[card.uuid]
 
@@ -90,7 +98,10 @@ class Announcer:
         message = f"Card {index}, {card.uuid}, {news.words}"
         if not await tell_node(self._client, self._node, news.reason, message, news.warning):
             return False
-        for pod in list(self._pods.by_uid.values()):
-            if card.uuid in (Holding.of_pod(pod) or Holding()).charges:
-                await tell(self._client, pod, self._node, news.reason, message, news.warning)
+        for pod in self._holders(card):
+            await tell(self._client, pod, self._node, news.reason, message, news.warning)
         return True
+
+    def _holders(self, card: Card) -> list[Pod]:
+        pods = self._pods.by_uid.values()
+        return [pod for pod in pods if card.uuid in (Holding.of_pod(pod) or Holding()).charges]

@@ -1,11 +1,12 @@
 """dcgm-exporter's series. Summed over a card's series, each field counts the card once."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Final
 
 from gpuallot.agent.counters import Counter
 from gpuallot.agent.exposition import Page, labels
-from gpuallot.agent.series import CardView
+from gpuallot.agent.series import CardView, with_parents
 from gpuallot.model.accounts import Account, Who
 from gpuallot.model.config import MetricsConfig
 from gpuallot.model.health import XIDS
@@ -29,7 +30,7 @@ class DcgmSeries:
 
     def add(self, page: Page, views: Sequence[CardView]) -> None:
         families = {name: page.family(name, words, kind) for name, kind, words in self._counters}
-        for view in views:
+        for view in with_parents(views):
             account, values, card = view.account, _values(view), self._card_labels(view)
             owner = account.owner
             whole = self._with_pod(card, owner.who if owner else None)
@@ -49,7 +50,9 @@ class DcgmSeries:
                 families[_XID].add(f"{whole},{_xid_labels(view.last_xid)}", view.last_xid)
 
     def _card_labels(self, view: CardView) -> str:
-        card = view.card
+        """As in dcgm-exporter, a MIG instance goes by its GPU's names and two of its own."""
+        mig, gpu = view.card.mig, view.parent or view
+        card = gpu.card
         own = {
             "gpu": view.gpu,
             self._uuid: card.uuid,
@@ -57,7 +60,15 @@ class DcgmSeries:
             "device": f"nvidia{view.gpu}",
             "modelName": card.model,
         }
-        chosen = {name: view.fields[name] for name in self._as_labels if name in view.fields}
+        if mig:
+            own |= {
+                "GPU_I_PROFILE": re.sub(r"^\dc\.", "", mig.profile),
+                "GPU_I_ID": mig.gpu_instance,
+            }
+            if view.card.shares_memory:
+                own["GPU_CI_ID"] = mig.compute_instance
+        fields = gpu.fields | view.fields
+        chosen = {name: fields[name] for name in self._as_labels if name in fields}
         return labels({**own, **self._host, **chosen})
 
     def _with_pod(self, card: str, who: Who | None) -> str:

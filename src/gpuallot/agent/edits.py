@@ -9,10 +9,10 @@ from typing import Final, NamedTuple
 from gpuallot import sysfs
 from gpuallot.cdi import toolkit
 from gpuallot.cdi.driver import Driver, DriverError
-from gpuallot.cdi.spec import Edits, Mount, Spec
+from gpuallot.cdi.spec import DeviceNode, Edits, Mount, Spec
 from gpuallot.limiter.folders import INSIDE, PRELOAD, USAGE
 from gpuallot.model import names
-from gpuallot.model.cards import GPUNodeSpec
+from gpuallot.model.cards import Card, GPUNodeSpec
 from gpuallot.model.grant import GrantedCard
 from gpuallot.model.text import quoted
 
@@ -71,14 +71,22 @@ def container_edits(
     for part in granted:
         if (card := cards.get(part.uuid)) is None:
             raise DriverError(f"this node has no card {quoted(part.uuid)}")
-        path = f"/dev/nvidia{card.minor}"
+        nodes = card_nodes(card, driver)
+        own += Edits(device_nodes=nodes)
+        # The DRM nodes, and the hooks that link to them, are the whole GPU's.
+        if card.mig:
+            continue
         drm = sysfs.drm_nodes(sysfs_root, card.pci_address) if card.pci_address else []
-        own += Edits(
-            device_nodes=(driver.required_node(path), *filter(None, map(driver.node, drm)))
-        )
+        own += Edits(device_nodes=tuple(filter(None, map(driver.node, drm))))
         if toolkit_spec:
-            own += toolkit.card_hooks(toolkit_spec, path)
+            own += toolkit.card_hooks(toolkit_spec, nodes[0].path)
     return own
+
+
+def card_nodes(card: Card, driver: Driver) -> tuple[DeviceNode, ...]:
+    """Its GPU's node, and then a MIG instance's capabilities. Raises DriverError."""
+    gpu = driver.required_node(f"/dev/nvidia{card.minor}")
+    return gpu, *(driver.capability_nodes(card.minor or 0, card.mig) if card.mig else ())
 
 
 def limiter_edits(folder: Path) -> Edits:

@@ -61,9 +61,13 @@ class Health:
 
     def see_xid(self, uuid: str, number: int) -> bool:
         """True if this Xid is news that may change the card's state."""
+        fault, look = self.table.xid(number), self._watch.looks.get(uuid)
+        # What only a reboot or a repair mends is no one instance's, whichever met it first.
+        if look and fault.recovery.rank >= Recovery.REBOOT.rank:
+            uuid = look.card.gpu_uuid
         self.xid_counts[uuid, number] += 1
         self.last_xids[uuid] = number
-        fault, history = self.table.xid(number), self._histories.get(uuid, History())
+        history = self._histories.get(uuid, History())
         if fault.recovery.closes:
             self._remember(uuid, history.after_xid(number))
             self._assess(uuid)
@@ -87,8 +91,18 @@ class Health:
         if uuid in self.faults:
             self._assess(uuid)
 
+    def faults_on(self, card: Card) -> tuple[Fault, ...]:
+        """Its own and, for a MIG instance, its GPU's. The gravest first."""
+        own = self.faults.get(card.uuid, ())
+        if not card.mig:
+            return own
+        both = dict.fromkeys((*own, *self.faults.get(card.mig.parent, ())))
+        return tuple(
+            sorted(both, key=lambda fault: (-fault.recovery.rank, "xid" not in fault.name))
+        )
+
     def judged(self, card: Card) -> Card:
-        gravest = next(iter(self.faults.get(card.uuid, ())), None)
+        gravest = next(iter(self.faults_on(card)), None)
         if gravest is None or not gravest.recovery.closes:
             return card
         return replace(card, healthy=False, fault=gravest.words, recovery=gravest.recovery.value)

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import signal
-import time
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Final, TypeVar
@@ -12,23 +11,17 @@ import msgspec
 from msgspec.structs import replace
 
 from gpuallot.agent.health import Health
+from gpuallot.agent.survey import Survey
 from gpuallot.agent.watching import SYSTEM, CardWatch
 from gpuallot.cdi.driver import ROOTS, Driver, DriverError
 from gpuallot.cdi.host import Host
 from gpuallot.daemon import Changes, wait_for
 from gpuallot.files.atomic import write_atomically
-from gpuallot.files.documents import InputError
-from gpuallot.files.topology import read_hint
 from gpuallot.model import names
-from gpuallot.model.cards import Card, GPUNode, GPUNodeSpec, MigStrategy, Sharing
+from gpuallot.model.cards import GPUNode, GPUNodeSpec, MigStrategy, Sharing
 from gpuallot.model.config import Config
-from gpuallot.model.labels import Machine, feature_labels
-from gpuallot.model.topology import MAX_NICS, Interface, Nic, Topology
+from gpuallot.model.labels import Machine, node_labels
 from gpuallot.nvml import DriverReplacedError, Listing, NvmlError
-from gpuallot.nvml.links import join_links
-from gpuallot.sysfs import pci
-from gpuallot.sysfs.interfaces import interface_names
-from gpuallot.topology.hints import Hint
 
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
@@ -36,8 +29,6 @@ _T = TypeVar("_T")
 _SCAN_SECONDS: Final = 5.0
 _REST_SECONDS: Final = 0.5
 _OVERDUE_SECONDS: Final = 10.0
-# The bus takes hundreds of files, and rarely changes.
-_SURVEY_SECONDS: Final = 60.0
 
 
 class Inventory:
@@ -50,22 +41,17 @@ class Inventory:
     ) -> None:
         """`fields` are those of DCGM's to read. With no strategy, the last run's stands."""
         self._config = config.agent
+        self._scaling = config.peers.memory_scaling, config.peers.compute_scaling
         self._changes = changes
-        self._sysfs = Path(config.agent.sysfs_root)
-        self._hint_file = Path(hint) if (hint := config.agent.topology_hint) else None
-        self._hint_problem: str | None = None
-        # The scan that the last survey began from, and when the next is due.
-        self._surveyed: object = None
-        self._survey_due = 0.0
         self._hurry = asyncio.Event()
         self.watch = CardWatch(config, fields)
         self.health = Health(config, self.watch)
-        self.machine = Machine()
         self._saved = Path(config.agent.state_dir) / "gpunode.json"
         # The last run's cards let the plugins register before NVML has answered.
         self.node = replace(self._load(), shares_per_card=config.shares_per_card)
         # The node before health, cordons and foreign memory are laid over it.
         self._bare = self.node
+        self._survey = Survey(config.agent, self.watch, self.node)
         self._strategy = mig_strategy or self.node.mig_strategy
         self._cordons = self.node.cordons
         self._foreign = {card.uuid: card.foreign_mib for card in self.node.cards}
@@ -75,6 +61,10 @@ class Inventory:
         # Why no card can be handed over just now.
         self.problem: str | None = "the agent has not read the driver yet"
         self._reported: tuple[GPUNodeSpec, str | None] = self.node, self.problem
+
+    @property
+    def machine(self) -> Machine:
+        return self._survey.machine
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -90,11 +80,19 @@ class Inventory:
         if cordons != self._cordons:
             # Whoever opens a card again vouches for it.
             for uuid in self._cordons.keys() - cordons.keys():
-                self.health.forget(uuid)
+                for each in (uuid, *(card.uuid for card in self.node.instances_of(uuid))):
+                    self.health.forget(each)
             self._cordons = cordons
             self.watch.probe_soon()
             self._hurry.set()
             self._update(self.problem)
+
+    def index_of(self, uuid: str) -> str:
+        """As NVIDIA's toolkit takes it: `0`, or `0:1` for a MIG instance. KeyError for no card."""
+        card = {card.uuid: card for card in self.node.cards}[uuid]
+        gpus = [gpu.uuid for gpu in self.node.gpus()]
+        index = self.watch.indices.get(card.gpu_uuid, gpus.index(card.gpu_uuid))
+        return f"{index}:{card.mig.index}" if card.mig else str(index)
 
     def see_mig_strategy(self, strategy: MigStrategy) -> None:
         """`node.mig_strategy` follows together with the cards, at the next scan."""
@@ -112,7 +110,7 @@ class Inventory:
         if self.problem or not self._config.node_labels:
             return {}
         traits = {uuid: look.traits for uuid, look in self.watch.looks.items()}
-        return feature_labels(self.node.cards, traits, self.machine, sharing)
+        return node_labels(replace(self.node, sharing=tuple(sharing)), traits, self.machine)
 
     def _see_xid(self, uuid: str, number: int) -> None:
         if self.health.see_xid(uuid, number):
@@ -123,16 +121,13 @@ class Inventory:
         try:
             driver, listing = await self._patiently(self._list)
             await self.watch.look(driver.nvml, listing.cards)
-            self._bare = await self._patiently(self._scan, listing)
-            self.health.see_looks(card.uuid for card in self._bare.cards)
+            found = await self._patiently(self._survey.scan, listing, self._strategy)
+            self._bare = replace(found, shares_per_card=self._bare.shares_per_card)
+            self.health.see_looks(c.uuid for c in (*self._bare.cards, *self._bare.partitioned))
             self.driver = driver
             self._update(None if self._bare.cards else "the driver lists no card")
-            # A cordoned card's pods work on, and have to be watched.
-            drained = self._cordons.keys() - self.granted
-            closed = [
-                card.uuid for card in self.node.cards if card.recovery or card.uuid in drained
-            ]
-            if await self._awaited(asyncio.ensure_future(self.watch.release(driver.nvml, closed))):
+            release = self.watch.release(driver.nvml, self._closed_gpus())
+            if await self._awaited(asyncio.ensure_future(release)):
                 self._hurry.set()
         except (DriverError, NvmlError, OSError) as error:
             self.driver = None
@@ -140,6 +135,16 @@ class Inventory:
             if isinstance(error, DriverReplacedError):
                 # A planned stop, which closes the node first. The DaemonSet restarts us.
                 signal.raise_signal(signal.SIGTERM)
+
+    def _closed_gpus(self) -> set[str]:
+        """A cordoned card's pods have to be watched, and so have a failed instance's neighbours."""
+        cards = self.node.with_cordons().cards
+        watched = {
+            card.gpu_uuid
+            for card in cards
+            if not card.recovery and (card.cordon is None or card.uuid in self.granted)
+        }
+        return {card.gpu_uuid for card in cards} - watched
 
     async def _patiently(self, call: Callable[..., _T], *arguments: object) -> _T:
         return await self._awaited(self.watch.lanes.submit(SYSTEM, call, *arguments))
@@ -152,8 +157,14 @@ class Inventory:
         return await work
 
     def _update(self, problem: str | None) -> None:
+        memory, compute = self._scaling
         cards = (
-            replace(self.health.judged(card), foreign_mib=self._foreign.get(card.uuid, 0))
+            replace(
+                self.health.judged(card),
+                foreign_mib=self._foreign.get(card.uuid, 0),
+                memory_scaling=memory,
+                compute_scaling=compute,
+            )
             for card in self._bare.cards
         )
         self.node = replace(self._bare, cards=tuple(cards), cordons=self._cordons)
@@ -174,69 +185,6 @@ class Inventory:
         # Better to close the node now than to hold back each pod that is sent here.
         driver.control_nodes()
         return driver, listing
-
-    def _scan(self, listing: Listing) -> GPUNodeSpec:
-        looks, silent = self.watch.looks, len(self.watch.silences)
-        found = [look.card for look in looks.values()]
-        ends = {uuid: look.link_ends for uuid, look in looks.items()}
-        node = replace(
-            self._bare, driver_version=listing.driver_version, mig_strategy=self._strategy
-        )
-        seen = found, ends, silent, set((self._sysfs / pci.DEVICES).glob("*"))
-        if seen != self._surveyed or time.monotonic() > self._survey_due:
-            node = self._survey(node, list(map(self._located, found)), ends, silent)
-            self.machine = self._machine(listing, found)
-            self._surveyed = seen
-            self._survey_due = time.monotonic() + _SURVEY_SECONDS
-        return node
-
-    def _survey(
-        self, node: GPUNodeSpec, cards: list[Card], ends: dict[str, tuple[str, ...]], silent: int
-    ) -> GPUNodeSpec:
-        bus = pci.discover(self._sysfs)
-        # Virtual functions come and go by the hundred, and are where their parents are.
-        nics = [self._named(nic) for nic in bus.nics if not nic.parent][:MAX_NICS]
-        if hint := self._hint(bus):
-            cards, nics = [hint.placed(c) for c in cards], [hint.placed(nic) for nic in nics]
-        # Then card N of a message is /dev/nvidiaN.
-        cards = sorted(cards, key=_minor)
-        links = join_links(cards, ends)
-        cards = list(links.on(cards))
-        if silent:
-            uuids, minors = {c.uuid for c in cards}, {c.minor for c in cards}
-            cards += [c for c in node.cards if c.uuid not in uuids and c.minor not in minors]
-        cards.sort(key=_minor)
-        return replace(node, cards=tuple(cards), nvlinks=links.direct, nics=tuple(nics))
-
-    def _machine(self, listing: Listing, cards: list[Card]) -> Machine:
-        classes = (_line(self._sysfs / pci.DEVICES / str(c.pci_address) / "class") for c in cards)
-        product = _line(self._sysfs / "class/dmi/id/product_name")
-        known = frozenset(classes) or self.machine.pci_classes
-        return Machine(listing.driver_version, listing.cuda_version, product, known)
-
-    def _located(self, card: Card) -> Card:
-        if card.pci_address is None:
-            return card
-        numa, place = pci.locate(self._sysfs, card.pci_address)
-        return replace(card, numa=numa, place=place)
-
-    def _named(self, nic: Nic) -> Nic:
-        """A NIC that has moved into a pod keeps the name that it last had on the host."""
-        before = (old.interfaces for old in self.node.nics if old.name == nic.name)
-        interfaces = tuple(map(Interface, interface_names(self._sysfs, nic)))
-        return replace(nic, interfaces=interfaces or next(before, ()))
-
-    def _hint(self, bus: Topology) -> Hint | None:
-        """Cards that are badly placed still work, so a bad hint doesn't close the node."""
-        hint, problem = None, None
-        try:
-            hint = read_hint(self._hint_file, bus) if self._hint_file else None
-        except InputError as error:
-            problem = str(error)
-        if problem and problem != self._hint_problem:
-            _log.warning("the topology hint was ignored: %s", problem)
-        self._hint_problem = problem
-        return hint
 
     def _report(self) -> None:
         self._changes.notify()
@@ -259,14 +207,3 @@ class Inventory:
         except (OSError, msgspec.DecodeError, UnicodeError) as error:
             _log.warning("the saved list of cards was ignored path=%s: %s", self._saved, error)
         return GPUNodeSpec()
-
-
-def _line(file: Path) -> str:
-    try:
-        return file.read_text(errors="replace").strip()
-    except OSError:
-        return ""
-
-
-def _minor(card: Card) -> int:
-    return card.minor or 0

@@ -16,10 +16,12 @@ from gpuallot.agent.exposition import Page
 from gpuallot.agent.inventory import Inventory
 from gpuallot.agent.series import CardView, add_cards, add_containers
 from gpuallot.agent.usage import Usage
-from gpuallot.model.accounts import Account
+from gpuallot.model.accounts import Account, granted_of
+from gpuallot.model.cards import Card
 from gpuallot.model.config import MetricNames, MetricsConfig
 from gpuallot.model.ledger import Ledger
 from gpuallot.model.quantity import MIB
+from gpuallot.nvml.fields import OF_INSTANCES
 
 _TEXT_FORMAT: Final = "text/plain; version=0.0.4; charset=utf-8"
 _DRIVER_VERSION: Final = "DCGM_FI_DRIVER_VERSION"
@@ -51,19 +53,27 @@ class AgentMetrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         ledger = self._ledger()
-        size, memory, compute = (
+        size, memory, compute, room, time = (
             GaugeMetricFamily(f"gpuallot_card_{name}", text, labels=["uuid"])
             for name, text in (
                 ("memory_bytes", "Memory that tenants can use."),
                 ("granted_memory_bytes", "Memory granted to pods that have started."),
-                ("granted_compute_ratio", "Compute granted to pods that have started, 0 to 1."),
+                (
+                    "granted_compute_ratio",
+                    "Compute granted to pods that have started; 1 is the card.",
+                ),
+                ("bookable_memory_bytes", "Memory that shares may add up to."),
+                ("bookable_compute_ratio", "Compute that shares may add up to; 1 is the card."),
             )
         )
         for card in ledger.node.cards:
             size.add_metric([card.uuid], card.memory_mib * MIB)
-            memory.add_metric([card.uuid], ledger.use_of(card).memory_mib * MIB)
-            compute.add_metric([card.uuid], ledger.use_of(card).compute / 100)
-        yield from (size, memory, compute)
+            granted_mib, percent = granted_of(card, ledger.use_of(card))
+            memory.add_metric([card.uuid], granted_mib * MIB)
+            compute.add_metric([card.uuid], percent / 100)
+            room.add_metric([card.uuid], card.bookable_mib * MIB)
+            time.add_metric([card.uuid], card.bookable_compute / 100)
+        yield from (size, memory, compute, room, time)
         yield GaugeMetricFamily(
             "gpuallot_guard_connected", "1 while NRI calls the guard.", self._guard_connected()
         )
@@ -111,16 +121,27 @@ def render_node(
 
 def _views(inventory: Inventory, accounting: Accounting) -> Iterator[CardView]:
     watch, health, node = inventory.watch, inventory.health, inventory.node
-    for position, card in enumerate(node.with_cordons().cards):
-        uuid = card.uuid
+    gpus = {gpu.uuid: (position, gpu) for position, gpu in enumerate(node.gpus())}
+
+    def view_of(card: Card) -> CardView:
+        uuid, (position, _) = card.uuid, gpus[card.gpu_uuid]
         # Figures from before the driver went away would pass for current ones.
         look = None if inventory.problem else watch.looks.get(uuid)
-        yield CardView(
+        return CardView(
             card,
             watch.indices.get(uuid, position),
             accounting.accounts.get(uuid, Account()),
             look.fields if look else {_DRIVER_VERSION: node.driver_version or ""},
-            health.faults.get(uuid, ()),
+            health.faults_on(card),
             {number: count for (of, number), count in health.xid_counts.items() if of == uuid},
-            health.last_xids.get(uuid, 0 if uuid in watch.xids.heard else None),
+            health.last_xids.get(uuid, 0 if card.gpu_uuid in watch.xids.heard else None),
         )
+
+    parents = {}
+    for uuid in {card.mig.parent for card in node.cards if card.mig}:
+        # What its instances have of their own would count twice in a sum.
+        whole = view_of(gpus[uuid][1])
+        fields = {k: v for k, v in whole.fields.items() if not k.startswith(OF_INSTANCES)}
+        parents[uuid] = whole._replace(account=Account(), fields=fields)
+    for card in node.with_cordons().cards:
+        yield view_of(card)._replace(parent=parents.get(card.gpu_uuid))

@@ -129,6 +129,8 @@ class DriverLimits:
         changed = changes.listen()
         while True:
             try:
+                # The driver limits no cgroup on a MIG instance.
+                self._unable.update(card.uuid for card in self._inventory.node.cards if card.mig)
                 able = {card.uuid for card in self._inventory.node.cards} - self._unable
                 if able and self._inventory.driver and self._store.pod_uids():
                     await self._limit_new_containers()

@@ -22,6 +22,13 @@ class CardView(NamedTuple):
     xid_counts: dict[int, int]
     # 0 for none, and None where the card can't announce Xids.
     last_xid: int | None
+    # Of a MIG instance. Its `fields` are only the instance's own.
+    parent: "CardView | None" = None
+
+
+def with_parents(views: Sequence[CardView]) -> list[CardView]:
+    """These, and once each GPU that some of them are instances of."""
+    return list({v.card.uuid: v for view in views for v in (view.parent, view) if v}.values())
 
 
 def add_cards(page: Page, node: str, views: Sequence[CardView]) -> None:
@@ -41,7 +48,14 @@ def add_cards(page: Page, node: str, views: Sequence[CardView]) -> None:
     for view in views:
         card, totals = view.card, view.account.totals
         own = labels({"uuid": card.uuid})
-        info.add(f"{own},{labels({'node': node, 'gpu': view.gpu, 'model': card.model})}", 1)
+        where: dict[str, object] = {"node": node, "gpu": view.gpu, "model": card.model}
+        if mig := card.mig:
+            where |= {
+                "parent": mig.parent,
+                "profile": mig.profile,
+                "gpu_instance": mig.gpu_instance,
+            }
+        info.add(f"{own},{labels(where)}", 1)
         used.add(own, totals.used_mib if totals else None, MIB)
         compute.add(own, view.account.compute, PERCENT)
         foreign.add(own, card.foreign_mib, MIB)
@@ -49,8 +63,9 @@ def add_cards(page: Page, node: str, views: Sequence[CardView]) -> None:
         cordoned.add(own, card.cordon is not None)
         for fault in view.faults:
             faults.add(f"{own},{labels({'fault': fault.name, 'recovery': fault.recovery})}", 1)
+    for view in with_parents(views):
         for number, count in view.xid_counts.items():
-            xids.add(f'{own},xid="{number}"', count)
+            xids.add(labels({"uuid": view.card.uuid, "xid": number}), count)
 
 
 def add_containers(page: Page, views: Sequence[CardView]) -> None:

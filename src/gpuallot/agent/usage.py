@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Final, NamedTuple
@@ -12,6 +13,7 @@ from gpuallot.agent.inventory import Inventory
 from gpuallot.agent.watching import PATIENCE_SECONDS
 from gpuallot.cri import CriError, RunningContainer, Runtime
 from gpuallot.daemon import Changes, Pulse
+from gpuallot.model.cards import Card
 from gpuallot.model.use import Totals, Use
 from gpuallot.nvml import NvmlError
 from gpuallot.nvml.lanes import Rounds
@@ -52,7 +54,7 @@ class Usage:
         self._inventory = inventory
         self._runtime = runtime
         self._reader = ProcessReader()
-        self._rounds: Rounds[_CardReading | None] = Rounds(self._watch.lanes)
+        self._rounds: Rounds[list[_CardReading] | None] = Rounds(self._watch.lanes)
         self._problems: dict[str, str] = {}
         # By PID: the IDs of the containers that it is in, and until when that is trusted.
         self._homes: dict[int, tuple[list[str], float]] = {}
@@ -67,28 +69,44 @@ class Usage:
         while True:
             self.pulse.beat()
             await asyncio.sleep(READ_SECONDS)
-            uuids = self._watch.looks if self._inventory.driver else ()
-            calls = {
-                self._watch.indices[uuid]: partial(
-                    self._watch.if_held, uuid, partial(self._read, uuid)
-                )
-                for uuid in uuids
-            }
-            found = list(filter(None, (await self._rounds.ask(calls, PATIENCE_SECONDS)).values()))
+            calls = self._calls()
+            answers = await self._rounds.ask(calls, PATIENCE_SECONDS)
+            found = [reading for answer in answers.values() for reading in answer or ()]
             now = time.monotonic()
             seconds, before = now - before, now
             self.latest = await self._attribute(found, min(seconds, 2 * READ_SECONDS))
-            if found or (uuids and self._watch.released):
+            if found or (calls and self._watch.released):
                 self.read_at = time.time()
             self.changes.notify()
 
-    def _read(self, uuid: str, index: int) -> _CardReading | None:
-        try:
-            processes = self._reader.read(uuid, index)
-            return _CardReading(uuid, read_totals(uuid, index), processes)
-        except NvmlError as error:
-            self._warn(uuid, error)
-            return None
+    def _calls(self) -> dict[int, Callable[[], list[_CardReading] | None]]:
+        """One for each GPU's lane."""
+        watch, by_gpu = self._watch, defaultdict(list)
+        for card in self._inventory.node.cards if self._inventory.driver else ():
+            if card.uuid in watch.looks:
+                by_gpu[card.gpu_uuid].append(card)
+        return {
+            watch.indices[uuid]: partial(watch.if_held, uuid, partial(self._read, cards))
+            for uuid, cards in by_gpu.items()
+        }
+
+    def _read(self, cards: list[Card], index: int) -> list[_CardReading]:
+        found = []
+        for card in cards:
+            try:
+                processes, totals = (
+                    self._reader.read(card.uuid, index),
+                    read_totals(card.uuid, index),
+                )
+            except NvmlError as error:
+                self._warn(card.uuid, error)
+                continue
+            if card.shares_memory:
+                # The driver's totals are the GPU instance's, and would count once for each.
+                used = sum(use.memory_mib for use in processes.values())
+                totals = Totals(used, max(0, min(totals.free_mib, card.memory_mib - used)))
+            found.append(_CardReading(card.uuid, totals, processes))
+        return found
 
     async def _attribute(self, found: list[_CardReading], seconds: float) -> Snapshot:
         homes = self._find_homes({pid for card in found for pid in card.processes})

@@ -14,7 +14,7 @@ from typing import Final, TypeVar
 
 from gpuallot.model.config import Config
 from gpuallot.nvml import Listing, Nvml, NvmlError
-from gpuallot.nvml.events import XidListener
+from gpuallot.nvml.events import XidEvent, XidListener
 from gpuallot.nvml.lanes import Lanes, Rounds
 from gpuallot.nvml.looks import Look, Looker, Silence
 
@@ -34,7 +34,7 @@ class CardWatch:
         self.lanes = Lanes()
         self.nvml = Nvml()
         self.xids = XidListener()
-        # By UUID: the cards that answer, and where each card was last seen.
+        # By UUID: the GPUs that answer with their MIG instances, and where each was last seen.
         self.looks: dict[str, Look] = {}
         self.indices: dict[str, int] = {}
         # By index.
@@ -61,12 +61,17 @@ class CardWatch:
             hung = self.lanes.busy_seconds(index) >= self._config.hung_seconds
             answer = HUNG if hung else self._answers.get(index, HUNG)
             if isinstance(answer, Look):
-                looks[answer.card.uuid], self.indices[answer.card.uuid] = answer, index
+                for each in (answer, *(answer.instances or ())):
+                    looks[each.card.uuid], self.indices[each.card.uuid] = each, index
                 continue
             silences[index] = answer
             if self.silences.get(index) != answer:
                 _log.warning("card doesn't answer index=%d: %s", index, answer.error)
         self.looks, self.silences = looks, silences
+
+    @property
+    def gpus(self) -> list[Look]:
+        return [look for look in self.looks.values() if not look.card.mig]
 
     def silence_of(self, uuid: str) -> Silence:
         """After a restart a silent card's index isn't known, but it is one of the silent ones."""
@@ -82,12 +87,12 @@ class CardWatch:
         self._probe_due = 0
 
     async def release(self, library: Path, uuids: Collection[str]) -> bool:
-        """Let go of those of these cards that nothing runs on. True if that changed anything."""
+        """Let go of those of these GPUs that nothing runs on. True if that changed anything."""
         wanted = frozenset(self.indices[uuid] for uuid in uuids if self._is_free(uuid))
         if wanted == self.released or not self._can_release:
             return False
         before, self.released = self.released, wanted
-        kept = {self.indices[uuid]: uuid for uuid in self.looks}
+        kept = {self.indices[look.card.uuid]: look.card.uuid for look in self.gpus}
         kept = {index: uuid for index, uuid in kept.items() if index not in wanted | before}
         reopen = partial(self._reopen, library, kept)
         # Also to take a card back: after a reset, its old handle may mean nothing.
@@ -105,13 +110,14 @@ class CardWatch:
     async def listen(
         self, on_xid: Callable[[str, int], None], on_trouble: Callable[[], None]
     ) -> None:
+        """`on_xid` gets the UUID of each MIG instance that the Xid is put down to, or the GPU's."""
         failing = False
         while True:
             if not self.xids.listening:
                 await asyncio.sleep(_XID_WAIT_SECONDS / 4)
                 continue
             try:
-                event = await self.lanes.submit("xids", self.xids.wait, _XID_WAIT_SECONDS)
+                event = await self.lanes.submit("xids", self.xids.next_event, _XID_WAIT_SECONDS)
             except NvmlError as error:
                 # One lost card can fail the wait, so the looks say which cards are to blame.
                 if not failing:
@@ -122,7 +128,20 @@ class CardWatch:
                 continue
             failing = False
             if event:
-                on_xid(*event)
+                for uuid in self._struck(event):
+                    on_xid(uuid, event.number)
+
+    def _struck(self, event: XidEvent) -> list[str]:
+        look = self.looks.get(event.uuid)
+        instances = [
+            each.card.uuid
+            for each in (look and look.instances) or ()
+            if (mig := each.card.mig)
+            and mig.gpu_instance == event.gpu_instance
+            and event.compute_instance in (None, mig.compute_instance)
+        ]
+        # An instance that hasn't been seen yet can't be told apart from its neighbours.
+        return instances or [event.uuid]
 
     def _calls(self, library: Path, count: int) -> dict[int, Callable[[], Look | Silence]]:
         probing = time.monotonic() >= self._probe_due

@@ -8,13 +8,17 @@ folders that glibc's loader searches unaided. That works in an image with no ld.
 import platform
 import posixpath
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import product
+from pathlib import Path
 from typing import Final
 
 from gpuallot.cdi.host import Host
 from gpuallot.cdi.spec import DeviceNode, Edits, Mount
+from gpuallot.model.topology import Mig
 
 ROOTS: Final = ("/", "/run/nvidia/driver", "/home/kubernetes/bin/nvidia")
+CAPABILITY_MINORS: Final = "/proc/driver/nvidia-caps/mig-minors"
 
 _NVML: Final = "libnvidia-ml.so.1"
 _TRIPLET: Final = f"{platform.machine()}-linux-gnu"
@@ -53,6 +57,12 @@ class DriverError(Exception):
     pass
 
 
+def capability_names(minor: int, mig: Mig) -> tuple[str, str]:
+    """The rights to a GPU instance and to its compute instance, as the driver lists them."""
+    within = f"gpu{minor}/gi{mig.gpu_instance}"
+    return f"{within}/access", f"{within}/ci{mig.compute_instance}/access"
+
+
 class Driver:
     def __init__(self, host: Host, roots: Sequence[str] = ROOTS) -> None:
         """Raises DriverError where none of the roots has NVML."""
@@ -85,6 +95,31 @@ class Driver:
     def control_nodes(self) -> tuple[DeviceNode, ...]:
         optional = filter(None, map(self.node, _OPTIONAL_NODES))
         return *map(self.required_node, _CONTROL_NODES), *optional
+
+    def capability_nodes(self, minor: int, mig: Mig) -> tuple[DeviceNode, ...]:
+        """The two nodes that open a MIG instance of /dev/nvidia`minor`."""
+        minors, nodes = self._capability_minors(), []
+        for name in capability_names(minor, mig):
+            if not minors.get(name, "").isdecimal():
+                raise DriverError(f"{CAPABILITY_MINORS} doesn't list the MIG capability {name}")
+            path = f"/dev/nvidia-caps/nvidia-cap{minors[name]}"
+            if (node := self.node(path)) is None:
+                file = "/proc/driver/nvidia/capabilities/" + name.replace("/", "/mig/", 1)
+                raise DriverError(
+                    f"the device node {path} doesn't exist on the host; "
+                    f"`nvidia-modprobe -f {file}` or `nvidia-smi` makes it there"
+                )
+            nodes.append(node)
+        return tuple(nodes)
+
+    def _capability_minors(self) -> dict[str, str]:
+        # Every /proc has this file, so the agent's own serves where the host's isn't mounted.
+        found = filter(None, (self.host.resolve(CAPABILITY_MINORS, r) for r in (self.root, "/")))
+        for file in (*map(self.host.local, found), Path(CAPABILITY_MINORS)):
+            with suppress(OSError):
+                rows = map(str.split, file.read_text(errors="replace").splitlines())
+                return {row[0]: row[1] for row in rows if len(row) == 2}
+        raise DriverError(f"{CAPABILITY_MINORS} can't be read, so no MIG instance can be opened")
 
     def files(self, version: str) -> Edits:
         libraries = dict(self._libraries(version))

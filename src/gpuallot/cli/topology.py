@@ -9,6 +9,7 @@ from gpuallot.files.documents import InputError
 from gpuallot.files.topology import read_hint, read_topology
 from gpuallot.model.cards import GPUNodeSpec
 from gpuallot.model.config import Config
+from gpuallot.model.mig import with_instances
 from gpuallot.model.text import printable
 from gpuallot.model.topology import Topology
 from gpuallot.topology import TopologyError, writing
@@ -71,7 +72,7 @@ def _this_machine(root: Path, config: Config) -> Topology:
         raise InputError(f"{printable(str(root))}: no {pci.DEVICES} here, so no PCI bus to read")
     bus = pci.discover(root)
     node = _ask_driver(config)
-    described = node.topology() if isinstance(node, GPUNodeSpec) else Topology()
+    described = node.machine() if isinstance(node, GPUNodeSpec) else Topology()
     gpus = []
     for gpu in described.gpus:
         numa, place = pci.locate(root, gpu.pci_address) if gpu.pci_address else (None, gpu.place)
@@ -90,14 +91,15 @@ def _ask_driver(config: Config) -> GPUNodeSpec | str:
     from gpuallot.cdi.host import Host
     from gpuallot.nvml import Nvml, NvmlError
     from gpuallot.nvml.links import read_links
+    from gpuallot.nvml.mig import read_instances
 
     nvml, root = Nvml(), config.agent.driver_root
     try:
         driver = Driver(Host(Path(config.agent.host_root)), [root] if root else ROOTS)
         cards = nvml.scan(driver.nvml).cards
-        links = read_links(cards)
+        links, instances = read_links(cards), read_instances(cards)
     except (DriverError, NvmlError, OSError) as error:
         return str(error)
     finally:
         nvml.close()
-    return GPUNodeSpec(links.on(cards), links.direct)
+    return with_instances(links.on(cards), instances, links.direct)

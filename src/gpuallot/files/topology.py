@@ -20,7 +20,7 @@ def read_topology(path: Path) -> Topology:
     """The path `-` is standard input. Raises InputError."""
     name, text = name_of(path), read_text(path, MAX_BYTES)
     if _GPU_NODE.search(text):
-        return only_gpu_node(parse_documents(text, name), name).spec.topology()
+        return only_gpu_node(parse_documents(text, name), name).spec.machine()
     try:
         return parse_topology(text)
     except TopologyError as error:

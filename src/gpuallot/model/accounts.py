@@ -4,7 +4,9 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from gpuallot.model.cards import Card
 from gpuallot.model.grant import GrantedCard
+from gpuallot.model.ledger import Charge
 from gpuallot.model.objects import Value
 from gpuallot.model.report import CardUse, ContainerUse
 from gpuallot.model.use import Totals, Use
@@ -62,8 +64,11 @@ class Account(Value, frozen=True):
 
     @property
     def owner(self) -> Tenant | None:
-        """The container that has the card whole."""
+        """The container that has the card whole. Where several have replicas of it, none does."""
         wholes = [t for t in self.tenants if t.claim and t.claim.part and t.claim.part.whole]
+        steady = sum(bool(tenant.claim and tenant.claim.steady) for tenant in wholes)
+        if steady > 1 or len({tenant.who[:2] for tenant in wholes}) > 1:
+            return None
         return max(wholes, key=lambda tenant: tenant.memory_mib or 0, default=None)
 
     def summary(self, uuid: str) -> CardUse:
@@ -116,6 +121,13 @@ def ungranted_mib(sample: Sample, claims: Mapping[Who, Claim]) -> int:
         for who, use in sample.uses.items()
         if who not in claims and not (who == UNSEEN and claims)
     )
+
+
+def granted_of(card: Card, charge: Charge) -> tuple[int, int]:
+    """MiB and percent. A card is granted once, however many containers hold replicas of it."""
+    if charge.whole:
+        return min(charge.memory_mib, card.memory_mib), min(charge.compute, 100)
+    return charge.memory_mib, charge.compute
 
 
 def _whole(compute: float | None) -> int | None:

@@ -10,15 +10,25 @@ from msgspec.structs import replace
 from gpuallot.model import names
 from gpuallot.model.objects import Object, Value
 from gpuallot.model.text import quoted
-from gpuallot.model.topology import MAX_NICS, NOWHERE, Gpu, LinkCount, Nic, Place, Topology
+from gpuallot.model.topology import (
+    MAX_NICS,
+    NOWHERE,
+    Gpu,
+    Instance,
+    LinkCount,
+    Nic,
+    Place,
+    Topology,
+)
+from gpuallot.model.topology import Mig as Mig
 from gpuallot.model.topology import Natural as Natural
 from gpuallot.model.topology import PciAddress as PciAddress
+from gpuallot.model.topology import Uuid as Uuid
 
 DEFAULT_SHARES_PER_CARD: Final = 32
 MAX_CARDS: Final = 128
+MAX_MODEL: Final = 95
 
-# A UUID ends up in comma lists and environment variables, so it can't be just any text.
-Uuid = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9/._-]*\Z", max_length=95)]
 SharesPerCard = Annotated[int, Meta(ge=1, le=256)]
 Scaling = Annotated[float, Meta(ge=0.01, le=100)]
 
@@ -36,18 +46,6 @@ class MigStrategy(StrEnum):
     MIXED = "mixed"
 
 
-class Mig(Value, frozen=True):
-    """Where on its GPU a MIG instance is."""
-
-    parent: Uuid
-    # As NVIDIA's tools spell it: `1g.10gb`, `1g.10gb+me`.
-    profile: str
-    gpu_instance: Natural = 0
-    compute_instance: Natural = 0
-    # Whether pods ask for it by its profile, as under the `mixed` strategy.
-    by_profile: bool = False
-
-
 class Sharing(Value, frozen=True):
     """Replicas of each card of one resource, on a node whose kubelet decides."""
 
@@ -61,7 +59,7 @@ class Sharing(Value, frozen=True):
 
 class Card(Value, frozen=True):
     uuid: Uuid
-    model: Annotated[str, Meta(max_length=95)]
+    model: Annotated[str, Meta(max_length=MAX_MODEL)]
     # What tenants can use: the card's size less `reserved_mib`, which the driver keeps.
     memory_mib: Annotated[int, Meta(ge=1, le=2**31 - 1)] = field(name="memoryMiB")
     reserved_mib: Natural = field(default=0, name="reservedMiB")
@@ -91,6 +89,15 @@ class Card(Value, frozen=True):
         if self.mig and self.mig.by_profile:
             return names.MIG_PREFIX + self.mig.profile.replace("+", ".")
         return names.NVIDIA_GPU
+
+    @property
+    def gpu_uuid(self) -> str:
+        return self.mig.parent if self.mig else self.uuid
+
+    @property
+    def shares_memory(self) -> bool:
+        """Whether it is a compute instance that doesn't fill its GPU instance."""
+        return self.mig is not None and self.mig.slices[0] < self.mig.slices[1]
 
     @property
     def bookable_mib(self) -> int:
@@ -128,6 +135,8 @@ class GPUNodeSpec(Value, frozen=True):
     decider: Decider = Decider.SCHEDULER
     mig_strategy: MigStrategy = MigStrategy.NONE
     sharing: tuple[Sharing, ...] = ()
+    # The GPUs in MIG mode. One that is left out is made up from its instances.
+    partitioned: Annotated[tuple[Card, ...], Meta(max_length=MAX_CARDS)] = ()
 
     def __post_init__(self) -> None:
         uuids = Counter(card.uuid for card in self.cards)
@@ -138,6 +147,13 @@ class GPUNodeSpec(Value, frozen=True):
             for uuid in link.cards:
                 if uuid not in uuids:
                     raise ValueError(f"nvlinks names {quoted(uuid)}, which is not in cards")
+        in_mig_mode = self.in_mig_mode()
+        for card in self.cards if in_mig_mode else ():
+            if card.uuid in in_mig_mode and (card.healthy or card.mig):
+                raise ValueError(
+                    f"card {quoted(card.uuid)} is in MIG mode, so it can't be offered whole too; "
+                    "list it under partitioned alone"
+                )
         for name, count in Counter(nic.name for nic in self.nics).items():
             if count > 1:
                 raise ValueError(f"NIC {quoted(name)} is listed {count} times")
@@ -149,27 +165,76 @@ class GPUNodeSpec(Value, frozen=True):
     def with_cordons(self) -> "GPUNodeSpec":
         if not self.cordons:
             return self
-        cards = (replace(c, cordon=self.cordons.get(c.uuid, c.cordon)) for c in self.cards)
+        # A GPU's cordon covers its instances, also those that are made later.
+        reason = self.cordons.get
+        cards = (
+            replace(c, cordon=reason(c.uuid, reason(c.gpu_uuid, c.cordon))) for c in self.cards
+        )
         return replace(self, cards=tuple(cards))
 
+    def in_mig_mode(self) -> set[str]:
+        """The UUIDs of those GPUs."""
+        parents = {card.mig.parent for card in self.cards if card.mig}
+        return parents.union(gpu.uuid for gpu in self.partitioned)
+
+    def instances_of(self, gpu_uuid: str) -> tuple[Card, ...]:
+        return tuple(card for card in self.cards if card.mig and card.mig.parent == gpu_uuid)
+
+    def gpus(self) -> tuple[Card, ...]:
+        """Whole or partitioned, each once: by their minors, or else in the order of the cards."""
+        partitioned = {gpu.uuid: gpu for gpu in self.partitioned}
+        found: dict[str, Card] = {}
+        for card in (*self.cards, *self.partitioned):
+            if (uuid := card.gpu_uuid) not in found:
+                stated = partitioned.get(uuid, None if card.mig else card)
+                found[uuid] = stated or _gpu_of(self.instances_of(uuid))
+        if self.partitioned and all(gpu.minor is not None for gpu in found.values()):
+            return tuple(sorted(found.values(), key=lambda gpu: gpu.minor or 0))
+        return tuple(found.values())
+
+    def machine(self) -> Topology:
+        """The GPUs themselves, with their instances inside them."""
+        return self._topology(self.gpus(), self.in_mig_mode())
+
     def topology(self) -> Topology:
-        """GPU N is card N."""
+        """GPU N is card N, so a MIG instance stands as a GPU, with no NVLinks."""
+        return self._topology(self.cards, set())
+
+    def _topology(self, cards: tuple[Card, ...], in_mig_mode: set[str]) -> Topology:
+        def instances(gpu: Card) -> tuple[Instance, ...]:
+            own = self.instances_of(gpu.uuid)
+            return tuple(
+                Instance(c.uuid, c.mig, c.memory_mib + c.reserved_mib) for c in own if c.mig
+            )
+
         gpus = tuple(
             Gpu(
-                *(card.pci_address, f"GPU{index}", card.numa, card.place, card.nvswitch_links),
+                *(card.pci_address, f"GPU{index}", card.numa, card.place),
+                0 if card.mig else card.nvswitch_links,
                 *(card.uuid, card.model, card.memory_mib),
                 fault=None if card.healthy else card.fault or "unhealthy",
+                reserved_mib=card.reserved_mib,
+                instances=instances(card) if card.uuid in in_mig_mode else None,
             )
-            for index, card in enumerate(self.cards)
+            for index, card in enumerate(cards)
         )
-        positions = {card.uuid: index for index, card in enumerate(self.cards)}
+        positions = {card.uuid: index for index, card in enumerate(cards) if not card.mig}
         nvlinks: dict[tuple[int, int], int] = {}
         for link in self.nvlinks:
-            low, high = sorted(positions[uuid] for uuid in link.cards)
+            low, high = sorted(positions.get(uuid, -1) for uuid in link.cards)
             # A link that is listed from both of its ends is still one.
-            if low != high:
+            if 0 <= low < high:
                 nvlinks[low, high] = max(link.count, nvlinks.get((low, high), 0))
         return Topology(gpus, self.nics, nvlinks)
+
+
+def _gpu_of(instances: tuple[Card, ...]) -> Card:
+    """A GPU of the size on which these instances have their profiles' names."""
+    first = instances[0]
+    size = max(1, min(card.mig.gpu_mib for card in instances if card.mig))
+    model = first.model.partition(" MIG ")[0]
+    place = {name: getattr(first, name) for name in ("numa", "minor", "pci_address", "place")}
+    return Card(first.gpu_uuid, model, size, **place)
 
 
 class GPUNodeStatus(Value, frozen=True, omit_defaults=False):

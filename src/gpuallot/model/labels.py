@@ -2,14 +2,23 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Final
 
-from gpuallot.model.cards import Card, Sharing
+from msgspec.structs import asdict
+
+from gpuallot.model import names
+from gpuallot.model.cards import Card, GPUNodeSpec, MigStrategy
+from gpuallot.model.mig import single_problem
 from gpuallot.model.objects import Value
 
 TIMESTAMP_LABEL: Final = "nvidia.com/gfd.timestamp"
 
+_PREFIX: Final = "nvidia.com/"
+# Not `mig.config` and its like, which are NVIDIA's MIG manager's.
+_OF_MIG: Final = re.compile(
+    r"nvidia\.com/(mig\.strategy|mig-[1-9][cg]\..+|gpu\.(multiprocessors|slices\..+|engines\..+))"
+)
 _MAX_VALUE: Final = 63
 _FAMILIES: Final = {
     1: "tesla",
@@ -42,46 +51,102 @@ class Machine(Value, frozen=True):
 
 
 def feature_labels(
-    cards: Sequence[Card],
-    traits: Mapping[str, Traits],
-    machine: Machine,
-    sharing: Sequence[Sharing] = (),
+    cards: Sequence[Card], traits: Mapping[str, Traits], machine: Machine
+) -> dict[str, str | None]:
+    """Of a node with no MIG strategy and no replicas."""
+    return node_labels(GPUNodeSpec(tuple(cards)), traits, machine)
+
+
+def node_labels(
+    node: GPUNodeSpec, traits: Mapping[str, Traits], machine: Machine
 ) -> dict[str, str | None]:
     """None is a label to remove. One that can't be known just now is not named."""
-    if not cards:
+    if not (gpus := node.gpus()):
         return {}
-    model, count = Counter(card.model for card in cards).most_common(1)[0]
-    alike = [card for card in cards if card.model == model]
+    model = Counter(gpu.model for gpu in gpus).most_common(1)[0][0]
+    alike = [gpu for gpu in gpus if gpu.model == model]
     modes = {_MODES.get(each, "unknown") for each in machine.pci_classes}
     labels: dict[str, object] = {
-        "gpu.product": model,
-        "gpu.count": count,
-        "gpu.memory": min(card.memory_mib + card.reserved_mib for card in alike),
-        # These describe NVIDIA's own ways to share, under which `nvidia.com/gpu` counts replicas.
-        "gpu.replicas": sharing[0].replicas if sharing else 1,
-        "gpu.sharing-strategy": sharing[0].strategy if sharing else "none",
-        "mps.capable": "false",
+        **_resource_labels(node, names.NVIDIA_GPU, model, alike),
+        "mps.capable": str(any(each.strategy == "mps" for each in node.sharing)).lower(),
         "gpu.machine": machine.product or "unknown",
         "gpu.mode": modes.pop() if len(modes) == 1 else "unknown",
         **_versions(machine),
     }
-    capabilities = (traits.get(card.uuid, Traits()).capability for card in alike)
+    if node.in_mig_mode().issuperset(gpu.uuid for gpu in alike):
+        labels |= {"gpu.product": model, "gpu.replicas": 0, "gpu.sharing-strategy": "none"}
+    if node.mig_strategy is not MigStrategy.NONE:
+        labels |= {"mig.strategy": node.mig_strategy, **_mig_labels(node)}
+    capabilities = (traits.get(gpu.uuid, Traits()).capability for gpu in alike)
     if capability := next(filter(None, capabilities), None):
         labels["gpu.compute.major"], labels["gpu.compute.minor"] = capability
         labels["gpu.family"] = _family(*capability)
-    if known := [traits[card.uuid] for card in cards if card.uuid in traits]:
+    if known := [traits[gpu.uuid] for gpu in gpus if gpu.uuid in traits]:
         cliques = {each.clique for each in known if each.clique}
         labels["gpu.clique"] = cliques.pop() if len(cliques) == 1 else None
         labels["mig.capable"] = str(any(each.mig_capable for each in known)).lower()
-    return {
-        f"nvidia.com/{k}": None if v is None else label_value(str(v)) for k, v in labels.items()
-    }
+    return {_PREFIX + k: None if v is None else label_value(str(v)) for k, v in labels.items()}
+
+
+def with_removals(wanted: Mapping[str, str | None], have: Iterable[str]) -> dict[str, str | None]:
+    """Also removes the labels of a MIG strategy or profile that the node no longer has."""
+    stale = filter(_OF_MIG.fullmatch, have) if wanted else ()
+    return {**dict.fromkeys(stale), **wanted}
 
 
 def label_value(text: str) -> str:
     """One value that the API server refused would cost the node all of its labels."""
     words = re.sub(r"[^A-Za-z0-9_. -]", "", text).split()
     return "-".join(words)[:_MAX_VALUE].strip("-_.")
+
+
+def _resource_labels(
+    node: GPUNodeSpec, resource: str, model: str, cards: Sequence[Card], *suffixes: str
+) -> dict[str, object]:
+    """Replicas are NVIDIA's own ways to share. A node with our shares has none."""
+    sharing = next((each for each in node.sharing if each.resource == resource), None)
+    shared = ["SHARED"] if sharing and not sharing.renamed else []
+    own = {
+        "product": _product(model, *suffixes, *shared),
+        "count": len(cards),
+        "memory": min(card.memory_mib + card.reserved_mib for card in cards),
+        "replicas": sharing.replicas if sharing else 1,
+        "sharing-strategy": sharing.strategy if sharing else "none",
+    }
+    if mig := cards[0].mig:
+        engines = asdict(mig.engines)
+        own["multiprocessors"] = engines.pop("multiprocessors")
+        own["slices.ci"], own["slices.gi"] = mig.slices
+        own |= {f"engines.{name}": count for name, count in engines.items()}
+    return {f"{resource.removeprefix(_PREFIX)}.{name}": value for name, value in own.items()}
+
+
+def _mig_labels(node: GPUNodeSpec) -> dict[str, object]:
+    models, in_mig_mode = {gpu.uuid: gpu.model for gpu in node.gpus()}, node.in_mig_mode()
+    single = node.mig_strategy is MigStrategy.SINGLE
+    if single and single_problem(node):
+        model = next(model for uuid, model in models.items() if uuid in in_mig_mode)
+        nothing = dict.fromkeys(("gpu.count", "gpu.replicas", "gpu.memory"), 0)
+        return {
+            "gpu.product": _product(model, "MIG-INVALID"),
+            "gpu.sharing-strategy": "",
+            **nothing,
+        }
+    by_profile: dict[str, list[Card]] = {}
+    for card in node.cards:
+        if card.mig:
+            by_profile.setdefault(card.mig.profile.replace("+", "."), []).append(card)
+    labels: dict[str, object] = {}
+    for profile, cards in by_profile.items():
+        resource = names.NVIDIA_GPU if single else names.MIG_PREFIX + profile
+        labels |= _resource_labels(node, resource, models[cards[0].gpu_uuid], cards, "MIG", profile)
+    return labels
+
+
+def _product(model: str, *suffixes: str) -> str:
+    """A name that is too long loses some of the model, since selectors match on the rest."""
+    ending = "".join(f"-{suffix}" for suffix in suffixes)
+    return label_value(model)[: _MAX_VALUE - len(ending)] + ending
 
 
 def _versions(machine: Machine) -> dict[str, object]:

@@ -25,6 +25,10 @@ LinkCount = Annotated[int, Meta(ge=0, le=MAX_NVLINKS)]
 _NAME: Final = r"^[A-Za-z0-9_][A-Za-z0-9_.:@+-]{0,62}\Z"
 Name = Annotated[str, Meta(pattern=_NAME)]
 Text = Annotated[str, Meta(max_length=255)]
+# A UUID ends up in comma lists and environment variables, so it can't be just any text.
+Uuid = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9/._-]*\Z", max_length=95)]
+# As NVIDIA's tools spell it: `1g.10gb`, `1g.10gb+me`, `1c.2g.20gb`. It ends up in labels' names.
+_PROFILE: Final = r"^(?:([1-9])c\.)?([1-9])g\.([0-9]{1,4})gb(?:[+-][a-z.]{0,7}[a-z])?\Z"
 
 _ADDRESS: Final = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{2}:[0-9a-f]{2}\.[0-7])")
 
@@ -123,6 +127,52 @@ class Nic(Value, frozen=True):
         return next((interface for interface in self.interfaces if interface.addresses), None)
 
 
+class Engines(Value, frozen=True):
+    """A MIG instance's. All but the multiprocessors belong to its whole GPU instance."""
+
+    multiprocessors: Natural = 0
+    copy: Natural = 0
+    decoder: Natural = 0
+    encoder: Natural = 0
+    jpeg: Natural = 0
+    ofa: Natural = 0
+
+
+class Mig(Value, frozen=True):
+    """Where on its GPU a MIG instance is."""
+
+    parent: Uuid
+    profile: Annotated[str, Meta(pattern=_PROFILE)]
+    gpu_instance: Natural = 0
+    compute_instance: Natural = 0
+    # Whether pods ask for it by its profile, as under the `mixed` strategy.
+    by_profile: bool = False
+    # Its number on the GPU, as in the 1 of `NVIDIA_VISIBLE_DEVICES=0:1`.
+    index: Natural = 0
+    engines: Engines = Engines()
+
+    @property
+    def slices(self) -> tuple[int, int]:
+        """The compute instance's, and its GPU instance's."""
+        found = re.match(_PROFILE, self.profile)
+        return (int(found[1] or found[2]), int(found[2])) if found else (1, 1)
+
+    @property
+    def gpu_mib(self) -> int:
+        """The most memory that a GPU with this profile can have."""
+        found, slices = re.match(_PROFILE, self.profile), self.slices[1]
+        eighths = {3: 4, 7: 8}.get(slices, slices)
+        return 1024 * int(found[3]) * 8 // eighths if found else 0
+
+
+class Instance(Value, frozen=True):
+    """What any source may know of a MIG instance. Its memory is its GPU instance's."""
+
+    uuid: str | None
+    mig: Mig
+    memory_mib: int = field(name="memoryMiB")
+
+
 class Gpu(Value, frozen=True):
     """What any source may know of a GPU. A card is one that the driver has described in full."""
 
@@ -136,6 +186,9 @@ class Gpu(Value, frozen=True):
     memory_mib: int | None = field(default=None, name="memoryMiB")
     # Why it can't be granted, where the source shows that.
     fault: str | None = None
+    reserved_mib: int = field(default=0, name="reservedMiB")
+    # None unless it is in MIG mode.
+    instances: tuple[Instance, ...] | None = None
 
     @property
     def name(self) -> str:

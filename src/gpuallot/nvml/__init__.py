@@ -2,7 +2,7 @@
 
 import ctypes
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import pynvml
 
 from gpuallot.model.cards import Card
+from gpuallot.model.mig import IN_MIG_MODE
 from gpuallot.model.quantity import MIB
 
 _log = logging.getLogger(__name__)
@@ -102,7 +103,19 @@ def handle_of(uuid: str, index: int | None = None) -> Any:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         if pynvml.nvmlDeviceGetUUID(handle) == uuid:
             return handle
+        for _, instance in instance_handles(handle):
+            if reading(pynvml.nvmlDeviceGetUUID, instance) == uuid:
+                return instance
+        if uuid.startswith("MIG-"):
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
     return pynvml.nvmlDeviceGetHandleByUUID(uuid)
+
+
+def instance_handles(handle: Any) -> Iterator[tuple[int, Any]]:
+    """Of a GPU's MIG instances, by their indices, which may have gaps."""
+    for index in range(optional(pynvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0):
+        if instance := reading(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, index):
+            yield index, instance
 
 
 def describe(handle: Any, fault: str | None) -> Card:
@@ -124,7 +137,7 @@ def describe(handle: Any, fault: str | None) -> Card:
 def mode_fault(handle: Any) -> str | None:
     mig = optional(pynvml.nvmlDeviceGetMigMode, handle)
     in_mig = mig and mig[0] == pynvml.NVML_DEVICE_MIG_ENABLE
-    return "in MIG mode, so it can't be used whole" if in_mig else None
+    return IN_MIG_MODE if in_mig else None
 
 
 def _fault(handle: Any) -> str | None:

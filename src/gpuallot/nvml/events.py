@@ -2,11 +2,22 @@
 
 import ctypes
 import threading
-from typing import Any
+from typing import Any, Final, NamedTuple
 
 import pynvml
 
 from gpuallot.nvml import NvmlError, reading
+
+_NO_INSTANCE: Final = 2**32 - 1
+
+
+class XidEvent(NamedTuple):
+    # The GPU's.
+    uuid: str
+    number: int
+    # None where the driver doesn't put it down to one.
+    gpu_instance: int | None = None
+    compute_instance: int | None = None
 
 
 class XidListener:
@@ -32,7 +43,12 @@ class XidListener:
             self.heard.add(uuid)
 
     def wait(self, seconds: float) -> tuple[str, int] | None:
-        """A card's UUID and an Xid, if one comes in that time. Raises NvmlError."""
+        """A GPU's UUID and an Xid, if one comes in that time. Raises NvmlError."""
+        event = self.next_event(seconds)
+        return event[:2] if event else None
+
+    def next_event(self, seconds: float) -> XidEvent | None:
+        """The same, with the MIG instance. Raises NvmlError."""
         if not self._set:
             return None
         try:
@@ -43,7 +59,10 @@ class XidListener:
             raise NvmlError(f"the wait for Xids failed: {error}") from error
         uuid = self._uuids.get(_address(event.device))
         is_xid = event.eventType == pynvml.nvmlEventTypeXidCriticalError
-        return (uuid, event.eventData) if uuid and is_xid else None
+        ids = (
+            None if n == _NO_INSTANCE else n for n in (event.gpuInstanceId, event.computeInstanceId)
+        )
+        return XidEvent(uuid, event.eventData, *ids) if uuid and is_xid else None
 
     def close(self) -> None:
         """Before NVML is shut down, and while no other call is being made."""

@@ -7,6 +7,7 @@ from typing import Any, Final, Literal, NamedTuple
 
 import pynvml as nv
 
+from gpuallot.model.cards import Card
 from gpuallot.model.quantity import MIB
 from gpuallot.nvml import memory_of, reading
 from gpuallot.nvml.links import link_ends
@@ -165,18 +166,28 @@ FIELDS: Final = {
 }
 
 
+# What a GPU instance has of its own. The rest, such as heat and PCIe traffic, is the GPU's alone.
+OF_INSTANCES: Final = tuple(
+    f"DCGM_FI_{start}" for start in ("DEV_FB_", "PROF_GR_", "PROF_SM_", "PROF_PIPE_", "PROF_DRAM_")
+)
+
+
 class FieldReader:
     """For one card. What the card doesn't support is left out."""
 
-    def __init__(self, names: Collection[str]) -> None:
+    def __init__(self, names: Collection[str], instance: Card | None = None) -> None:
+        self._mig = instance.mig if instance else None
+        if instance:
+            names = [n for n in names if n.startswith(OF_INSTANCES) and not instance.shares_memory]
         self._plain = {name: read for name in names if (read := FIELDS[name].read)}
         self._profiled = [name for name in names if name in _GPM]
         self._samples: list[Any] = []
         self._primed = False
 
-    def read(self, handle: Any) -> dict[str, float | str]:
+    def read(self, handle: Any, gpu: Any = None) -> dict[str, float | str]:
+        """For a MIG instance, `gpu` is the handle of its GPU."""
         values = {name: reading(read, handle) for name, read in self._plain.items()}
-        values |= reading(self._profile, handle) or {}
+        values |= reading(self._profile, gpu or handle) or {}
         return {name: value for name, value in values.items() if value is not None}
 
     def close(self) -> None:
@@ -190,7 +201,10 @@ class FieldReader:
         if not self._profiled or not nv.nvmlGpmQueryDeviceSupport(handle).isSupportedDevice:
             return {}
         self._samples = self._samples or [nv.nvmlGpmSampleAlloc(), nv.nvmlGpmSampleAlloc()]
-        nv.nvmlGpmSampleGet(handle, self._samples[0])
+        if self._mig:
+            nv.nvmlGpmMigSampleGet(handle, self._mig.gpu_instance, self._samples[0])
+        else:
+            nv.nvmlGpmSampleGet(handle, self._samples[0])
         self._samples.reverse()
         primed, self._primed = self._primed, True
         if not primed:

@@ -20,11 +20,13 @@ from msgspec.structs import replace
 from gpuallot.model.cards import Card
 from gpuallot.model.health import Condition, Vitals
 from gpuallot.model.labels import Traits
+from gpuallot.model.mig import IN_MIG_MODE
 from gpuallot.model.objects import Value
 from gpuallot.nvml import Nvml, NvmlError, describe, mode_fault, optional, reading
 from gpuallot.nvml.events import XidListener
 from gpuallot.nvml.fields import FieldReader, field_value
 from gpuallot.nvml.links import link_ends
+from gpuallot.nvml.mig import InstanceReader
 from gpuallot.nvml.processes import memory_by_pid
 
 # Links take dozens of calls, and rarely change.
@@ -47,6 +49,8 @@ class Look(Value, frozen=True, tag=True):
     traits: Traits = Traits()
     link_ends: tuple[str, ...] = ()
     fields: dict[str, float | str] = {}
+    # None unless the GPU is in MIG mode. Each has the GPU's vitals, and only its own fields.
+    instances: "tuple[Look, ...] | None" = None
 
 
 class Silence(Value, frozen=True, tag=True):
@@ -65,6 +69,8 @@ class Looker:
         self._index = index
         self._names = fields
         self._fields = FieldReader(fields)
+        self._instances = InstanceReader()
+        self._instance_fields: dict[Card, FieldReader] = {}
         self._seconds = seconds
         self._xids = xids
         self._last: Look | None = None
@@ -90,7 +96,8 @@ class Looker:
         return found
 
     def close(self) -> None:
-        self._fields.close()
+        for reader in (self._fields, *self._instance_fields.values()):
+            reader.close()
 
     def _look(self, handle: Any) -> Look:
         card, now = describe(handle, mode_fault(handle)), time.monotonic()
@@ -104,10 +111,24 @@ class Looker:
         if now >= self._links_due:
             look = replace(look, traits=_traits(handle), link_ends=tuple(link_ends(handle)))
             self._links_due = now + _LINKS_SECONDS
-        if now >= self._fields_due:
+        if due := now >= self._fields_due:
             look = replace(look, fields=self._fields.read(handle))
             self._fields_due = now + self._seconds
-        return look
+        return self._with_instances(handle, look, due=due) if card.fault == IN_MIG_MODE else look
+
+    def _with_instances(self, handle: Any, look: Look, *, due: bool) -> Look:
+        known = {} if due else {each.card: each.fields for each in look.instances or ()}
+        before, readers, instances = self._instance_fields, {}, []
+        for own, card in self._instances.read(handle, look.card):
+            reader = readers[card] = before.get(card) or FieldReader(self._names, card)
+            fields = known[card] if card in known else reader.read(own, handle)
+            busy = bool(reading(memory_by_pid, own))
+            instances.append(Look(card, look.vitals, busy, look.traits, fields=fields))
+        self._instance_fields = readers
+        for card in before.keys() - readers.keys():
+            before[card].close()
+        busy = look.has_processes or any(each.has_processes for each in instances)
+        return replace(look, has_processes=busy, instances=tuple(instances))
 
 
 def _vitals(handle: Any) -> Vitals:

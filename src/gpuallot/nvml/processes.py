@@ -42,6 +42,10 @@ class ProcessReader:
                 pynvml.nvmlDeviceGetProcessUtilization, handle, self._counted.get(uuid, now)
             )
         except pynvml.NVMLError as error:
+            # What a MIG instance's handle may give.
+            if error.value == pynvml.NVML_ERROR_INVALID_ARGUMENT:
+                self.unsampled.add(uuid)
+                return {}
             # Both mean that nothing ran: the binding raises success when it is given no samples.
             if error.value not in (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_SUCCESS):
                 raise
@@ -67,9 +71,12 @@ def read_totals(uuid: str, index: int | None = None) -> Totals:
 
 
 def memory_by_pid(handle: Any) -> dict[int, int]:
-    """A process that both computes and draws is in each list, with all of its memory."""
+    """A process that both computes and draws is in each list, with all of its memory.
+
+    A client of MPS is in a list of its own.
+    """
     found: dict[int, int] = {}
-    for kind in ("Compute", "Graphics"):
+    for kind in ("Compute", "Graphics", "MPSCompute"):
         # Version 3 came with driver 510, and has version 2's layout.
         names = (f"nvmlDeviceGet{kind}RunningProcesses_v{version}" for version in (3, 2))
         lists = (optional(_processes, name, handle) for name in names)

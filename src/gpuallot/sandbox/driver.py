@@ -15,6 +15,7 @@ from gpuallot.files.atomic import write_atomically
 from gpuallot.model.cards import Card, GPUNodeSpec
 from gpuallot.model.health import HUNG, LOST, Condition
 from gpuallot.model.text import printable, quoted
+from gpuallot.sandbox.mig import capabilities, instance_rows, write_capabilities
 from gpuallot.sandbox.sysfs import card_address, verbs_names, write_links
 from gpuallot.sandbox.sysfs import make_sysfs as make_sysfs
 
@@ -40,7 +41,7 @@ def install_driver(
     *,
     cgroup_limits: bool = False,
 ) -> None:
-    """Doing this again changes the cards under a running program."""
+    """Doing this again changes the cards under a running program. Raises InputError."""
     stated = node.driver_version or ""
     version = stated if re.fullmatch(r"\d{1,4}(\.\d{1,4}){1,2}", stated) else DEFAULT_VERSION
     libraries, tools, firmware = (root / folder for folder in layout)
@@ -51,7 +52,10 @@ def install_driver(
             (libraries / f"{name}.1").symlink_to(f"{name}.{version}")
             (libraries / name).symlink_to(f"{name}.1")
     header = f"gpuallot-simulated 1 {version}" + (" cgroup-limits" if cgroup_limits else "")
-    lines = [header, *map(_row, range(len(node.cards)), node.cards)]
+    lines = [header]
+    for minor, gpu in enumerate(node.gpus()):
+        lines += [_row(minor, gpu), *instance_rows(node, minor, gpu)]
+    write_capabilities(node, root)
     table = firmware / "nvidia" / version / "gsp_simulated.bin"
     write_links(node, table.parent)
     table.parent.mkdir(parents=True, exist_ok=True)
@@ -60,12 +64,16 @@ def install_driver(
 
 
 def inject_fault(root: Path, uuid: str, *faults: str) -> None:
-    """Each is `xid N`, `lost`, `hung`, its end `answers`, or a condition of the health table."""
+    """Each is `xid N`, `lost`, `hung`, its end `answers`, or a condition of the health table.
+
+    An Xid of a MIG instance is put down to it. Its other faults are its GPU's.
+    """
     for fault in faults:
         if not _FAULT.fullmatch(fault):
             raise ValueError(f"{quoted(fault)} is not xid N, lost, hung, answers or a condition")
+    gpu, ids = _place_of(root, uuid)
     with _faults_file(root).open("a") as file:
-        file.write("".join(f"{uuid} {fault}\n" for fault in faults))
+        file.write("".join(f"{gpu} {fault}{ids * fault.startswith('xid')}\n" for fault in faults))
 
 
 def reset_card(
@@ -78,6 +86,18 @@ def reset_card(
     with _faults_file(root).open("a") as file:
         fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, index)
         file.write(f"{uuid} {how} {time.monotonic_ns() // 10**6}\n")
+
+
+def _place_of(root: Path, uuid: str) -> tuple[str, str]:
+    """The UUID of a card's GPU, and an instance's IDs as they end a line of the faults."""
+    gpu = uuid
+    table = _faults_file(root).with_name("gsp_simulated.bin").read_bytes()
+    for row in (line.split() for line in table.splitlines()):
+        if row[0].isdigit():
+            gpu = row[5].decode()
+        elif row[0] == b"instance" and row[-2].decode() == uuid:
+            return gpu, f" {int(row[2])} {int(row[3])}"
+    return uuid, ""
 
 
 def _faults_file(root: Path) -> Path:
@@ -101,8 +121,12 @@ def start_kernel(root: Path) -> subprocess.Popen[bytes]:
 
 
 def make_device_nodes(node: GPUNodeSpec, folder: Path) -> None:
-    """Card N is nvidiaN. Needs root."""
-    nodes = _CONTROL_NODES | {f"nvidia{n}": (_MAJOR, n) for n in range(len(node.cards))}
+    """GPU N is nvidiaN. Needs root."""
+    nodes = _CONTROL_NODES | {f"nvidia{n}": (_MAJOR, n) for n in range(len(node.gpus()))}
+    if node.in_mig_mode():
+        (folder / "nvidia-caps").mkdir(exist_ok=True)
+        minors = capabilities(node).values()
+        nodes |= {f"nvidia-caps/nvidia-cap{n}": (_MAJOR + 2, n) for n in minors}
     if verbs := verbs_names(node):
         (folder / "infiniband").mkdir(exist_ok=True)
         nodes |= {f"infiniband/{n}": (_MAJOR + 3, i) for i, n in enumerate(["rdma_cm", *verbs])}

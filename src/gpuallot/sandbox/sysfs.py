@@ -32,7 +32,7 @@ def make_sysfs(node: GPUNodeSpec, root: Path) -> None:
     that has an interface of its name, such as one end of a veth pair.
     """
     layout = _Layout()
-    for index, card in enumerate(node.cards):
+    for index, card in enumerate(node.gpus()):
         device = _H100 if "H100" in card.model else 0
         layout.add(card, card_address(index, card), 0x030200, NVIDIA, device)
     for nic in node.nics:
@@ -57,10 +57,11 @@ def verbs_names(node: GPUNodeSpec) -> list[str]:
 
 def write_links(node: GPUNodeSpec, folder: Path) -> None:
     """The table of native/simulated/nvml_links.c. `folder` is the one with the table of cards."""
-    ends: list[list[str]] = [["switch ffff:ff:00.0"] * card.nvswitch_links for card in node.cards]
-    for (one, other), links in node.topology().nvlinks.items():
+    gpus = node.gpus()
+    ends: list[list[str]] = [["switch ffff:ff:00.0"] * gpu.nvswitch_links for gpu in gpus]
+    for (one, other), links in node.machine().nvlinks.items():
         for near, far in ((one, other), (other, one)):
-            ends[near] += [f"gpu {card_address(far, node.cards[far])}"] * min(links, MAX_NVLINKS)
+            ends[near] += [f"gpu {card_address(far, gpus[far])}"] * min(links, MAX_NVLINKS)
     rows = (f"{minor} {end}\n" for minor, own in enumerate(ends) for end in own)
     write_atomically(folder / "gsp_links.bin", f"gpuallot-links 1\n{''.join(rows)}".encode())
 

@@ -34,10 +34,16 @@ def nccl_variables(
 
 def nccl_topology(node: GPUNodeSpec, uuids: Collection[str]) -> str:
     """The container's cards and every NIC, since NCCL would misplace a NIC that is left out."""
-    return write_nccl([card for card in node.cards if card.uuid in uuids], node.nics)
+    gpus = _gpus_of(node, uuids)
+    return write_nccl([gpu for gpu in node.gpus() if gpu.uuid in gpus], node.nics)
 
 
 def _own(node: GPUNodeSpec, uuids: Collection[str], nics: Sequence[Nic]) -> list[Nic]:
-    """NICs are divided among all of the node's cards, so that neighbours get different ones."""
-    portions = zip(node.cards, divide_nics(node.cards, nics), strict=True)
-    return list(dict.fromkeys(nic for card, own in portions if card.uuid in uuids for nic in own))
+    """NICs are divided among all of the node's GPUs, so that neighbours get different ones."""
+    gpus, wanted = node.gpus(), _gpus_of(node, uuids)
+    portions = zip(gpus, divide_nics(gpus, nics), strict=True)
+    return list(dict.fromkeys(nic for gpu, own in portions if gpu.uuid in wanted for nic in own))
+
+
+def _gpus_of(node: GPUNodeSpec, uuids: Collection[str]) -> set[str]:
+    return {card.gpu_uuid for card in node.cards if card.uuid in uuids}

@@ -13,7 +13,8 @@ from gpuallot.topology import TopologyError
 from gpuallot.topology.elements import before_xml, parse_xml
 from gpuallot.topology.hwloc import read_hwloc
 from gpuallot.topology.nccl import read_nccl
-from gpuallot.topology.smi import find_header, read_matrix, read_report
+from gpuallot.topology.report import read_report
+from gpuallot.topology.smi import find_header, read_matrix
 
 MAX_LINES: Final = 400_000
 
@@ -88,6 +89,7 @@ def _checked(topology: Topology) -> Topology:
     links = [*topology.nvlinks.values(), *(gpu.nvswitch_links for gpu in topology.gpus)]
     for count, limit, what in (
         (len(topology.gpus), MAX_CARDS, "GPUs"),
+        (sum(len(gpu.instances or ()) or 1 for gpu in topology.gpus), MAX_CARDS, "cards"),
         (len(devices) - len(topology.gpus), MAX_NICS, "NICs"),
         (
             max((len(d.place.switches) for d in devices), default=0),

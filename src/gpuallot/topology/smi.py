@@ -1,4 +1,4 @@
-"""What nvidia-smi prints: the matrix of `topo -m`, and the report of `-q -x`."""
+"""The matrix that `nvidia-smi topo -m` prints."""
 
 import re
 from collections import Counter
@@ -20,14 +20,13 @@ from gpuallot.model.topology import (
     is_name,
 )
 from gpuallot.topology import TopologyError
-from gpuallot.topology.elements import Element
+from gpuallot.topology.report import read_report as read_report
 
 _GPU: Final = re.compile(r"GPU\d+")
 _NVLINKS: Final = re.compile(r"NV([1-9]\d?)")
 _LEGEND: Final = re.compile(r"\s*(NIC\d+)\s*:\s*(\S+)\s*")
 # Older drivers say SOC for SYS.
 _DISTANCES: Final = {level.name: level for level in Distance} | {"SOC": Distance.SYS}
-_IN_MIG_MODE: Final = "in MIG mode, so it can't be used whole"
 
 _Pairs = dict[tuple[int, int], int]
 
@@ -172,18 +171,3 @@ def _groups(count: int, pairs: Iterable[tuple[int, int]]) -> list[int]:
             groups = [kept if group == merged else group for group in groups]
     numbers = {group: number for number, group in enumerate(dict.fromkeys(groups))}
     return [numbers[group] for group in groups]
-
-
-def read_report(log: Element) -> Topology:
-    gpus = []
-    for gpu in log.each("gpu"):
-        total, reserved = (
-            re.fullmatch(r"(\d{1,9}) MiB", gpu.text_at("fb_memory_usage", key))
-            for key in ("total", "reserved")
-        )
-        usable = int(total[1]) - (int(reserved[1]) if reserved else 0) if total else None
-        uuid, model = gpu.text_at("uuid") or None, gpu.text_at("product_name") or None
-        fault = _IN_MIG_MODE if gpu.text_at("mig_mode", "current_mig") == "Enabled" else None
-        gpus.append(Gpu(gpu.address("id"), uuid=uuid, model=model, memory_mib=usable, fault=fault))
-    unknown = "`nvidia-smi -q -x` has no switches, NICs or NVLinks; `nvidia-smi topo -m` has"
-    return Topology(tuple(gpus), unknown=(unknown,))

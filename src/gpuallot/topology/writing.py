@@ -8,9 +8,10 @@ import msgspec
 from msgspec.structs import replace
 
 from gpuallot.model import names
-from gpuallot.model.cards import Card, GPUNodeSpec, NVLink, Uuid
+from gpuallot.model.cards import MAX_MODEL, Card, GPUNodeSpec, MigStrategy, NVLink, Uuid
+from gpuallot.model.mig import instance_card, offered, with_instances
 from gpuallot.model.text import counted, printable
-from gpuallot.model.topology import Gpu, Interface, Nic, Topology, distance, nearest_nics
+from gpuallot.model.topology import Gpu, Instance, Interface, Nic, Topology, distance, nearest_nics
 from gpuallot.topology import TopologyError
 
 STAND_IN_MODEL: Final = "Unknown GPU"
@@ -26,6 +27,11 @@ _Leaf = tuple[tuple[str, ...], str]
 
 def draw_tree(topology: Topology) -> str:
     leaves = [(_above(gpu), _gpu_words(n, gpu)) for n, gpu in enumerate(topology.gpus)]
+    leaves += [
+        ((*_above(gpu), _gpu_words(n, gpu)), _instance_words(each))
+        for n, gpu in enumerate(topology.gpus)
+        for each in gpu.instances or ()
+    ]
     leaves += [(_above(nic), _nic_words(n, nic)) for n, nic in enumerate(topology.nics)]
     leaves += [(_above(device), f"device {device.name}") for device in topology.unclassified]
     lines = []
@@ -55,6 +61,7 @@ def write_json(topology: Topology) -> str:
             "numa": gpu.numa,
             "nics": [nic.name for nic in nearest_nics(gpu, topology.nics)],
         }
+        | ({} if gpu.instances is None else {"mig": [each.mig.profile for each in gpu.instances]})
         for gpu in topology.gpus
     ]
     return json.dumps({"gpus": gpus}, indent=2) + "\n"
@@ -70,8 +77,9 @@ def to_node(topology: Topology, model: str | None, memory_mib: int | None) -> GP
     cards = tuple(
         Card(
             uuid,
-            (gpu.model or model or STAND_IN_MODEL)[:95],
+            (gpu.model or model or STAND_IN_MODEL)[:MAX_MODEL],
             max(1, gpu.memory_mib or memory_mib or STAND_IN_MIB),
+            gpu.reserved_mib,
             numa=gpu.numa,
             healthy=gpu.fault is None,
             fault=gpu.fault,
@@ -88,7 +96,24 @@ def to_node(topology: Topology, model: str | None, memory_mib: int | None) -> GP
         for nic in topology.nics
         if not nic.parent
     )
-    return GPUNodeSpec(cards, nvlinks, nics=nics)
+    instances = {
+        card.uuid: _instance_cards(number, card, gpu.instances)
+        for number, (card, gpu) in enumerate(zip(cards, topology.gpus, strict=True))
+        if gpu.instances is not None
+    }
+    node = replace(with_instances(cards, instances, nvlinks), nics=nics)
+    # The one strategy that suits every layout.
+    return offered(node, MigStrategy.MIXED) if instances else node
+
+
+def _instance_cards(number: int, gpu: Card, instances: Sequence[Instance]) -> list[Card]:
+    return [
+        instance_card(
+            *(gpu, each.uuid or f"MIG-00000000-0000-0000-{number:04}-{n:012}"),
+            *(replace(each.mig, parent=gpu.uuid), each.memory_mib),
+        )
+        for n, each in enumerate(instances)
+    ]
 
 
 def write_gpu_node(node: GPUNodeSpec, name: str = "node1") -> str:
@@ -99,8 +124,10 @@ def write_gpu_node(node: GPUNodeSpec, name: str = "node1") -> str:
         f"metadata: {_flow({'name': name})}",
         "spec:",
     ]
-    for key, items in (("cards", node.cards), ("nvlinks", node.nvlinks), ("nics", node.nics)):
-        if items:
+    if node.mig_strategy is not MigStrategy.NONE:
+        lines.append(f"  migStrategy: {node.mig_strategy}")
+    for key in ("cards", "partitioned", "nvlinks", "nics"):
+        if items := getattr(node, key):
             lines += [f"  {key}:", *(f"  - {_flow(msgspec.to_builtins(item))}" for item in items)]
     return "".join(f"{line}\n" for line in lines)
 
@@ -141,8 +168,15 @@ def _above(device: Gpu | Nic) -> tuple[str, ...]:
 
 def _gpu_words(index: int, gpu: Gpu) -> str:
     switched = gpu.nvswitch_links and f"{counted(gpu.nvswitch_links, 'link')} to NVSwitch"
-    words = (f"GPU{index}", gpu.pci_address, gpu.model, switched or None, gpu.fault)
+    mode = None if gpu.instances is None else "in MIG mode"
+    words = (f"GPU{index}", gpu.pci_address, gpu.model, switched or None, gpu.fault or mode)
     return "  ".join(filter(None, words))
+
+
+def _instance_words(instance: Instance) -> str:
+    mig = instance.mig
+    ids = f"GPU instance {mig.gpu_instance}, compute instance {mig.compute_instance}"
+    return "  ".join(filter(None, (f"MIG {mig.profile}", ids, instance.uuid)))
 
 
 def _nic_words(index: int, nic: Nic) -> str:

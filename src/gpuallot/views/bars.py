@@ -158,7 +158,8 @@ def _group_cells(row: GroupRow) -> tuple[str, ...]:
 
 def _card_cells(row: CardRow) -> tuple[str, ...]:
     shared = row.state is State.SHARED and row.shares
-    return row.node, str(row.index), counted(shared, "share") if shared else row.state or "-"
+    card = f"{row.index} {row.mig.profile}" if row.mig else str(row.index)
+    return row.node, card, counted(shared, "share") if shared else row.state or "-"
 
 
 def _pod_cells(row: PodRow) -> tuple[str, ...]:

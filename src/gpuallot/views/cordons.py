@@ -54,6 +54,13 @@ async def set_cordons(
         uuid: before.get(uuid, "") if reason == "" else reason
         for uuid in (find_card(node, card) for card in cards)
     }
+    for card in node.spec.cards:
+        if (
+            after.get(card.uuid, "") is None
+            and card.mig
+            and card.mig.parent in before.keys() - after
+        ):
+            raise InputError(f"{card.uuid} is closed by its GPU's cordon; uncordon {card.gpu_uuid}")
     if any(before.get(uuid) != value for uuid, value in after.items()):
         await client.merge(
             path, {"metadata": {"uid": node.metadata.uid}, "spec": {"cordons": after}}
@@ -61,26 +68,29 @@ async def set_cordons(
     holders = await _holders(client, name)
     indices = {card.uuid: index for index, card in enumerate(node.spec.cards)}
     faults = {c.uuid: c.fault or "no cause given" for c in node.spec.cards if not c.healthy}
-    return [
-        Change(
-            *(name, uuid, indices.get(uuid), value is not None, before.get(uuid) != value),
-            faults.get(uuid),
-            None if holders is None else sorted(p for p, held in holders if uuid in held.charges),
+    changes = []
+    for uuid, value in after.items():
+        # A partitioned GPU stands for its instances.
+        within = [uuid, *(card.uuid for card in node.spec.instances_of(uuid))]
+        pods = sorted(p for p, held in holders or () if not held.charges.keys().isdisjoint(within))
+        changes.append(
+            Change(
+                *(name, uuid, indices.get(uuid), value is not None, before.get(uuid) != value),
+                next((faults[each] for each in within if each in faults), None),
+                None if holders is None else pods,
+            )
         )
-        for uuid, value in after.items()
-    ]
+    return changes
 
 
 def find_card(node: GPUNode, word: str) -> str:
-    """The UUID that an index, a UUID, the start of one, or a PCI address means."""
-    cards, lowered = node.spec.cards, word.lower()
+    """The card or GPU that an index, a UUID, the start of one, or a PCI address means."""
+    cards, gpus, lowered = node.spec.cards, node.spec.gpus(), word.lower()
     exact = [
-        card.uuid
-        for index, card in enumerate(cards)
-        if lowered in (str(index), card.uuid.lower(), card.pci_address)
-    ]
+        card.uuid for index, card in enumerate(cards) if lowered in (str(index), card.uuid.lower())
+    ] or [gpu.uuid for gpu in gpus if lowered in (gpu.uuid.lower(), gpu.pci_address)]
     # A cordon may outlast its card, and has to be removable.
-    known = sorted({*(card.uuid for card in cards), *node.spec.cordons})
+    known = sorted({*(card.uuid for card in (*cards, *gpus)), *node.spec.cordons})
     begun = [u for u in known if len(word) >= _LEAST_PREFIX and u.lower().startswith(lowered)]
     if len(found := exact or [u for u in known if u == word] or begun) == 1:
         return found[0]

@@ -11,7 +11,8 @@ from msgspec import Struct, field
 from gpuallot.control.book import Book, Tenant
 from gpuallot.control.census import State, is_gated, state_of
 from gpuallot.dialects import demand_or_none
-from gpuallot.model.cards import Card
+from gpuallot.model.accounts import granted_of
+from gpuallot.model.cards import Card, Mig
 from gpuallot.model.demand import Policy
 from gpuallot.model.ledger import Ledger
 from gpuallot.model.pod import Pod
@@ -44,6 +45,7 @@ class CardRow(Row, frozen=True):
     # None where other namespaces' pods may not be read.
     state: State | None
     shares: int | None
+    mig: Mig | None = None
 
 
 class GroupRow(Row, frozen=True):
@@ -110,15 +112,15 @@ def top(cluster: Snapshot, policy: Policy, namespace: str | None, node: str | No
 def _card(node: str, index: int, ledger: Ledger, use: CardUse | None, *, known: bool) -> CardRow:
     card = ledger.node.cards[index]
     used, state = ledger.use_of(card), state_of(card, ledger)
+    memory, compute = granted_of(card, used) if known else (None, None)
     return CardRow(
         *(node, index, card.uuid, card.model),
         state if known or not state.takes_pods else None,
         used.shares if known else None,
-        memory=Amounts(
-            card.memory_mib, used.memory_mib if known else None, use.memory_mib if use else None
-        ),
-        compute=Amounts(100, used.compute if known else None, use.compute if use else None),
+        memory=Amounts(card.memory_mib, memory, use.memory_mib if use else None),
+        compute=Amounts(100, compute, use.compute if use else None),
         note=_card_note(card),
+        mig=card.mig,
     )
 
 
