@@ -59,3 +59,19 @@ def machines(draw, most=7):
     counts = draw(st.dictionaries(st.sampled_from(pairs), st.integers(1, 2)))
     links = [link for pair, n in counts.items() for link in nvlinks(pair, count=n)]
     return gpu_node(*cards, nvlinks=links, nics=nics)
+
+
+def mig_uuid(gpu, index):
+    return f"MIG-00000000-0000-0000-{gpu:04}-{index:012}"
+
+
+def instance(gpu, index, profile="1g.10gb", **mig):
+    """Of an 80 GB A100."""
+    size = int(profile.partition("gb")[0].rpartition(".")[2])
+    place = {"parent": uuid(gpu), "profile": profile, "index": index, "gpuInstance": index + 1}
+    card = {"uuid": mig_uuid(gpu, index), "model": f"NVIDIA A100 MIG {profile}"}
+    return card | {"memoryMiB": size * 1024 - 512, "mig": place | mig}
+
+
+def a100(gpu):
+    return {"uuid": uuid(gpu), "model": "NVIDIA A100", "memoryMiB": 81920}

@@ -98,6 +98,17 @@ static void give_back(void) {
     MUST(latest_is_plain ? cuMemFree(latest) : cuMemFreeAsync(latest, NULL));
 }
 
+/* Of a partitioned GPU, NVML tells a container only about its instances. */
+static nvmlDevice_t first_instance(nvmlDevice_t gpu) {
+    unsigned count = 0;
+    nvmlDevice_t instance;
+    nvmlDeviceGetMaxMigDeviceCount(gpu, &count);
+    for (unsigned index = 0; index < count; index++)
+        if (!nvmlDeviceGetMigDeviceHandleByIndex(gpu, index, &instance))
+            return instance;
+    return gpu;
+}
+
 static void info(char **words) {
     size_t free_bytes, total;
     nvmlDevice_t device;
@@ -105,7 +116,7 @@ static void info(char **words) {
     (void)words;
     MUST(cuMemGetInfo(&free_bytes, &total));
     if (nvmlInit() || nvmlDeviceGetHandleByIndex(0, &device) ||
-        nvmlDeviceGetMemoryInfo(device, &memory))
+        nvmlDeviceGetMemoryInfo(first_instance(device), &memory))
         errx(1, "NVML doesn't answer");
     printf("CUDA: %llu of %llu MiB free; NVML: %llu of %llu\n", free_bytes / MIB, total / MIB,
            memory.free / MIB, memory.total / MIB);

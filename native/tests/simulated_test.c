@@ -54,6 +54,18 @@ static void test_faults(void) {
     assert(card->state == SIM_OK && !card->faults.wants_reboot && card->faults.loaded_ms == 7);
 }
 
+static void test_instances(void) {
+#define INSTANCE(index) "instance " #index " 3 0 0 1 1 14 1 1 0 0 0 9728 MIG-0 1g.10gb\n"
+    assert(!parses(HEADER INSTANCE(0)) && !parses(HEADER "mig\n"));
+    assert(!parses(HEADER ROW INSTANCE(0)) && !parses(HEADER ROW "mig\n" INSTANCE(8)));
+    assert(parses(HEADER ROW "mig\n" INSTANCE(7) "1 100 5 ok 0000:02:00.0 GPU-1 A card\n"));
+    assert(machine.count == 3 && strcmp(machine.cards[1].model, "A card MIG 1g.10gb") == 0);
+    befalls("GPU-0 xid 48 3\nGPU-0 lost\n");
+    const struct sim_xid *xid = machine.cards[0].faults.xids;
+    assert(xid->gpu_instance == 3 && xid->compute_instance == SIM_NO_INSTANCE);
+    assert(machine.cards[1].state == SIM_LOST && machine.cards[2].state == SIM_OK);
+}
+
 static void *use_the_library(void *unused) {
     for (int round = 0; round < 50; round++) {
         unsigned count;
@@ -80,6 +92,7 @@ int main(void) {
     unsigned count;
     test_the_table();
     test_faults();
+    test_instances();
     for (int i = 0; i < 4; i++)
         assert(pthread_create(&threads[i], NULL, use_the_library, NULL) == 0);
     for (int i = 0; i < 4; i++)

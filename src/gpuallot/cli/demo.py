@@ -13,6 +13,7 @@ from gpuallot.files.documents import InputError, read_documents
 from gpuallot.files.manifests import read_gpu_node
 from gpuallot.sandbox import FAILED, SandboxError, examples
 from gpuallot.sandbox.launch import launch, missing_privilege
+from gpuallot.sandbox.mig import check_instances
 from gpuallot.sandbox.settings import Settings
 
 
@@ -29,6 +30,10 @@ def run_demo(
     node, config = read_gpu_node(node_file).spec, read_config(config_file)
     if not node.cards:
         raise InputError(f"{node_file}: the GPUNode has no cards to simulate")
+    try:
+        check_instances(node)
+    except InputError as error:
+        raise InputError(f"{node_file}: {error}") from None
     settings = Settings(
         node=node,
         config=replace(config, shares_per_card=node.shares_per_card or config.shares_per_card),

@@ -40,6 +40,12 @@ def instance_rows(node: GPUNodeSpec, minor: int, gpu: Card) -> Iterator[str]:
         yield f"instance {' '.join(map(str, figures))} {card.uuid} {mig.profile}"
 
 
+def check_instances(node: GPUNodeSpec) -> None:
+    """Raises InputError for those that can't be simulated."""
+    for minor, gpu in enumerate(node.gpus()):
+        list(instance_rows(node, minor, gpu))
+
+
 def write_capabilities(node: GPUNodeSpec, root: Path) -> None:
     """The driver's /proc, under its root as in a driver container."""
     lines = (f"{name} {minor}\n" for name, minor in capabilities(node).items())

@@ -1,0 +1,67 @@
+"""MIG instances against nvidia-smi. Needs a GPU that has some, and root; it changes nothing."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from gpuallot.agent.edits import card_nodes
+from gpuallot.nvml.fields import FIELDS
+from gpuallot.nvml.looks import Looker
+from gpuallot.nvml.mig import read_instances
+from gpuallot.nvml.processes import ProcessReader, read_totals
+from gpuallot.sandbox.bare import start_try
+from gpuallot.topology.reading import parse_topology
+
+
+@pytest.fixture
+def instances(scan):
+    found = [card for cards in read_instances(scan.cards).values() for card in cards]
+    return found or pytest.skip("no MIG instance")
+
+
+def smi(*arguments):
+    return subprocess.check_output(["nvidia-smi", *arguments], text=True)
+
+
+def test_instances_agree_with_nvidia_smi(instances):
+    listed = re.findall(r"MIG (\S+?gb)\S* +Device +(\d+): \(UUID: (\S+)\)", smi("-L"))
+    assert listed == [
+        (card.mig.profile.partition("gb")[0] + "gb", str(card.mig.index), card.uuid)
+        for card in instances
+    ]
+    reported = [
+        each for gpu in parse_topology(smi("-q", "-x")).gpus for each in gpu.instances or ()
+    ]
+    for card, theirs in zip(instances, reported, strict=True):
+        for name in ("parent", "gpu_instance", "compute_instance", "engines"):
+            assert getattr(card.mig, name) == getattr(theirs.mig, name), name
+        assert card.memory_mib + card.reserved_mib == pytest.approx(theirs.memory_mib, abs=2)
+
+
+def test_capability_nodes_are_the_ones_that_the_driver_names(instances, driver):
+    for card in instances:
+        gi = Path(f"/proc/driver/nvidia/capabilities/gpu{card.minor}/mig/gi{card.mig.gpu_instance}")
+        files = gi / "access", gi / f"ci{card.mig.compute_instance}/access"
+        assert [os.minor(Path(n.host_path).stat().st_rdev) for n in card_nodes(card, driver)] == [
+            card.minor,
+            *(int(re.search(r"DeviceFileMinor: (\d+)", file.read_text())[1]) for file in files),
+        ]
+
+
+def test_a_process_shows_on_its_own_instance_alone(instances, scan):
+    card, *others = instances
+    index = [gpu.uuid for gpu in scan.cards].index(card.mig.parent)
+    reader, before = ProcessReader(), read_totals(card.uuid, index).used_mib
+    known = reader.read(card.uuid, index).keys()
+    env = dict(os.environ, CUDA_VISIBLE_DEVICES=card.uuid)
+    with start_try(env, "take plain 500 wait") as process:
+        assert process.stdout.readline() == "500 MiB: allocated\n"
+        (pid,) = reader.read(card.uuid, index).keys() - known
+        assert read_totals(card.uuid, index).used_mib >= before + 500
+        assert not any(pid in reader.read(other.uuid) for other in others)
+        look = Looker(index, list(FIELDS), 0).look()
+    assert look.instances[0].has_processes
+    assert "DCGM_FI_DEV_GPU_TEMP" in look.fields.keys() - look.instances[0].fields.keys()

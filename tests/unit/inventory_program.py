@@ -1,0 +1,38 @@
+"""The agent's inventory, in a process of its own, since NVML can't be unloaded.
+
+`CONFIG` is its argument. For each line `{"strategy", "cordons"}` it prints what it sees.
+"""
+
+import asyncio
+import json
+import sys
+from pathlib import Path
+
+import msgspec
+
+from gpuallot.agent.counters import choose_counters
+from gpuallot.agent.inventory import Inventory
+from gpuallot.daemon import Changes
+from gpuallot.files.config import read_config
+from gpuallot.model.cards import MigStrategy
+
+
+async def main(config):
+    fields = [counter.name for counter in choose_counters(config.metrics)]
+    inventory = Inventory(config, Changes(), fields)
+    task = asyncio.create_task(inventory.run())
+    while not task.done() and (line := await asyncio.to_thread(sys.stdin.readline)):
+        wishes = json.loads(line)
+        inventory.see_mig_strategy(MigStrategy(wishes["strategy"]))
+        inventory.see_cordons(wishes["cordons"])
+        inventory.granted = set()
+        seen = {
+            "node": inventory.node,
+            "problem": inventory.problem,
+            "labels": inventory.labels(),
+            "indices": [inventory.index_of(card.uuid) for card in inventory.node.cards],
+        }
+        print(msgspec.json.encode(seen).decode(), flush=True)
+
+
+asyncio.run(main(read_config(Path(sys.argv[1]))))
