@@ -29,6 +29,14 @@ class Charge(Value, frozen=True, order=True):
             self.whole or other.whole,
         )
 
+    def __sub__(self, other: "Charge") -> "Charge":
+        """For sums over many cards, of which `whole` says nothing."""
+        return Charge(
+            self.memory_mib - other.memory_mib,
+            self.compute - other.compute,
+            self.shares - other.shares,
+        )
+
     def __or__(self, other: "Charge") -> "Charge":
         """The peak of two charges that are never held at the same time."""
         return Charge(
@@ -40,7 +48,10 @@ class Charge(Value, frozen=True, order=True):
 
     def fullness(self, card: Card) -> float:
         """From 0 to 1, by whichever of memory and compute is scarcer."""
-        return min(1.0, max(self.memory_mib / card.memory_mib, self.compute / 100))
+        if self.whole:
+            return 1.0
+        memory = self.memory_mib / card.memory_mib / card.memory_scaling
+        return min(1.0, max(memory, self.compute / 100 / card.compute_scaling))
 
 
 NOTHING: Final = Charge()

@@ -7,8 +7,11 @@ large cluster's cache small, and it means that they must never be written back w
 from msgspec import Struct
 
 
-class Value(Struct, frozen=True, rename="camel", omit_defaults=True):
-    """An immutable value whose JSON keys are camelCase."""
+class Value(Struct, frozen=True, rename="camel", omit_defaults=True, gc=False):
+    """An immutable value whose JSON keys are camelCase.
+
+    It can be in no cycle, and the collector would take a second to walk a large cluster's.
+    """
 
 
 class Owner(Value, frozen=True):

@@ -2,6 +2,7 @@
 
 import re
 from fractions import Fraction
+from functools import lru_cache
 from typing import Final, TypeAlias
 
 from gpuallot.model.text import quoted
@@ -23,6 +24,7 @@ _FORM: Final = re.compile(
 )
 
 
+@lru_cache(maxsize=4096, typed=True)
 def parse_quantity(quantity: Quantity) -> Fraction:
     """The value of `6Gi`, `500m` or `1e3`. Raises ValueError for anything else."""
     match = _FORM.fullmatch(str(quantity).strip())

@@ -1,7 +1,7 @@
 """Choose a pod's cards on one node: all of its containers, or none."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cached_property, reduce
 from itertools import combinations
 from operator import or_
@@ -32,6 +32,8 @@ SEARCH_STEPS: Final = 500
 
 # What the pod being placed takes so far: for each card, a charge for each stage.
 _Taken: TypeAlias = tuple[tuple[Charge, ...], ...]
+# For each container, what it would cost on each of the node's cards. Lower is better.
+CardCosts: TypeAlias = Mapping[str, Sequence[float]]
 
 
 class Placement(Value, frozen=True):
@@ -42,31 +44,39 @@ class Placement(Value, frozen=True):
     pairs_without_nvlink: int = 0
 
 
-def choose_cards(demand: PodDemand, ledger: Ledger) -> Placement | Refusal:
+def choose_cards(
+    demand: PodDemand, ledger: Ledger, costs: CardCosts | None = None
+) -> Placement | Refusal:
+    """With no `costs`, the `fit` policy takes the cards that it leaves fullest."""
     if ledger.blocked:
         return Unavailable(Cause.BLOCKED, ledger.blocked)
     links = links_of(ledger.node)
-    outcome = _refuse_fabric(demand, ledger.node) or _choose(demand, ledger, links)
+    outcome = _refuse_fabric(demand, ledger.node) or _choose(demand, ledger, links, costs)
     if isinstance(outcome, Refusal) or not demand.preferred:
         return outcome
     # Each preference becomes a requirement if it can be met beside the ones before it.
     unmet = []
     for closeness in demand.preferred:
         stricter = replace(demand, required=(*demand.required, closeness))
-        attempt = _choose(stricter, ledger, links)
+        attempt = _choose(stricter, ledger, links, costs)
         unmet.append(isinstance(attempt, Refusal))
         if isinstance(attempt, Placement):
             demand, outcome = stricter, attempt
     return replace(outcome, unmet=tuple(unmet))
 
 
-def _choose(demand: PodDemand, ledger: Ledger, links: Links) -> Placement | Refusal:
-    for name, container in demand.containers.items():
-        if refusal := _refuse_alone(name, container, ledger, links, demand.required):
-            return refusal
-    cards = ledger.node.cards
-    chosen = _Search(demand, ledger, links).run()
+def _choose(
+    demand: PodDemand, ledger: Ledger, links: Links, costs: CardCosts | None
+) -> Placement | Refusal:
+    cards, containers = ledger.node.cards, demand.containers.items()
+    alone = (_refuse_alone(name, d, ledger, links, demand.required) for name, d in containers)
+    # For one container the search is as quick as the check, which then serves only to say why.
+    if (len(containers) > 1 or not cards) and (refusal := next(filter(None, alone), None)):
+        return refusal
+    chosen = _Search(demand, ledger, links, costs).run()
     if chosen is None:
+        if refusal := next(filter(None, alone), None):
+            return refusal
         states = (
             Shortfall(closure(card) or Cause.TOGETHER, i, card, used)
             for i, (card, used) in enumerate(zip(cards, map(ledger.use_of, cards), strict=True))
@@ -125,13 +135,19 @@ def _refuse_alone(
 class _Search:
     """Depth first, largest container first, each container's cards by links, then by policy."""
 
-    def __init__(self, demand: PodDemand, ledger: Ledger, links: Links) -> None:
+    def __init__(
+        self, demand: PodDemand, ledger: Ledger, links: Links, costs: CardCosts | None
+    ) -> None:
         self._demand = demand
+        self._policy = demand.card_policy or demand.policy
+        self._costs = costs
         self._links = links
         self._cards = ledger.node.cards
         self._used = [ledger.use_of(card) for card in self._cards]
         self._max_shares = ledger.node.max_shares
-        self._order = sorted(demand.containers, key=self._size, reverse=True)
+        self._order = list(demand.containers)
+        if len(self._order) > 1:
+            self._order.sort(key=self._size, reverse=True)
         self._stages = [s for s in demand.stages if not demand.containers.keys().isdisjoint(s)]
         self._dead_ends: set[Hashable] = set()
 
@@ -197,13 +213,18 @@ class _Search:
             if not obstacle(demand, card, self._used[index] + beside, self._max_shares):
                 before = reduce(or_, taken[index])
                 wanted = Charge.of(demand.on(card))
-                ranked.append((self._rank(index, wanted, before, before | beside + wanted), index))
+                rank = self._rank(index, wanted, before, before | beside + wanted)
+                if self._costs:
+                    # The costs know nothing of the pod's other containers, so join them first.
+                    rank = rank[0], not before.shares, self._costs[name][index], *rank[1:]
+                ranked.append((rank, index))
         ranked.sort()
         if self._links.uniform and not required:
             return combinations([index for _, index in ranked], demand.cards)
         idle = self._idle(taken)
         if demand.cards == 1:
-            ranked.sort(key=lambda entry: self._rank_alone(entry[0], entry[1], idle))
+            opens = bool(self._costs and ranked) and ranked[0][1] in idle
+            ranked.sort(key=lambda entry: self._rank_alone(entry[0], entry[1], idle, opens))
             return ((index,) for _, index in ranked)
         reused = {index for rank, index in ranked if rank[0]}
         return self._links.sets([i for _, i in ranked], demand.cards, required, idle, reused)
@@ -217,18 +238,23 @@ class _Search:
             and not any(c.shares for c in (self._used[index], *taken[index]))
         }
 
-    def _rank_alone(self, rank: tuple[float, ...], index: int, idle: set[int]) -> tuple[float, ...]:
-        """One card has no links of its own to gain, so it should cost later pods the fewest."""
+    def _rank_alone(
+        self, rank: tuple[float, ...], index: int, idle: set[int], opens: bool
+    ) -> tuple[float, ...]:
+        """One card has no links of its own to gain, so it should cost later pods the fewest.
+
+        `opens` says that an idle card is better than one in use.
+        """
         if self._links.uniform:
             return rank
         cuts_nvlink, harm = self._links.harm(index, idle)
         # The model's size counts for more than a place on the PCIe tree; a few MiB do not.
         size = self._model_mib[self._cards[index].model]
-        if self._demand.policy is Policy.SPREAD:
+        if self._policy is Policy.SPREAD:
             return *rank[:3], *((cuts_nvlink, -size, harm) if index in idle else ())
         if index not in idle:
-            return rank[0], False
-        return rank[0], True, cuts_nvlink, size, harm
+            return rank[0], opens
+        return rank[0], not opens, cuts_nvlink, size, harm
 
     @cached_property
     def _model_mib(self) -> dict[str, int]:
@@ -241,10 +267,10 @@ class _Search:
         # Room that the pod holds anyway, for a container of another stage, costs nothing.
         reused_mib = before.memory_mib + wanted.memory_mib - after.memory_mib
         reused = -reused_mib / wanted.memory_mib
-        free_mib = card.memory_mib - card.foreign_mib - used.memory_mib - after.memory_mib
-        if self._demand.policy is Policy.SPREAD:
+        free_mib = card.bookable_mib - card.foreign_mib - used.memory_mib - after.memory_mib
+        if self._policy is Policy.SPREAD:
             return reused, (used + before).fullness(card), used.shares + before.shares, -free_mib
-        if self._demand.policy is Policy.PACK:
+        if self._policy is Policy.PACK:
             return reused, -(used + before).fullness(card), free_mib, card.memory_mib
         return reused, -(used + after).fullness(card), free_mib, card.memory_mib
 

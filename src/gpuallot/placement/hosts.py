@@ -1,17 +1,70 @@
-"""The stock scheduler's main filters, for `plan`, which runs without a scheduler."""
+"""CPU and RAM, and the stock scheduler's main filters for commands that run without it."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from fractions import Fraction
-from functools import partial
+from functools import lru_cache, partial
+from math import ceil, floor
+from typing import Final
+
+import msgspec
 
 from gpuallot.model.node import Node, Taint
-from gpuallot.model.objects import holds
-from gpuallot.model.pod import NodeSelectorTerm, Pod, Resources, Toleration
+from gpuallot.model.objects import Value, holds
+from gpuallot.model.pod import NodeSelectorTerm, Pod, PodSpec, Resources, Toleration
 from gpuallot.model.quantity import MIB, parse_quantity
 from gpuallot.model.text import quoted
 from gpuallot.placement.refusal import Cause, Refusal, Unavailable
 
 _CORDON = Taint("node.kubernetes.io/unschedulable", "NoSchedule")
+
+
+class Host(Value, frozen=True):
+    """CPU and RAM: what a pod asks for, or what a node has free."""
+
+    cpu_milli: int = 0
+    ram_mib: int = 0
+
+    def __add__(self, other: "Host") -> "Host":
+        return Host(self.cpu_milli + other.cpu_milli, self.ram_mib + other.ram_mib)
+
+    def __sub__(self, other: "Host") -> "Host":
+        return Host(self.cpu_milli - other.cpu_milli, self.ram_mib - other.ram_mib)
+
+
+NO_HOST: Final = Host()
+# For a node that states no figure. Small enough that sums stay exact as floats.
+UNLIMITED: Final = Host(2**48, 2**48)
+
+
+def host_of(pod: Pod) -> Host:
+    """What the pod asks for; nothing, where we can't read its figures."""
+    spec = pod.spec
+    asks = PodSpec(
+        spec.containers, spec.init_containers, overhead=spec.overhead, resources=spec.resources
+    )
+    return _host_of(msgspec.msgpack.encode(asks))
+
+
+@lru_cache(maxsize=4096)
+def _host_of(spec: bytes) -> Host:
+    """Exact sums are slow, and most pods are replicas of a few."""
+    with suppress(ValueError):
+        asks = host_requests(Pod(spec=msgspec.msgpack.decode(spec, type=PodSpec)))
+        return _within_limits(ceil(asks["cpu"] * 1000), ceil(asks["memory"] / MIB))
+    return NO_HOST
+
+
+def host_offered(node: Node) -> Host:
+    with suppress(ValueError):
+        room = host_room(node)
+        cpu, ram = room.get("cpu", UNLIMITED.cpu_milli), room.get("memory", UNLIMITED.ram_mib * MIB)
+        return _within_limits(floor(cpu * 1000), floor(ram / MIB))
+    return UNLIMITED
+
+
+def _within_limits(*amounts: int) -> Host:
+    return Host(*(min(max(amount, 0), UNLIMITED.cpu_milli) for amount in amounts))
 
 
 def host_requests(pod: Pod) -> dict[str, Fraction]:

@@ -1,19 +1,21 @@
-"""Try a pod on many nodes, and rank the ones that take it."""
+"""Try a pod on nodes one by one. Exact, and the measure of the arrays that do it in bulk."""
 
 from collections.abc import Mapping, Sequence
 from typing import Final
 
 import msgspec
 
+from gpuallot.model.cards import Decider
 from gpuallot.model.demand import PodDemand, Policy
 from gpuallot.model.ledger import Ledger
 from gpuallot.model.objects import Value
-from gpuallot.placement.cards import Placement, choose_cards
+from gpuallot.placement.cards import CardCosts, Placement, choose_cards
+from gpuallot.placement.kubelet import left_to_kubelet
 from gpuallot.placement.quota import Allowance, over_quota
 from gpuallot.placement.refusal import Cause, Refusal, Unavailable
 
 _REMEMBERED_DEMANDS: Final = 64
-_NO_GPU_NODE: Final = Unavailable(Cause.NO_CARDS, "it has no GPUNode")
+NO_GPU_NODE: Final = Unavailable(Cause.NO_CARDS, "it has no GPUNode")
 
 
 class Offer(Value, frozen=True):
@@ -21,6 +23,8 @@ class Offer(Value, frozen=True):
     placement: Placement
     # Lower is better; equal costs are a true tie.
     cost: tuple[float, ...]
+    # Then `placement` is only a forecast, and the pod is bound with no grant.
+    by_kubelet: bool = False
 
 
 class Decision(Value, frozen=True):
@@ -51,16 +55,16 @@ def decide(
     allowed: Sequence[Allowance] = (),
     memo: Memo | None = None,
 ) -> Decision:
-    """Offers come best first. A node whose ledger is None has no GPUNode."""
+    """Offers come best first, by cards alone. A node whose ledger is None has no GPUNode."""
     answers = memo.of(demand) if memo else {}
     offers = []
     refusals: dict[str, Refusal] = {}
     for node, ledger in ledgers.items():
         if ledger is None:
-            refusals[node] = _NO_GPU_NODE
+            refusals[node] = NO_GPU_NODE
             continue
         if node not in answers or answers[node][0] is not ledger:
-            answers[node] = ledger, _answer(demand, node, ledger)
+            answers[node] = ledger, try_node(demand, node, ledger)
         answer = answers[node][1]
         if isinstance(answer, Refusal):
             refusals[node] = answer
@@ -71,7 +75,9 @@ def decide(
     return Decision(sorted(offers, key=lambda offer: (offer.cost, offer.node)), refusals)
 
 
-def _answer(demand: PodDemand, node: str, ledger: Ledger) -> Offer | Refusal:
+def try_node(
+    demand: PodDemand, node: str, ledger: Ledger, costs: CardCosts | None = None
+) -> Offer | Refusal:
     if ledger.node.closed:
         return Unavailable(Cause.CLOSED, f"it is closed to GPU pods: {ledger.node.closed}")
     if leftovers := demand.resources.intersection(ledger.node.leftovers):
@@ -80,10 +86,11 @@ def _answer(demand: PodDemand, node: str, ledger: Ledger) -> Offer | Refusal:
             f"its kubelet still knows {min(leftovers)} from another device plugin, "
             "and would fail the pod",
         )
-    outcome = choose_cards(demand, ledger)
+    by_kubelet = ledger.node.decider is Decider.KUBELET
+    outcome = left_to_kubelet(demand, ledger) if by_kubelet else choose_cards(demand, ledger, costs)
     if isinstance(outcome, Refusal):
         return outcome
-    return Offer(node, outcome, _cost(demand.policy, ledger, outcome))
+    return Offer(node, outcome, _cost(demand.policy, ledger, outcome), by_kubelet)
 
 
 def _cost(policy: Policy, ledger: Ledger, placement: Placement) -> tuple[float, ...]:

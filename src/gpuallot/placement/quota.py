@@ -59,6 +59,21 @@ def charged(accounts: Iterable[Account], holders: Sequence[tuple[Pod, Holding]])
     ]
 
 
+def refunded(accounts: Iterable[Account], pod: Pod, holding: Holding) -> list[Account]:
+    return [
+        Account(a.quota, a.used - holding.total()) if _covers(a.quota, pod) else a for a in accounts
+    ]
+
+
+def usage(account: Account) -> dict[str, str]:
+    """For the quota's status: its keys that Kubernetes itself doesn't count."""
+    return {
+        name: f"{key.measure(account.used)}{'Mi' if key.scale != 1 else ''}"
+        for name, key in _KEYS.items()
+        if name in account.quota.spec.hard and name.startswith("limits.")
+    }
+
+
 def allowances(pod: Pod, accounts: Iterable[Account]) -> list[Allowance]:
     found = []
     for account in (account for account in accounts if _covers(account.quota, pod)):
@@ -71,9 +86,13 @@ def allowances(pod: Pod, accounts: Iterable[Account]) -> list[Allowance]:
 
 
 def over_quota(holding: Holding, allowed: Iterable[Allowance]) -> OverQuota | None:
+    return excess(holding.total(), allowed)
+
+
+def excess(total: Charge, allowed: Iterable[Allowance]) -> OverQuota | None:
     for a in allowed:
         key = _KEYS[a.key]
-        wanted = key.measure(holding.total())
+        wanted = key.measure(total)
         if wanted and a.used + wanted > a.limit:
             return OverQuota(Cause.QUOTA, a.quota, a.key, key.unit, wanted, a.used, a.limit)
     return None

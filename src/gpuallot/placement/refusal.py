@@ -12,7 +12,7 @@ from gpuallot.model.ledger import Charge
 from gpuallot.model.objects import Value
 from gpuallot.model.text import counted, printable, quoted
 
-_NODES_IN_FULL: Final = 3
+NODES_IN_FULL: Final = 3
 _CLOSENESS: Final = {
     Closeness.NVLINK: "joined by NVLink",
     Closeness.SWITCH: "under one PCIe switch",
@@ -42,6 +42,7 @@ class Cause(StrEnum):
     NO_RDMA = "no RDMA NIC beside a card"
     TOO_FEW = "too few cards"
     BLOCKED = "a grant can't be read"
+    AGENT_ONLY = "agent-only nodes take plain whole cards only"
     CLOSED = "closed to GPU pods"
     LEFTOVER = "another GPU manager's resources remain"
     MISMATCH = "the grant doesn't match"
@@ -203,7 +204,7 @@ def reasons_by_node(refusals: Mapping[str, Refusal]) -> dict[str, str]:
     ranked = sorted(refusals, key=lambda node: (refusals[node].distance(), node))
     return {
         node: f"{printable(node)}: {refusals[node]}"
-        if rank < _NODES_IN_FULL
+        if rank < NODES_IN_FULL
         else refusals[node].cause.value
         for rank, node in enumerate(ranked)
     }
@@ -214,9 +215,9 @@ def summarise(refusals: Mapping[str, Refusal]) -> str:
     if not refusals:
         return "there are no nodes"
     reasons = list(reasons_by_node(refusals).values())
-    rest = Counter(reasons[_NODES_IN_FULL:])
+    rest = Counter(reasons[NODES_IN_FULL:])
     clauses = [f"{counted(count, 'more node')}: {cause}" for cause, count in rest.items()]
-    return "; ".join(reasons[:_NODES_IN_FULL] + clauses)
+    return "; ".join(reasons[:NODES_IN_FULL] + clauses)
 
 
 def _close(required: tuple[Closeness, ...]) -> str:

@@ -1,0 +1,220 @@
+"""Choose among a cluster's nodes. The extender, `plan`, `explain` and `replay` all ask this.
+
+Arrays settle most pods on most nodes. Where they can't (links, several containers on few cards,
+a quota that is nearly spent) the node is tried exactly, once for all the nodes that are like it.
+"""
+
+from collections.abc import Sequence
+from typing import Final, NamedTuple
+
+import msgspec
+import numpy as np
+
+from gpuallot.model.demand import Demand, PodDemand, Policy
+from gpuallot.model.ledger import NOTHING, Charge, Ledger
+from gpuallot.placement.costs import Fit, Stranded, by_fullness, card_costs, stranded
+from gpuallot.placement.fleet import FITS, RANK, Fleet, Floats, Ints, Nodes, NVLinks, States
+from gpuallot.placement.hosts import UNLIMITED, Host
+from gpuallot.placement.mix import Mix, running_together
+from gpuallot.placement.nodes import NO_GPU_NODE, Offer, try_node
+from gpuallot.placement.prices import Prices, learn
+from gpuallot.placement.quota import Allowance, excess, over_quota
+from gpuallot.placement.ranking import Ranking
+from gpuallot.placement.refusal import Cause, Refusal
+from gpuallot.placement.screening import fitting_states, obstacles
+
+# Prices are learnt again after this many arrivals and changes of nodes; sooner while pods are few.
+_LEARN_EVERY: Final = 256
+_REMEMBERED_DEMANDS: Final = 64
+_REMEMBERED_NODES: Final = 16384
+# More than the pairs of cards that any pod has.
+_UNMET: Final = 2**20
+
+
+class _Trial(NamedTuple):
+    cause: int
+    # Preferences that go unmet, then pairs of cards without NVLink, as one figure.
+    apart: int = 0
+    total: Charge = NOTHING
+
+
+class Placer:
+    def __init__(self) -> None:
+        self.fleet = Fleet()
+        self._mix = Mix()
+        self._prices: Prices | None = None
+        self._changes = 0
+        self._trials: dict[bytes, dict[int, _Trial]] = {}
+
+    def put(self, node: str, ledger: Ledger, room: Host = UNLIMITED) -> None:
+        self.fleet.put(node, ledger, room)
+        self._changes += 1
+
+    def see_arrival(self, demand: PodDemand | None, host: Host) -> None:
+        """With no demand, this is a pod that another scheduler has put on a GPU node."""
+        self._mix.add(demand, host)
+        self._changes += 1
+
+    def prices(self) -> Prices:
+        prices = self._prices
+        due = self._changes > min(_LEARN_EVERY, len(self._mix) // 2)
+        if prices is None or due or len(prices.scarcity) != len(self.fleet.kinds.memory_mib):
+            self._prices, self._changes = (prices := learn(self._mix, self.fleet)), 0
+            # On a node of mixed cards, prices decide how much of a quota the pod takes.
+            self._trials.clear()
+        return prices
+
+    def rank(
+        self,
+        demand: PodDemand | None,
+        host: Host,
+        names: Sequence[str],
+        allowed: Sequence[Allowance] = (),
+        rows: Ints | None = None,
+    ) -> Ranking:
+        """CPU and RAM are weighed, not checked. `rows` saves looking `names` up in the fleet."""
+        fleet, prices = self.fleet, self.prices()
+        rows = fleet.rows(names) if rows is None else rows
+        nodes, (states, cards) = fleet.nodes(rows), fleet.cards(rows)
+        if demand is None:
+            # A node with no cards has none to strand, and so costs nothing.
+            costs = stranded(fleet, prices, nodes, states, cards, (), host).total()
+            costs = np.where(nodes.cards > 0, costs, -1)
+            return Ranking(names, np.full(len(rows), FITS), costs)
+        fits = {d: Fit(d, fitting_states(fleet, states, d)) for d in demand.containers.values()}
+        causes, apart = self._judge(demand, rows, nodes, cards, fits, allowed)
+        if not (causes == FITS).any():
+            causes, nearness = self._explain(demand, nodes, states, cards, causes)
+            return Ranking(names, causes, nearness)
+        together = [fits[wanted] for wanted in running_together(demand)]
+        if demand.policy is Policy.FIT:
+            costs = stranded(fleet, prices, nodes, states, cards, together, host).total()
+        else:
+            costs = by_fullness(fleet, demand.policy, nodes, states, cards, together)
+        return Ranking(names, causes, costs, apart)
+
+    def offer(
+        self, demand: PodDemand, node: str, allowed: Sequence[Allowance] = ()
+    ) -> Offer | Refusal:
+        """The node's cards for the pod, or exactly why it has none."""
+        outcome = self._offer(demand, node, self.fleet.row(node), self.prices())
+        if allowed and isinstance(outcome, Offer):
+            return over_quota(outcome.placement.holding, allowed) or outcome
+        return outcome
+
+    def stranding(self, demand: PodDemand, host: Host, names: Sequence[str]) -> Stranded:
+        """The parts of the `fit` policy's cost, for nodes that take the pod."""
+        fleet, rows = self.fleet, self.fleet.rows(names)
+        states, cards = fleet.cards(rows)
+        fits = [Fit(d, fitting_states(fleet, states, d)) for d in running_together(demand)]
+        return stranded(fleet, self.prices(), fleet.nodes(rows), states, cards, fits, host)
+
+    def _offer(self, demand: PodDemand, node: str, row: int, prices: Prices) -> Offer | Refusal:
+        fleet = self.fleet
+        if (ledger := fleet.ledger(row)) is None:
+            return NO_GPU_NODE
+        if (demand.card_policy or demand.policy) is not Policy.FIT:
+            return try_node(demand, node, ledger)
+        states, cards = fleet.cards(np.array([row]))
+        costs = {
+            name: card_costs(fleet, prices, states, wanted).take(cards[0]).tolist()
+            for name, wanted in demand.containers.items()
+        }
+        return try_node(demand, node, ledger, costs)
+
+    def _judge(
+        self,
+        demand: PodDemand,
+        rows: Ints,
+        nodes: Nodes,
+        cards: Ints,
+        fits: dict[Demand, Fit],
+        allowed: Sequence[Allowance],
+    ) -> tuple[Ints, Ints | None]:
+        """Each node's cause, or FITS, and how far apart its cards would be. -1 is too few fit."""
+        wanted = list(demand.containers.values())
+        possible, certain = np.ones(len(rows), bool), np.ones(len(rows), bool)
+        for each, suits in fits.values():
+            count = np.einsum("ij->i", suits.view(np.uint8).take(cards))
+            possible &= count >= each.cards
+            # With cards enough to give each container its own, no arrangement has to be found.
+            certain &= count >= sum(other.cards for other in wanted)
+        is_open = nodes.gate == FITS
+        causes = np.where(is_open, np.where(possible, FITS, -1), nodes.gate).astype(np.intp)
+        named = {u for d in wanted for u in (*d.constraints.uuids, *d.constraints.not_uuids)}
+        if named or demand.required or demand.preferred or demand.fabric:
+            certain[:] = False
+        apart = None
+        if pairs := sum(each.cards * (each.cards - 1) // 2 for each in wanted):
+            apart = np.where(nodes.nvlinks == NVLinks.NONE, min(pairs, _UNMET), 0)
+            certain &= nodes.nvlinks != NVLinks.SOME
+        if allowed:
+            least, most = self._amounts(demand)
+            if excess(least, allowed):
+                causes[causes == FITS], possible[:] = RANK[Cause.QUOTA], False
+            elif excess(most, allowed):
+                certain[:] = False
+        doubtful = np.flatnonzero((possible & ~certain | (nodes.odd > 0)) & is_open)
+        if doubtful.size:
+            apart = np.zeros(len(rows), np.intp) if apart is None else apart
+            tried = self._try(demand, rows[doubtful], allowed, named)
+            causes[doubtful], apart[doubtful] = tried
+        return causes, apart
+
+    def _amounts(self, demand: PodDemand) -> tuple[Charge, Charge]:
+        """The least and the most that the pod could count against a quota, whatever its cards."""
+        least, most = {}, NOTHING
+        for name, wanted in demand.containers.items():
+            mib = self.fleet.wanted_mib(wanted)[self.fleet.causes(wanted.constraints) == FITS]
+            count, compute = wanted.cards, 100 if wanted.whole else wanted.compute
+            least[name] = Charge(count * min(mib.tolist(), default=0), count * compute, count)
+            most += Charge(count * max(mib.tolist(), default=0), count * compute, count)
+        peak = NOTHING
+        for stage in demand.stages:
+            peak |= sum((least.get(name, NOTHING) for name in stage), NOTHING)
+        return peak, most
+
+    def _try(
+        self, demand: PodDemand, rows: Ints, allowed: Sequence[Allowance], named: set[str]
+    ) -> Ints:
+        """Two rows: each node's cause, and how far apart its cards would be."""
+        prices, key = self.prices(), msgspec.msgpack.encode(demand)
+        known = self._trials.pop(key, {})
+        self._trials[key] = known = known if len(known) < _REMEMBERED_NODES else {}
+        if len(self._trials) > _REMEMBERED_DEMANDS:
+            del self._trials[next(iter(self._trials))]
+        likeness = self.fleet.likeness(rows, named)
+        alike, first, positions = np.unique(likeness, return_index=True, return_inverse=True)
+        answers = []
+        for like, row in zip(alike.tolist(), rows[first].tolist(), strict=True):
+            if (trial := known.get(like)) is None:
+                trial = known[like] = _trial(self._offer(demand, "", row, prices))
+            over = allowed and excess(trial.total, allowed)
+            answers.append((RANK[Cause.QUOTA] if over else trial.cause, trial.apart))
+        return np.array(answers)[positions].T
+
+    def _explain(
+        self, demand: PodDemand, nodes: Nodes, states: States, cards: Ints, causes: Ints
+    ) -> tuple[Ints, Floats]:
+        """The causes of the nodes where too few cards fit, and how near each node came."""
+        nearness = np.zeros(len(cards))
+        free = self.fleet.kinds.bookable_mib.take(states.kind) - states.used_mib
+        free = np.maximum(free - states.foreign_mib, 0) * (states.kind > 0)
+        for wanted in demand.containers.values():
+            each = obstacles(self.fleet, states, wanted)
+            count = np.einsum("ij->i", (each == FITS).view(np.uint8).take(cards))
+            at = np.flatnonzero((causes < 0) & (count < wanted.cards))
+            nearest, has = each.take(cards[at].T).min(0), nodes.cards[at]
+            too_few = np.where(has > 0, RANK[Cause.TOO_FEW], RANK[Cause.NO_CARDS])
+            causes[at] = np.where(has < wanted.cards, too_few, nearest)
+            nearness[at] = -(free * (each != FITS)).take(cards[at].T).max(0)
+        return causes, nearness
+
+
+def _trial(outcome: Offer | Refusal) -> _Trial:
+    if isinstance(outcome, Refusal):
+        return _Trial(RANK[outcome.cause])
+    placed, unmet = outcome.placement, 0
+    for goes_without in placed.unmet:
+        unmet = 2 * unmet + goes_without
+    return _Trial(FITS, unmet * _UNMET + placed.pairs_without_nvlink, placed.holding.total())

@@ -1,0 +1,64 @@
+"""The answer for many nodes at once. Names and words are made only for those that are asked for."""
+
+from collections.abc import Callable, Sequence
+from heapq import nsmallest
+from itertools import compress
+from typing import Final
+
+import numpy as np
+
+from gpuallot.model.text import printable
+from gpuallot.placement.fleet import CAUSES, FITS, Flags, Floats, Ints
+from gpuallot.placement.refusal import NODES_IN_FULL, Cause
+
+_WORDS: Final = np.array([cause.value for cause in CAUSES], object)
+# Sums of the same fractions in another order must still tie.
+_DECIMALS: Final = 12
+
+
+class Ranking:
+    def __init__(
+        self, names: Sequence[str], causes: Ints, costs: Floats, apart: Ints | None = None
+    ) -> None:
+        """Where no node fits, `costs` say how near each came. `apart` outweighs them."""
+        self.names = names
+        self.fits: Flags = causes == FITS
+        self._causes = causes
+        self._costs = costs
+        self._apart = apart
+
+    def fitting(self) -> list[str]:
+        return list(compress(self.names, self.fits.tolist()))
+
+    def best(self, count: int = 1) -> list[str]:
+        """Of the nodes that fit. Equals keep the order in which they were given."""
+        at = np.flatnonzero(self.fits)
+        costs = self._costs[at].round(_DECIMALS)
+        if self._apart is not None:
+            at = at[np.lexsort((costs, self._apart[at]))[:count]]
+        elif count == 1 and at.size:
+            at = at[[costs.argmin()]]
+        else:
+            if count < at.size:
+                among = costs <= np.partition(costs, count - 1)[count - 1]
+                at, costs = at[among], costs[among]
+            at = at[costs.argsort(kind="stable")[:count]]
+        return [self.names[index] for index in at.tolist()]
+
+    def nearest_cause(self) -> Cause:
+        """Of a pod that no node takes."""
+        return CAUSES[int(self._causes.min(initial=FITS - 1))]
+
+    def reasons(self, exactly: Callable[[str], object]) -> dict[str, str]:
+        """Of a pod that no node takes: the nearest nodes in full, and the rest by cause."""
+        reasons = dict(zip(self.names, _WORDS.take(self._causes).tolist(), strict=True))
+        if not reasons:
+            return {}
+        # By name among equals, so that the message stays the same from one try to the next.
+        distance = self._causes * 2.0**32 + self._costs
+        last = min(NODES_IN_FULL, len(distance)) - 1
+        near = np.flatnonzero(distance <= np.partition(distance, last)[last])
+        keys = zip(distance[near].tolist(), map(self.names.__getitem__, near.tolist()), strict=True)
+        for _, node in nsmallest(NODES_IN_FULL, keys):
+            reasons[node] = f"{printable(node)}: {exactly(node)}"
+        return reasons
