@@ -72,7 +72,8 @@ class Control:
             *(lambda: certificate.expires, self._config.metrics.also),
         )
         reviews = webhook.routes(
-            self._config.guard, self._decisions, lambda: About(certificate.expires, problem())
+            *(self._config.guard, self._decisions),
+            *(lambda: About(certificate.expires, problem()), self._config),
         )
 
         def app(routes: list[web.RouteDef]) -> web.Application:

@@ -1,6 +1,5 @@
 """`fitting`, for every card at once. A property test holds the two to the same answers."""
 
-
 from gpuallot.model.demand import Demand
 from gpuallot.placement.fleet import FITS, RANK, Flags, Fleet, Ints, States
 from gpuallot.placement.refusal import Cause

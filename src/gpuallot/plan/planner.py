@@ -7,7 +7,9 @@ from typing import Final, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuallot.dialects import RESOURCES, BadDemandError, demand_or_none, read_demand
+from gpuallot.dialects import RESOURCES, BadDemandError, demand_or_none, is_resource, read_demand
+from gpuallot.dialects.routing import stays
+from gpuallot.dialects.terms import with_terms
 from gpuallot.model.config import Config
 from gpuallot.model.grant import Grant
 from gpuallot.model.ledger import Holding, Ledger
@@ -78,8 +80,11 @@ class _Planner:
 
     def place(self, pod: Pod, target: str) -> Outcome:
         waits = Outcome(pod.name, pod.namespace, "waits")
+        peers, named = self._config.peers, self._cluster.nodes.get(target)
+        if stays(pod, peers, named.metadata.labels if named else None) and demand_or_none(pod):
+            return replace(waits, reason="peers.keepNodes leaves it to the old manager")
         try:
-            demand = read_demand(pod, self._config.policy)
+            demand = read_demand(with_terms(pod, peers), self._config.policy)
         except BadDemandError as error:
             return replace(waits, outcome="refused", reason=str(error))
         if target and target not in self._names:
@@ -106,7 +111,7 @@ class _Planner:
         """A GPU resource that is neither ours nor on any Node leaves a pod Pending for good."""
         for _, _, container in pod.containers():
             for name, amount in container.resources.spelled.items():
-                known = name in RESOURCES or name in self._advertised
+                known = is_resource(name) or name in self._advertised
                 if _GPU_RESOURCE.search(name) and not known and str(amount) != "0":
                     meant = closest(name, RESOURCES, cutoff=0.9)
                     hint = f"; did you mean {meant}?" if meant else ""
