@@ -131,8 +131,8 @@ class DriverLimits:
             try:
                 # The driver limits no cgroup on a MIG instance.
                 self._unable.update(card.uuid for card in self._inventory.node.cards if card.mig)
-                able = {card.uuid for card in self._inventory.node.cards} - self._unable
-                if able and self._inventory.driver and self._store.pod_uids():
+                shared = {p.uuid for r in self._store.by_container().values() for p in r.shares}
+                if shared - self._unable and self._inventory.driver:
                     await self._limit_new_containers()
             except CriError as error:
                 _log.warning("driver limits not set: %s", error)

@@ -55,12 +55,12 @@ def _reserved(handle: Any) -> Any:
 
 
 def _nvlink_traffic(handle: Any) -> int | None:
-    # The counters may read 0 on a card that has no link at all.
-    if not any(link_ends(handle)):
-        return None
     sent = field_value(nv.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX, handle, _ALL_LINKS)
     received = field_value(nv.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX, handle, _ALL_LINKS)
-    return None if sent is None or received is None else sent + received
+    if sent is None or received is None:
+        return None
+    # The counters may read 0 on a card that has no link at all, and links take dozens of calls.
+    return sent + received if sent or received or any(link_ends(handle)) else None
 
 
 def _licensed(handle: Any) -> int | None:

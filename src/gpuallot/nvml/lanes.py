@@ -15,6 +15,9 @@ from typing import Any, Final, Generic, TypeVar
 _T = TypeVar("_T")
 # Longer than one wait for events.
 _QUIET_SECONDS: Final = 2.0
+# Lanes that run at once spend as much on passing the interpreter's lock about as on their calls.
+# So in a round they go one by one, but wait only this long for one that is slow.
+_TURN_SECONDS: Final = 0.02
 
 
 class Lanes:
@@ -77,11 +80,24 @@ class Rounds(Generic[_T]):
     def __init__(self, lanes: Lanes) -> None:
         self._lanes = lanes
         self._pending: dict[int, asyncio.Future[_T]] = {}
+        self._turn = threading.Lock()
 
     async def ask(self, calls: Mapping[int, Callable[[], _T]], seconds: float) -> dict[int, _T]:
-        fresh = {i: self._lanes.submit(i, c) for i, c in calls.items() if i not in self._pending}
+        fresh = {
+            index: self._lanes.submit(index, self._in_turn, call)
+            for index, call in calls.items()
+            if index not in self._pending
+        }
         self._pending |= fresh
         if fresh:
             await asyncio.wait(fresh.values(), timeout=seconds)
         done = [index for index, future in self._pending.items() if future.done()]
         return {index: self._pending.pop(index).result() for index in done}
+
+    def _in_turn(self, call: Callable[[], _T]) -> _T:
+        has_turn = self._turn.acquire(timeout=_TURN_SECONDS)
+        try:
+            return call()
+        finally:
+            if has_turn:
+                self._turn.release()
