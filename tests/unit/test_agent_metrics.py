@@ -12,17 +12,19 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from builders import typed_node, uuid
 from gpuallot.agent.counters import MAX_BYTES, Counter, choose_counters, parse_counters
-from gpuallot.agent.metrics import CardSeries
+from gpuallot.agent.metrics import AgentMetrics, CardSeries
 from gpuallot.agent.series import CardView
 from gpuallot.files.documents import InputError
 from gpuallot.limiter.folders import USAGE, ShareFolders
 from gpuallot.model.accounts import HOST, UNSEEN, Claim, Sample, Who, settle, ungranted_mib
 from gpuallot.model.config import MetricNames, MetricsConfig
 from gpuallot.model.grant import GrantedCard
+from gpuallot.model.ledger import Charge, Holding, Ledger
 from gpuallot.model.report import has_moved
 from gpuallot.model.use import Totals, Use
 from gpuallot.sandbox.bare import simulated_driver, start_try, with_share
 from harness import samples_of
+from machines import instance
 
 A, B, C = (Who("team", name, "main") for name in "abc")
 SHARE = Claim(GrantedCard(uuid(0), 4096, 30))
@@ -105,6 +107,42 @@ def test_sums_count_the_card_once_and_no_series_repeats(uses, claims, extra_mib,
     found = [s for family in text_string_to_metric_families(text) for s in family.samples]
     assert len({(s.name, *sorted(s.labels.items())) for s in found}) == len(found)
     assert {s.labels["modelName"] for s in found if s.name == USED} == {model}
+
+
+def test_a_time_sliced_card_belongs_to_none_of_its_holders():
+    text = page([sample({A: Use(900, 55), B: Use(100, 5)})], dict.fromkeys((A, B, C), WHOLE))
+    assert by_pod(text, USED) == {"a": 900, "b": 100, "c": 0}
+    assert by_pod(text, UTIL) == {"a": 55, "b": 5, "c": 0}
+    assert by_pod(text, "DCGM_FI_DEV_GPU_TEMP") == {None: 61}
+
+
+def test_a_card_is_granted_once_over_unless_it_is_overcommitted():
+    node = typed_node(16384, {"memoryMiB": 16384, "memoryScaling": 2, "computeScaling": 1.5}).spec
+    charges = {uuid(0): Charge.of(WHOLE.part), uuid(1): Charge(10000, 50, 1)}
+    metrics = AgentMetrics(lambda: Ledger.of(node, [Holding(charges)] * 3), bool, int)
+    for name, values in (
+        ("granted_memory_bytes", [16384 << 20, 30000 << 20]),
+        ("bookable_memory_bytes", [16384 << 20, 32768 << 20]),
+        ("granted_compute_ratio", [1, 1.5]),
+        ("bookable_compute_ratio", [1, 1.5]),
+    ):
+        found = samples_of(metrics.render().decode(), f"gpuallot_card_{name}")
+        assert [value for _, value in found] == values
+
+
+def test_compute_instances_of_one_gpu_instance_have_series_of_their_own():
+    halves = [instance(0, n, "1c.2g.20gb", gpuInstance=5, computeInstance=n) for n in (0, 1)]
+    node, config = typed_node(*halves).spec, MetricsConfig(also=tuple(MetricNames))
+    gpu = CardView(node.gpus()[0], 0, settle([], {}), FIELDS, (), {95: 1}, 95)
+    account = settle([sample({A: Use(100)}, sampled=False)], {A: WHOLE})
+    views = [CardView(card, 0, account, {}, (), {}, 0, gpu) for card in node.cards]
+    text = CardSeries(config, "node1", choose_counters(config)).page(views).encode().decode()
+    own = {"UUID": uuid(0), "modelName": "NVIDIA A100", "GPU_I_PROFILE": "2g.20gb", "GPU_I_ID": "5"}
+    assert [labels["GPU_CI_ID"] for labels, _ in samples_of(text, USED, **own)] == ["0", "1"]
+    for name in ("DCGM_FI_DEV_GPU_TEMP", "gpuallot_card_xids_total"):
+        ((labels, _),) = samples_of(text, name)
+        assert not {"GPU_I_ID", "pod"} & labels.keys()
+    assert samples_of(text, "container_gpu_memory_total", gpu_memory="total")[0][1] == 200
 
 
 def test_other_spellings():
