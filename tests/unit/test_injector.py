@@ -25,6 +25,7 @@ from gpuallot.model.grant import read_grant
 from gpuallot.model.injection import DEFAULT_ALLOWED, HostDevice
 from gpuallot.model.ledger import Holding
 from gpuallot.model.pod import Pod
+from machines import instance
 
 GKE = "devices.gke.io/container.side"
 NODE = msgspec.convert(
@@ -163,6 +164,14 @@ def test_only_the_pods_own_cards_are_lent(granted, wanted):
             loan.card.uuid for loan in loans(paths(*map("/dev/nvidia{}".format, wanted)), grant)
         ]
     assert lent == ([uuid(n) for n in sorted(wanted)] if wanted <= granted else None)
+
+
+def test_a_partitioned_gpus_node_lends_only_the_pods_own_instances():
+    cards = [instance(9, n) | {"uuid": uuid(n), "minor": 0} for n in range(3)]
+    cards = msgspec.convert(gpu_node(*cards), GPUNode).spec.cards
+    wishes = screen(asked(paths("/dev/nvidia0"), GKE), []).cards
+    lent = borrow("side", wishes, lending(main=[(1, 4096, 30)]), STAGES, cards)
+    assert [loan.card.uuid for loan in lent] == [uuid(1)]
 
 
 def test_a_loan_has_its_lenders_limits_under_any_name():

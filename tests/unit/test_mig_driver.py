@@ -153,6 +153,22 @@ def test_faults_and_new_partitions(machine):
     eventually(lambda: machine.faults()[:4] == [None] * 4)
 
 
+def test_an_xid_closes_what_the_driver_puts_it_down_to(machine):
+    places = [{"gpuInstance": gi, "computeInstance": ci} for gi in (3, 5) for ci in (0, 1)]
+    cards = [instance(0, n, "1c.2g.20gb", **place) for n, place in enumerate(places)]
+    machine.lay_out(typed_node(*cards).spec)
+    machine.strategy = "single"
+    machine.start()
+    assert machine.faults() == [None] * 4
+    inject_fault(machine.root, mig_uuid(0, 1), "xid 48")
+    (faults,) = machine.root.glob("lib/firmware/nvidia/*/faults")
+    with faults.open("a") as file:
+        print(uuid(0), "xid 62", 5, file=file)
+    eventually(lambda: machine.faults() == [None, "Xid 48 ", "Xid 62 ", "Xid 62 "])
+    inject_fault(machine.root, mig_uuid(0, 3), "xid 79")
+    eventually(lambda: machine.faults() == ["Xid 79 "] * 4)
+
+
 def test_an_instances_nodes_and_this_machines_topology(machine):
     machine.lay_out(typed_node(a100(0), instance(1, 0, gpuInstance=3)).spec)
     command = [*GPUALLOT, "topology", "--config", machine.config, "-o", "gpunode"]

@@ -1,5 +1,6 @@
 """What `explain`, `top` and `doctor` make of a cluster, and how they print it."""
 
+import json
 from datetime import UTC, datetime
 
 import msgspec
@@ -26,6 +27,7 @@ from gpuallot.views.explain import explain
 from gpuallot.views.pages import diagnosis_lines, explanation_lines
 from gpuallot.views.snapshot import Lease, Snapshot
 from gpuallot.views.top import top
+from machines import instance
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
 HOSTILE = "[red]\x1b]0;x\x07\n\u202e日本" * 3
@@ -166,6 +168,22 @@ def test_use_with_no_grant_is_shown_and_a_dead_agents_figures_are_not():
         "a    1     0     ##==...... 2.5/4.0/10  ###....... 30/0",
     ]
     assert [row.name for row in top(snapshot, Policy.FIT, "default", "b*").pods] == ["on-b"]
+
+
+def test_instances_and_cards_that_are_granted_many_times_over():
+    node = typed_node({"memoryMiB": 10240, "memoryScaling": 2}, 10240, instance(2, 0))
+    whole = {"uuid": uuid(1), "memoryMiB": 10240, "compute": 100, "whole": True}
+    grant = {GRANT: json.dumps({"version": 1, "containers": {"main": [whole]}})}
+    pods = [resident(name, "node1", (0, 8192, 0)) for name in "ab"]
+    for each in (resident(name, "node1", (1, 1, 0)) for name in "cd"):
+        pods.append(replace(each, metadata=replace(each.metadata, annotations=grant)))
+    figures = top(cluster([node], pods), Policy.FIT, None, None)
+    lines = [line.plain for line in Drawing("cards", unicode=False).lines(figures)]
+    assert [" ".join(line.split()[1:-2]) for line in lines[-3:]] == [
+        "0 2 shares ========== -/16/10",
+        "1 whole ========== -/10/10",
+        "2 1g.10gb free .......... -/0/9.5",
+    ]
 
 
 @settings(max_examples=15)
