@@ -8,8 +8,10 @@ import pytest
 
 from builders import GPU, TICKET, card_indices, pod
 from gpuallot.install.admission import webhooks
+from gpuallot.migrate.reading import DUMP
 from gpuallot.model.config import Config
 from harness import PODS, RefusedError, eventually, grant_of
+from peers import plugin
 
 WEBHOOKS = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/gpuallot"
 TERMS, OPT_OUT = "gpuallot.io/terms", {"hami.io/webhook": "ignore"}
@@ -109,3 +111,19 @@ def test_other_managers_pods_are_taken_over_or_left_alone(cluster):
         "kubectl --as system:serviceaccount:volcano-system:volcano-scheduler --as-group "
         f"system:masters create --raw '{PODS}/gang/binding?dryRun=All' -f $CLUSTER/binding.json"
     )
+
+
+def test_migrate_reads_a_cluster_as_it_reads_its_dump(shared_cluster):
+    cluster, files = shared_cluster, {"device-config.yaml": {"nvidia": {"defaultMemory": 2000}}}
+    objects = {"apiVersion": "v1", "kind": "List", "items": plugin("HAMi", files, {"gpu": "on"})}
+    cluster.path("/run/cluster/hami.json").write_text(json.dumps(objects))
+    cluster.sh("kubectl create -f $CLUSTER/hami.json")
+    try:
+        live = json.loads(cluster.sh("gpuallot migrate -o json"))
+        dumped = json.loads(cluster.sh(f"{DUMP} | gpuallot migrate - -o json"))
+        narrow = cluster.sh("gpuallot migrate --kubeconfig $CLUSTER/gpuallot-control.kubeconfig")
+    finally:
+        cluster.sh("kubectl delete -f $CLUSTER/hami.json")
+    assert live | {"gaps": []} == dumped | {"gaps": []}
+    assert (live["config"]["peers"]["hami"]["defaultMemory"], live["switched"]) == (2000, ["node1"])
+    assert "you may not list daemonsets" in narrow

@@ -14,6 +14,7 @@ from gpuallot.model.config import GuardConfig
 from gpuallot.model.demand import Constraints, Demand, Policy
 from gpuallot.model.pod import Pod
 from gpuallot.model.quantity import parse_quantity
+from peers import patched
 
 MEMORY, COMPUTE, CARDS = (f"gpuallot.io/{name}" for name in ("memory", "compute", "cards"))
 CORE, UNITS = "tencent.com/vcuda-core", "tencent.com/vcuda-memory"
@@ -170,20 +171,6 @@ def test_models(constraints, model, allowed):
 def test_stages_follow_kubernetes():
     early = [container("a"), sidecar("s"), container("b")]
     assert typed_pod("p", initContainers=early).stages() == (("a",), ("s", "b"), ("s", "main"))
-
-
-def patched(manifest, patch):
-    result = msgspec.json.decode(msgspec.json.encode(manifest))
-    for step in patch:
-        *parents, key = (part.replace("~1", "/") for part in step["path"].split("/")[1:])
-        target = result
-        for part in parents:
-            target = target[int(part) if isinstance(target, list) else part]
-        if step["op"] == "remove":
-            del target[key]
-        else:
-            target[key] = step["value"]
-    return result
 
 
 @given(strategies.pods())

@@ -93,7 +93,7 @@ def show_top(
             found = top.top(first, config.policy, target.namespace, node)
             if node and first.gpu_nodes and not found.nodes:
                 raise InputError(f"--node: no GPU node matches {quoted(node)}")
-            _show(target, found, lambda _: drawing.lines(found))
+            show(target, found, lambda _: drawing.lines(found))
             return
         gc.enable()
         # A log line would tear the screen, which tells of a broken watch itself.
@@ -105,7 +105,7 @@ def show_top(
             following.cancel()
             await asyncio.wait([following])
 
-    _connected(target, run)
+    connected(target, run)
 
 
 def show_explanation(target: Target, name: str) -> None:
@@ -132,8 +132,8 @@ def show_explanation(target: Target, name: str) -> None:
             raise KubeError(404, NOT_INSTALLED)
         return explain.explain(pod, words.last(), cluster, config.policy)
 
-    about = _connected(target, run)
-    _show(target, about, lambda width: pages.explanation_lines(about, width))
+    about = connected(target, run)
+    show(target, about, lambda width: pages.explanation_lines(about, width))
 
 
 def show_diagnosis(target: Target) -> int:
@@ -148,8 +148,8 @@ def show_diagnosis(target: Target) -> int:
         await (probe := Probe(client, namespace, cluster.now)).run(installed=reader.installed)
         return doctor.diagnose(cluster, probe.findings, probe.skipped)
 
-    diagnosis = _connected(target, run)
-    _show(target, diagnosis, lambda width: pages.diagnosis_lines(diagnosis, width))
+    diagnosis = connected(target, run)
+    show(target, diagnosis, lambda width: pages.diagnosis_lines(diagnosis, width))
     return int(diagnosis.has_fault)
 
 
@@ -157,8 +157,8 @@ def show_cordons(target: Target, node: str, cards: Sequence[str], reason: str | 
     if not cards:
         raise InputError("name a card too, by index or UUID; `kubectl cordon` closes a whole node")
     _checked(node, "node")
-    changes = _connected(target, lambda client: cordons.set_cordons(client, node, cards, reason))
-    _show(
+    changes = connected(target, lambda client: cordons.set_cordons(client, node, cards, reason))
+    show(
         target,
         {"cards": changes},
         lambda width: (line for each in changes for line in pages.wrapped(_told(each), width)),
@@ -178,7 +178,7 @@ def _told(change: cordons.Change) -> str:
     return text
 
 
-def _connected(target: Target, work: Callable[[Client], Awaitable[_T]]) -> _T:
+def connected(target: Target, work: Callable[[Client], Awaitable[_T]]) -> _T:
     """Raises InputError, also for a cluster that can't be read."""
     if target.namespace is not None:
         _checked(target.namespace, "namespace")
@@ -213,7 +213,7 @@ def _console() -> Console:
     return Console(markup=False, highlight=False, emoji=False)
 
 
-def _show(target: Target, value: Any, lines: Callable[[int], Iterable[Text]]) -> None:
+def show(target: Target, value: Any, lines: Callable[[int], Iterable[Text]]) -> None:
     if target.output == "json":
         text = msgspec.json.format(msgspec.json.encode(value)).decode()
         # JSON lets these through, and some of them steer terminals.

@@ -5,18 +5,26 @@ from typing import Final
 from gpuallot.dialects.fields import Limits
 from gpuallot.model.demand import Demand
 from gpuallot.model.pod import Container
-from gpuallot.model.quantity import parse_quantity
+from gpuallot.model.quantity import MIB, parse_quantity
 
 MEMORY: Final = "aliyun.com/gpu-mem"
 AMOUNTS: Final = (MEMORY,)
 RESOURCES: Final = AMOUNTS
-UNIT_MIB: Final = 1024
-
 VARIABLES: Final = tuple(f"ALIYUN_COM_GPU_MEM_{of}" for of in ("CONTAINER", "POD", "DEV"))
+
+_UNIT_MIB: Final = 1024
+_IMPLAUSIBLE_GIB: Final = 1024
 
 
 def read(limits: Limits, cards: int | None) -> Demand:
-    return Demand(cards or 1, memory_mib=limits.memory_mib(MEMORY, UNIT_MIB))
+    amount = limits.integer(MEMORY, "GiB or MiB") or 0
+    if MEMORY not in limits.terms.memory_units and _IMPLAUSIBLE_GIB <= amount < MIB:
+        limits.refuse(
+            MEMORY,
+            f"{amount} GiB is more than any card has; where this counts MiB, the operator sets "
+            "peers.aliyun.memoryUnit to MiB",
+        )
+    return Demand(cards or 1, memory_mib=limits.memory_mib(MEMORY, _UNIT_MIB))
 
 
 def variables(container: Container) -> dict[str, str]:

@@ -1,0 +1,74 @@
+"""The equivalent configuration while it is being worked out, and what doesn't carry over."""
+
+from collections import defaultdict
+from typing import Any, Final
+
+import msgspec
+
+from gpuallot.dialects.records import Manager
+from gpuallot.migrate.table import Difference, Verdict
+from gpuallot.model import names
+from gpuallot.model.config import Config
+
+# Keys that collect their values.
+_LISTS: Final = ("peers.schedulerNames", "metrics.also")
+
+
+class Draft:
+    def __init__(self) -> None:
+        self.config = Config()
+        # Each with the places where it was met.
+        self.differences: defaultdict[Difference, dict[str, None]] = defaultdict(dict)
+        # The settings that were found, as they were given.
+        self.found: defaultdict[Manager, dict[str, str]] = defaultdict(dict)
+        # What the operator has to give the agent's container, besides the file.
+        self.for_agent: dict[str, None] = {}
+        self._values: dict[str, Any] = {}
+
+    def note(
+        self, manager: Manager, name: str, verdict: Verdict, text: str, place: str = ""
+    ) -> None:
+        self.differences[Difference(manager, name, verdict, text)].update(
+            {place: None} if place else {}
+        )
+
+    def set(self, key: str, value: object) -> str | None:
+        """Why not, if our own reader would refuse the value or the key has another already."""
+        if key in _LISTS:
+            value = list(dict.fromkeys([*self._values.get(key, ()), value]))
+        elif self._values.get(key, value) != value:
+            return f"{key} is one setting for the whole cluster, and it is {self._values[key]}"
+        values = self._values | {key: value}
+        try:
+            self.config = msgspec.convert(_nested(values), Config, strict=False)
+        except (msgspec.ValidationError, UnicodeError) as error:
+            return f"{key} can't be that: {str(error).partition(' - at ')[0]}"
+        self._values = values
+        return None
+
+    def file(self) -> dict[str, Any]:
+        header = {"apiVersion": names.API_VERSION, "kind": "Configuration"}
+        return header | _unusual(self.config, Config())
+
+
+def _nested(values: dict[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in values.items():
+        *sections, last = key.split(".")
+        branch = tree
+        for section in sections:
+            branch = branch.setdefault(section, {})
+        branch[last] = value
+    return tree
+
+
+def _unusual(value: msgspec.Struct, usual: msgspec.Struct) -> dict[str, Any]:
+    found = {}
+    for field in msgspec.structs.fields(value):
+        ours, default = getattr(value, field.name), getattr(usual, field.name)
+        if ours != default:
+            nested = isinstance(ours, msgspec.Struct)
+            found[field.encode_name] = (
+                _unusual(ours, default) if nested else msgspec.to_builtins(ours)
+            )
+    return found

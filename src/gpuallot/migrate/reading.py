@@ -1,0 +1,97 @@
+"""Read an estate from files or from a cluster. Nothing here writes."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Final, TypeVar
+from urllib.parse import quote
+
+import msgspec
+from msgspec.structs import replace
+
+from gpuallot.files.manifests import read_objects, to_gpu_node
+from gpuallot.kube import paths
+from gpuallot.kube.client import Client, KubeError
+from gpuallot.kube.informer import Informer
+from gpuallot.migrate.estate import ConfigMap, Estate, FullPod, Workload
+from gpuallot.migrate.installs import find_installs
+from gpuallot.model.cards import GPUNode
+from gpuallot.model.node import Node
+from gpuallot.model.objects import Object
+
+_O = TypeVar("_O", bound=Object)
+
+_WORKLOADS: Final = {
+    "DaemonSet": "/apis/apps/v1/daemonsets",
+    "Deployment": "/apis/apps/v1/deployments",
+    "StatefulSet": "/apis/apps/v1/statefulsets",
+    "CronJob": "/apis/batch/v1/cronjobs",
+}
+DUMP: Final = (
+    "kubectl get -A -o json nodes,pods,daemonsets,deployments,statefulsets,cronjobs,configmaps"
+)
+
+
+def read_dump(files: Iterable[Path]) -> Estate:
+    """An object that is given twice counts once. Raises InputError."""
+    estate = Estate()
+    pods: dict[str, FullPod] = {}
+    workloads: dict[str, Workload] = {}
+    for document in (document for file in files for document in read_objects(file)):
+        match document.value["kind"]:
+            case "Node":
+                node = document.to(Node)
+                estate.nodes[node.name] = node
+            case "GPUNode":
+                gpu_node = to_gpu_node(document)
+                estate.gpu_nodes[gpu_node.name] = gpu_node
+            case "Pod":
+                pod = document.to(FullPod)
+                pods[pod.uid or document.place] = pod
+            case "ConfigMap":
+                config_map = document.to(ConfigMap)
+                estate.config_maps[config_map.metadata.namespace, config_map.name] = config_map
+            case kind if kind in _WORKLOADS:
+                workload = document.to(Workload)
+                workloads[workload.title] = workload
+    estate.pods = [pod for pod in pods.values() if not pod.finished]
+    estate.workloads = list(workloads.values())
+    plugins = [workload for workload in estate.workloads if workload.kind == "DaemonSet"]
+    needed = {"Nodes": estate.nodes, "Pods": pods, "DaemonSets": plugins}
+    if missing := [kind for kind, found in needed.items() if not found]:
+        estate.gaps.append(f"the input has no {' or '.join(missing)}; a full dump is: {DUMP}")
+    return estate
+
+
+async def read_live(client: Client) -> Estate:
+    """Of ConfigMaps, it reads only those of the managers. Raises KubeError."""
+    estate = Estate()
+
+    async def listed(kind: type[_O], path: str, selector: str = "") -> list[_O]:
+        informer = Informer(client, path, kind, lambda *_: None, {"fieldSelector": selector})
+        try:
+            await informer.read()
+        except KubeError as error:
+            if error.status == 403:
+                estate.gaps.append(f"you may not list {path.rpartition('/')[2]}")
+            elif error.status != 404:
+                raise
+        return list(informer.items.values())
+
+    await client.server_time()
+    estate.nodes = {node.name: node for node in await listed(Node, paths.NODES)}
+    estate.gpu_nodes = {node.name: node for node in await listed(GPUNode, paths.GPU_NODES)}
+    estate.pods = await listed(FullPod, paths.PODS, paths.UNFINISHED)
+    for kind, path in _WORKLOADS.items():
+        estate.workloads += (replace(each, kind=kind) for each in await listed(Workload, path))
+    wanted = {key for install in find_installs(estate.workloads) for key in install.config_maps()}
+    for namespace, name in sorted(wanted):
+        path = f"/api/v1/namespaces/{namespace}/configmaps/{quote(name, safe='')}"
+        try:
+            found = await client.get(path)
+        except KubeError as error:
+            # The report names each one that is missing.
+            if not error.refused:
+                raise
+        else:
+            estate.config_maps[namespace, name] = msgspec.json.decode(found, type=ConfigMap)
+    return estate

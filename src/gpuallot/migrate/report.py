@@ -1,0 +1,179 @@
+"""An estate in, the whole report out."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, Final
+
+from msgspec import Struct
+
+from gpuallot.dialects.records import Manager
+from gpuallot.migrate import plugin, steps, survey
+from gpuallot.migrate.draft import Draft
+from gpuallot.migrate.estate import Estate
+from gpuallot.migrate.installs import Install, Role, find_installs
+from gpuallot.migrate.rows import ROWS
+from gpuallot.migrate.settings import carry_settings
+from gpuallot.migrate.table import Kind, Verdict
+from gpuallot.model import names
+from gpuallot.model.cards import Decider
+
+_SCHEDULERS: Final = {Manager.VOLCANO: "volcano", Manager.KAI: "kai-scheduler"}
+
+
+class Found(Struct, frozen=True):
+    name: Manager
+    workloads: list[str]
+    nodes: list[str]
+    pods: int
+    settings: dict[str, str]
+
+
+class Tenant(Struct, frozen=True):
+    name: str
+    namespace: str
+    node: str | None
+    manager: Manager
+    demand: str
+
+
+class Change(Struct, frozen=True):
+    manager: Manager
+    name: str
+    verdict: Verdict
+    text: str
+    places: list[str]
+
+
+class Report(Struct, frozen=True):
+    managers: list[Found]
+    # The nodes that gpuallot serves already.
+    switched: list[str]
+    pods: list[Tenant]
+    config: dict[str, Any]
+    differences: list[Change]
+    forward: list[steps.Step]
+    back: list[steps.Step]
+    gaps: list[str]
+
+
+def make_report(estate: Estate) -> Report:
+    installs = list(find_installs(sorted(estate.workloads, key=lambda each: each.title)))
+    switched = sorted(_switched(estate))
+    served = {
+        name: managers
+        for name, node in sorted(estate.nodes.items())
+        if name not in switched and (managers := survey.managers_of(node, installs))
+    }
+    managers = _managers(estate, installs, served)
+    draft = Draft()
+    replicated = _configure(managers, installs, served, estate, draft)
+    tenants = sorted(_review(estate, installs, served, draft), key=lambda t: (t.namespace, t.name))
+    counts = Counter(tenant.manager for tenant in tenants)
+    found = [
+        Found(
+            manager,
+            list(dict.fromkeys(i.workload.title for i in installs if i.manager is manager)),
+            [name for name, serving in served.items() if manager in serving],
+            counts[manager],
+            draft.found[manager],
+        )
+        for manager in managers
+    ]
+    changes = [Change(*each, list(places)) for each, places in draft.differences.items()]
+    return Report(
+        found,
+        switched,
+        tenants,
+        draft.file(),
+        sorted(changes, key=lambda change: change.verdict is not Verdict.UNSUPPORTED),
+        list(steps.forward(managers, installs, list(served), replicated, draft))
+        if managers
+        else [],
+        list(steps.back(managers, installs, draft)) if managers else [],
+        [*estate.gaps, *_unseen(managers, installs, estate)],
+    )
+
+
+def _switched(estate: Estate) -> set[str]:
+    ticketed = {
+        name
+        for name, node in estate.nodes.items()
+        if str(node.status.allocatable.get(names.TICKET, 0)) != "0"
+    }
+    kept = {name for name, node in estate.nodes.items() if steps.KEEP in node.metadata.labels}
+    return (ticketed | estate.gpu_nodes.keys()) - kept
+
+
+def _managers(
+    estate: Estate, installs: Sequence[Install], served: Mapping[str, list[Manager]]
+) -> list[Manager]:
+    """KAI counts only where pods use its fractions: for whole cards it can stay as it is."""
+    pods = (*estate.pods, *(workload.pod for workload in estate.workloads))
+    spoken = {survey.dialect_of(pod) for pod in pods if pod.grant_text is None} - {Manager.NVIDIA}
+    installed = {i.manager for i in installs if i.role in (Role.PLUGIN, Role.SCHEDULER)}
+    serving = {manager for managers in served.values() for manager in managers}
+    return [each for each in Manager if each in spoken | serving | installed - {Manager.KAI}]
+
+
+def _configure(
+    managers: Collection[Manager],
+    installs: Sequence[Install],
+    served: Mapping[str, list[Manager]],
+    estate: Estate,
+    draft: Draft,
+) -> list[str]:
+    """Returns the nodes that have replicas."""
+    if managers:
+        draft.set("peers.keepNodes", {steps.KEEP: "true"})
+    if list(managers) == [Manager.NVIDIA]:
+        draft.set("nvidia.decider", Decider.KUBELET)
+    plugin.carry_variables(installs, estate, draft)
+    nodes = [estate.nodes[name] for name, serving in served.items() if Manager.NVIDIA in serving]
+    replicated: set[str] = set()
+    for install in installs:
+        if (install.manager, install.role) == (Manager.NVIDIA, Role.PLUGIN):
+            replicated |= plugin.carry_files(
+                install, list(filter(install.selects, nodes)), estate, draft
+            )
+    for manager in managers:
+        if manager is not Manager.NVIDIA:
+            carry_settings(manager, [i for i in installs if i.manager is manager], estate, draft)
+        if manager in _SCHEDULERS:
+            draft.set("peers.schedulerNames", _SCHEDULERS[manager])
+        if manager is Manager.TKESTACK:
+            draft.set("metrics.also", "tkestack")
+        for row in (row for row in ROWS[manager] if row.kind is Kind.BEHAVIOUR):
+            draft.note(manager, row.spellings, row.verdict, row.text)
+    return sorted(replicated)
+
+
+def _review(
+    estate: Estate, installs: Sequence[Install], served: Mapping[str, list[Manager]], draft: Draft
+) -> Iterator[Tenant]:
+    # A manager's own containers see every card, and need no grant.
+    programs = {(install.program.name, install.program.image) for install in installs}
+    for workload in estate.workloads:
+        if programs.isdisjoint((c.name, c.image) for c in workload.pod.spec.containers):
+            survey.review(workload.pod, workload.title, draft)
+    for pod in estate.pods:
+        if pod.grant_text or not programs.isdisjoint(
+            (c.name, c.image) for c in pod.spec.containers
+        ):
+            continue
+        demand = survey.review(pod, f"Pod {pod.full_name}", draft)
+        if manager := survey.dialect_of(pod):
+            if manager is Manager.NVIDIA and Manager.HAMI in served.get(pod.spec.node_name, ()):
+                manager = Manager.HAMI
+            yield Tenant(pod.name, pod.namespace, pod.spec.node_name or None, manager, demand)
+
+
+def _unseen(
+    managers: Collection[Manager], installs: Sequence[Install], estate: Estate
+) -> Iterator[str]:
+    plugins = {install.manager for install in installs if install.role is Role.PLUGIN}
+    for manager in managers:
+        if manager not in plugins | {Manager.KAI}:
+            yield f"no DaemonSet of {manager}'s was recognised, so its defaults are assumed"
+    wanted = {key for i in installs if i.role is Role.PLUGIN for key in i.config_maps()}
+    for namespace, name in sorted(wanted - estate.config_maps.keys()):
+        yield f"ConfigMap {namespace}/{name} can't be seen, so its settings aren't here"

@@ -1,0 +1,111 @@
+"""Which manager serves which node, which pods it has, and what they use that differs here."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from functools import lru_cache
+from typing import Final
+
+from gpuallot.dialects import BadDemandError, aliyun, hami, kai, read_demand, tkestack, volcano
+from gpuallot.dialects.nvidia import holds_replicas, is_mig, is_replica
+from gpuallot.dialects.records import Manager, reserves
+from gpuallot.dialects.terms import with_terms
+from gpuallot.migrate.draft import Draft
+from gpuallot.migrate.estate import FullPod
+from gpuallot.migrate.installs import Install, Role
+from gpuallot.migrate.rows import ROWS
+from gpuallot.migrate.table import Kind, Row, Verdict, as_text
+from gpuallot.model import names
+from gpuallot.model.node import Node
+from gpuallot.model.pod import Pod
+
+_HAMI_NODE: Final = "hami.io/node-nvidia-register"
+_OWN_NAMES: Final = {
+    Manager.TKESTACK: tkestack.RESOURCES,
+    Manager.VOLCANO: volcano.RESOURCES,
+    Manager.ALIYUN: aliyun.RESOURCES,
+}
+
+
+def managers_of(node: Node, installs: Sequence[Install]) -> list[Manager]:
+    """By what the node offers. Only HAMi and NVIDIA's plugin, which share a name, need more."""
+    stated = node.status.allocatable | node.status.capacity
+    offered = {name for name, amount in stated.items() if str(amount) != "0"}
+    found = [manager for manager, own in _OWN_NAMES.items() if offered.intersection(own)]
+    if any(name == names.NVIDIA_GPU or is_mig(name) or is_replica(name) for name in offered):
+        plugins = [install for install in installs if install.role is Role.PLUGIN]
+        here = {install.manager for install in plugins if install.selects(node)}
+        # HAMi leaves its annotation behind when it goes.
+        registered = _HAMI_NODE in node.metadata.annotations and Manager.NVIDIA not in here
+        found.append(Manager.HAMI if Manager.HAMI in here or registered else Manager.NVIDIA)
+    return found
+
+
+def dialect_of(pod: Pod) -> Manager | None:
+    """None for a pod that no other manager would give a card."""
+    asked = {
+        name
+        for _, _, container in pod.containers()
+        for name, amount in container.resources.spelled.items()
+        if str(amount) != "0"
+    }
+    for manager, own in (*_OWN_NAMES.items(), (Manager.HAMI, hami.AMOUNTS)):
+        if asked.intersection(own):
+            return manager
+    if kai.amount_key(pod.metadata.annotations) or reserves(pod):
+        return Manager.KAI
+    plain = any(name == names.NVIDIA_GPU or is_mig(name) or is_replica(name) for name in asked)
+    return Manager.NVIDIA if plain else None
+
+
+def review(pod: FullPod, place: str, draft: Draft) -> str:
+    """Note what would differ if the pod were created now, and say what it asks for."""
+    dialect = dialect_of(pod)
+    for kind, name, value in _spelled(pod, dialect is not None):
+        for manager, row in _rows_of(kind, name):
+            if value != row.usual:
+                draft.note(manager, name, row.verdict, row.text, place)
+    if dialect is None:
+        return ""
+    try:
+        demand = read_demand(with_terms(pod, draft.config.peers))
+    except BadDemandError as error:
+        draft.note(dialect, "a demand", Verdict.UNSUPPORTED, f"it would be refused: {error}", place)
+        return "a demand that would be refused"
+    wanted = demand.containers.items() if demand else ()
+    return "; ".join(f"{name}: {each}" for name, each in wanted) or "replicas"
+
+
+def _spelled(pod: FullPod, has_gpus: bool) -> Iterator[tuple[Kind, str, str]]:
+    holders = {c.name for _, _, c in pod.containers() if holds_replicas(c)}
+    with suppress(BadDemandError):
+        holders.update(demand.containers if has_gpus and (demand := read_demand(pod)) else ())
+    for program in (*pod.spec.init_containers, *pod.spec.containers):
+        for name, amount in program.resources.spelled.items():
+            if str(amount) != "0":
+                yield Kind.RESOURCE, name, str(amount)
+        for variable in program.env:
+            value = as_text(variable.value)
+            if variable.name != names.VISIBLE_DEVICES:
+                if has_gpus:
+                    yield Kind.VARIABLE, variable.name, value
+            elif program.name not in holders and value not in ("", "none"):
+                yield Kind.VARIABLE, variable.name, value
+    if has_gpus:
+        yield from _each(Kind.ANNOTATION, pod.metadata.annotations)
+        yield from _each(Kind.LABEL, pod.metadata.labels)
+
+
+def _each(kind: Kind, values: Mapping[str, str]) -> Iterator[tuple[Kind, str, str]]:
+    return ((kind, name, value) for name, value in values.items())
+
+
+@lru_cache(maxsize=4096)
+def _rows_of(kind: Kind, name: str) -> list[tuple[Manager, Row]]:
+    return [
+        (manager, row)
+        for manager, rows in ROWS.items()
+        for row in rows
+        if row.kind is kind and row.verdict is not Verdict.SAME
+        if any(fnmatchcase(name, pattern) for pattern in row.names)
+    ]

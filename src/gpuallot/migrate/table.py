@@ -1,0 +1,59 @@
+"""The form of the compatibility table, which `migrate` and the manual's page both come from."""
+
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from gpuallot.dialects.records import Manager
+
+
+class Verdict(StrEnum):
+    SAME = "same"
+    DIFFERENT = "different"
+    UNSUPPORTED = "unsupported"
+
+
+class Kind(StrEnum):
+    RESOURCE = "resource"
+    ANNOTATION = "annotation"
+    LABEL = "label"
+    VARIABLE = "variable"
+    # What the manager itself writes on pods.
+    RECORD = "record"
+    NODE = "node"
+    QUOTA = "quota"
+    SETTING = "setting"
+    # What differs whatever the settings are.
+    BEHAVIOUR = "behaviour"
+
+
+class Row(NamedTuple):
+    kind: Kind
+    # Between spaces, with `*` as a wildcard. A behaviour has a title instead.
+    spellings: str
+    verdict: Verdict
+    text: str = ""
+    # For a setting: our own key that takes its value.
+    key: str = ""
+    # The manager's default, as text. A pod or a setting that has it is worth no remark.
+    usual: str | None = None
+    # Our spelling of each value, where that is another.
+    values: Mapping[str, Any] | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return [self.spellings] if self.kind is Kind.BEHAVIOUR else self.spellings.split()
+
+
+class Difference(NamedTuple):
+    manager: Manager
+    name: str
+    verdict: Verdict
+    text: str
+
+
+def as_text(value: object) -> str:
+    """One spelling for a value, whether it came from a flag, YAML or JSON."""
+    if isinstance(value, float):
+        return f"{value:g}"
+    return str(value).lower() if isinstance(value, bool) else str(value)

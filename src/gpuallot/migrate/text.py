@@ -1,0 +1,73 @@
+"""The report, for a person to read."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import Final
+
+import msgspec
+
+from gpuallot.migrate.report import Report
+from gpuallot.migrate.steps import Step
+from gpuallot.model.text import counted, printable
+
+_WIDTH: Final = 100
+_NAMED: Final = 5
+
+
+def lines(report: Report) -> Iterator[str]:
+    yield "Found"
+    for found in report.managers:
+        nodes = counted(len(found.nodes), "node") + (
+            f" ({_some(found.nodes)})" if found.nodes else ""
+        )
+        yield from _wrapped(f"{found.name}: {nodes}, {counted(found.pods, 'pod')}", 2)
+        for workload in found.workloads:
+            yield from _wrapped(workload, 4)
+        settings = (f"{name}={value}" for name, value in found.settings.items() if value)
+        yield from _wrapped(", ".join(settings), 4)
+    if report.switched:
+        yield from _wrapped(
+            f"gpuallot: {counted(len(report.switched), 'node')} ({_some(report.switched)})", 2
+        )
+    if not report.managers:
+        yield "  No other GPU manager, so there is nothing to switch."
+    for gap in report.gaps:
+        yield from _wrapped(f"Note: {gap}", 2)
+    if not report.managers:
+        return
+    yield from ("", "The equivalent configuration")
+    yield from (f"  {line}" for line in config_lines(report))
+    yield from ("", "What will behave differently")
+    for change in report.differences:
+        yield from _wrapped(f"{change.manager}, {change.name} ({change.verdict}): {change.text}", 2)
+        if change.places:
+            yield from _wrapped(f"In: {_some(change.places)}", 4)
+    yield from ("", "Forward", *_numbered(report.forward))
+    yield from ("", "Back, for one node", *_numbered(report.back))
+
+
+def config_lines(report: Report) -> Iterator[str]:
+    return map(printable, msgspec.yaml.encode(report.config).decode().splitlines())
+
+
+def _numbered(steps: Sequence[Step]) -> Iterator[str]:
+    for number, step in enumerate(steps, 1):
+        yield from _wrapped(f"{number}. {step.text}", 2, 3)
+        # Never wrapped, so that they can be pasted.
+        yield from (f"       {printable(command)}" for command in step.commands)
+
+
+def _some(items: Sequence[str]) -> str:
+    rest = f" and {len(items) - _NAMED} more" if len(items) > _NAMED else ""
+    return ", ".join(items[:_NAMED]) + rest
+
+
+def _wrapped(text: str, indent: int, hanging: int = 2) -> list[str]:
+    return textwrap.wrap(
+        printable(text),
+        _WIDTH,
+        initial_indent=" " * indent,
+        subsequent_indent=" " * (indent + hanging),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )

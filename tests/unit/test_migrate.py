@@ -1,0 +1,219 @@
+"""`gpuallot migrate` on dumps."""
+
+import json
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from builders import GPU, GRANT, TICKET, container, deployment, grant_text, pod
+from gpuallot.files.config import read_config
+from gpuallot.files.nvidia import variables
+from gpuallot.migrate.reading import read_dump
+from gpuallot.migrate.report import make_report
+from gpuallot.migrate.text import config_lines, lines
+from harness import GPUALLOT
+from peers import env, node, plugin, report_of
+
+SLICED = {"sharing": {"timeSlicing": {"resources": [{"name": GPU, "replicas": 4}]}}}
+REGISTERED = {"hami.io/node-nvidia-register": "[]"}
+
+
+def nvidia(files, **fields):
+    daemons, *rest = plugin("NVIDIA", files, **fields)
+    choosing = env(CONFIG_FILE_SRCDIR="/config", DEFAULT_CONFIG="plain")
+    sidecar = container("sidecar", command=["config-manager"], **choosing)
+    sidecar["image"] = daemons["spec"]["template"]["spec"]["containers"][0]["image"]
+    daemons["spec"]["template"]["spec"]["containers"].insert(0, sidecar)
+    return [daemons, *rest]
+
+
+def commands(steps):
+    return [command for step in steps for command in step.commands]
+
+
+def told(report):
+    return {change.name: change for change in report.differences if change.places}
+
+
+def test_each_node_is_put_down_to_its_manager(tmp_path):
+    report = report_of(
+        tmp_path,
+        *plugin("NVIDIA", selector={"plugin": "nvidia"}),
+        node("hami", {GPU: "20"}, annotations=REGISTERED),
+        node("was-hami", {GPU: "2"}, {"plugin": "nvidia"}, REGISTERED),
+        node("tke", {"tencent.com/vcuda-core": "200", GPU: "0"}),
+        node("ours", {GPU: "2", TICKET: "64"}),
+        node("cpu", {"cpu": "8"}),
+        pod("whole", {GPU: 1}, nodeName="hami"),
+        pod("share", {"tencent.com/vcuda-core": 60, "tencent.com/vcuda-memory": 25}),
+        pod("granted", {GPU: 1}, annotations={GRANT: grant_text()}, nodeName="ours"),
+        pod("done", {GPU: 1}) | {"status": {"phase": "Succeeded"}},
+    )
+    assert [(m.name, m.nodes, m.pods) for m in report.managers] == [
+        ("NVIDIA", ["was-hami"], 0),
+        ("HAMi", ["hami"], 1),
+        ("tkestack", ["tke"], 1),
+    ]
+    assert report.switched == ["ours"]
+    assert report.pods[0].demand == "main: 6400 MiB and 60% compute on 1 card"
+    assert report.gaps[0] == "no DaemonSet of HAMi's was recognised, so its defaults are assumed"
+    assert (report.config["policy"], report.config["sharesPerCard"]) == ("pack", 10)
+
+
+def test_nvidias_plugin_alone_becomes_the_agent_alone(tmp_path):
+    flags = ["--mig-strategy", "mixed", "-driver-root=$(ROOT)", "--gds-enabled"]
+    objects = nvidia({"plain": "", "sliced": SLICED}, args=flags, **env(ROOT="/run/nvidia/driver"))
+    nodes = [
+        node("a", {GPU: "8"}, {"nvidia.com/device-plugin.config": "sliced"}),
+        node("b", {GPU: "2"}),
+    ]
+    alone = report_of(tmp_path, *objects, *nodes)
+    assert alone.config["nvidia"] == {
+        "decider": "kubelet",
+        "config": "/etc/gpuallot/nvidia",
+        "env": {
+            "MIG_STRATEGY": "mixed",
+            "NVIDIA_DRIVER_ROOT": "/run/nvidia/driver",
+            "GDS_ENABLED": "true",
+            "DEFAULT_CONFIG": "plain",
+        },
+    }
+    assert "webhook" not in "".join(lines(alone))
+    beside = report_of(tmp_path, *objects, *nodes, *plugin("HAMi", selector={"gpu": "on"}))
+    assert "decider" not in beside.config["nvidia"]
+    assert "kubectl label --overwrite node a gpuallot.io/decider=kubelet" in commands(
+        beside.forward
+    )
+    assert "kubectl label --overwrite node NODE gpu=on  # only on a node of HAMi" in commands(
+        beside.back
+    )
+
+
+def test_what_cannot_be_carried_over_is_named_and_left_out(tmp_path):
+    hamis = {"nvidia": {"deviceSplitCount": 1000, "defaultGPUNum": 0, "novelty": 1}}
+    report = report_of(
+        tmp_path,
+        *nvidia({"plain": "flags: {migStrategy: half}"}, **env(DEVICE_DISCOVERY_STRATEGY="tegra")),
+        *plugin("HAMi", {"device-config.yaml": hamis, "config.json": "{"}, {"gpu": "on"}),
+        node("a", {GPU: "8"}, {"nvidia.com/device-plugin.config": "absent"}),
+    )
+    said = "\n".join(
+        f"{c.name}: {c.text}" for c in report.differences if c.verdict == "unsupported"
+    )
+    for words in (
+        "tegra",
+        '"half"',
+        "absent",
+        "deviceSplitCount=1000",
+        "defaultGPUNum=0",
+        "novelty",
+        "config.json",
+    ):
+        assert words in said
+    assert "sharesPerCard" not in report.config
+    assert "tegra" not in json.dumps(report.config)
+
+
+def test_pods_and_templates_that_would_notice_are_named(tmp_path):
+    mode = {"nvidia.com/vgpu-mode": "mig"}
+    report = report_of(
+        tmp_path,
+        *plugin("HAMi", **env(NVIDIA_VISIBLE_DEVICES="all")),
+        pod("peeks", main=env(NVIDIA_VISIBLE_DEVICES="all")),
+        pod("asks", {GPU: 1}, main=env(NVIDIA_VISIBLE_DEVICES="all")),
+        deployment(pod("idle", {"nvidia.com/gpumem": 8000}, annotations=mode), replicas=0),
+    )
+    assert {name: change.places for name, change in told(report).items()} == {
+        "NVIDIA_VISIBLE_DEVICES": ["Pod default/peeks"],
+        "nvidia.com/vgpu-mode": ["Deployment default/idle"],
+        "a demand": ["Deployment default/idle"],
+    }
+
+
+def test_other_programs_are_not_taken_for_managers_and_a_monitor_is_no_second_plugin(tmp_path):
+    for image in (
+        "rocm/k8s-device-plugin",
+        "nvcr.io/nvidia/vgpu-manager",
+        "x/kai-scheduler/binder",
+    ):
+        daemons, *_ = plugin("NVIDIA", image=image)
+        assert report_of(tmp_path, daemons).managers == []
+    (daemons,) = plugin("Volcano")
+    programs = daemons["spec"]["template"]["spec"]["containers"]
+    programs.append(programs[0] | {"name": "monitor"})
+    assert sum(" patch " in each for each in commands(report_of(tmp_path, daemons).forward)) == 1
+
+
+def test_the_command_gives_text_json_and_a_file_that_our_reader_takes(tmp_path):
+    name = "a; echo \x1b[31m"
+    hamis = {"nvidia": {"deviceMemoryScaling": 1.5}}
+    objects = [*plugin("HAMi", {"f": hamis}), node(name, {GPU: "10"})]
+    (tmp_path / "dump.yaml").write_bytes(
+        yaml.dump_all(objects).replace("\n", "\r\n").encode("utf-16")
+    )
+
+    def run(*options):
+        return subprocess.check_output(
+            [*GPUALLOT, "migrate", "dump.yaml", *options], cwd=tmp_path, text=True
+        )
+
+    text, report = run(), json.loads(run("-o", "json"))
+    assert "\x1b" not in text
+    assert "drain" not in text
+    assert shlex.split(report["forward"][0]["commands"][0])[-2] == name
+    (tmp_path / "config.yaml").write_text(written := run("-o", "config"))
+    assert yaml.safe_load(written) == report["config"]
+    assert read_config(tmp_path / "config.yaml").peers.memory_scaling == 1.5
+
+
+@pytest.mark.parametrize("arguments", [["absent.yaml"], ["--kubeconfig", "absent.yaml"]])
+def test_what_cannot_be_read_is_named(tmp_path, arguments):
+    result = subprocess.run(
+        [*GPUALLOT, "migrate", *arguments],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "absent.yaml" in result.stderr
+
+
+scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5)
+values = (
+    scalars
+    | st.lists(scalars, max_size=2)
+    | st.dictionaries(st.text(max_size=2), scalars, max_size=2)
+)
+keys = st.sampled_from(
+    ["defaultMemory", "deviceMemoryScaling", "overwriteEnv", "filterdevices", "x"]
+)
+flags = st.sampled_from(["--scheduler-name", "--gpu-scheduler-policy", "--mig-strategy", "'"])
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=60)
+@given(st.dictionaries(keys, values), st.lists(flags | st.text(max_size=5), max_size=4))
+def test_whatever_the_settings_are_the_configuration_is_valid(tmp_path, section, arguments):
+    file = {"nvidia": section, "nodeconfig": [section | {"name": "n"}]}
+    report = report_of(
+        tmp_path, node("n", {GPU: "1"}), *plugin("HAMi", {"f": file}, args=arguments)
+    )
+    (tmp_path / "config.yaml").write_text("\n".join(config_lines(report)))
+    assert variables(read_config(tmp_path / "config.yaml").nvidia, {}).keys() <= {"MIG_STRATEGY"}
+    assert all(line.isprintable() for line in lines(report))
+
+
+def test_the_manuals_example_and_configuration(tmp_path):
+    root = Path(__file__).parents[2]
+    report = make_report(read_dump([root / "examples/migration/hami.yaml"]))
+    assert (report.config["sharesPerCard"], report.gaps) == (20, [])
+    assert told(report).keys() == {"deviceMemoryScaling=1.5", "nvidia.com/priority"}
+    (block,) = re.findall(r"```yaml\n(.*?)```", (root / "docs/migrating.md").read_text(), re.DOTALL)
+    (tmp_path / "config.yaml").write_text(block)
+    assert read_config(tmp_path / "config.yaml").peers.hami.default_memory == 4096
