@@ -50,6 +50,7 @@ def test_each_node_is_put_down_to_its_manager(tmp_path):
         node("tke", {"tencent.com/vcuda-core": "200", GPU: "0"}),
         node("ours", {GPU: "2", TICKET: "64"}),
         node("cpu", {"cpu": "8"}),
+        node("misspelt", {GPU: "2"}) | {"kind": "node"},
         pod("whole", {GPU: 1}, nodeName="hami"),
         pod("share", {"tencent.com/vcuda-core": 60, "tencent.com/vcuda-memory": 25}),
         pod("granted", {GPU: 1}, annotations={GRANT: grant_text()}, nodeName="ours"),
@@ -62,7 +63,10 @@ def test_each_node_is_put_down_to_its_manager(tmp_path):
     ]
     assert report.switched == ["ours"]
     assert report.pods[0].demand == "main: 6400 MiB and 60% compute on 1 card"
-    assert report.gaps[0] == "no DaemonSet of HAMi's was recognised, so its defaults are assumed"
+    assert report.gaps[:2] == [
+        'passed over objects of kind "node"',
+        "no DaemonSet of HAMi's was recognised, so its defaults are assumed",
+    ]
     assert (report.config["policy"], report.config["sharesPerCard"]) == ("pack", 10)
 
 

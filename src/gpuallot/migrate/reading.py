@@ -17,6 +17,7 @@ from gpuallot.migrate.installs import find_installs
 from gpuallot.model.cards import GPUNode
 from gpuallot.model.node import Node
 from gpuallot.model.objects import Object
+from gpuallot.model.text import quoted
 
 _O = TypeVar("_O", bound=Object)
 
@@ -36,6 +37,7 @@ def read_dump(files: Iterable[Path]) -> Estate:
     estate = Estate()
     pods: dict[str, FullPod] = {}
     workloads: dict[str, Workload] = {}
+    others: set[str] = set()
     for document in (document for file in files for document in read_objects(file)):
         match document.value["kind"]:
             case "Node":
@@ -53,6 +55,10 @@ def read_dump(files: Iterable[Path]) -> Estate:
             case kind if kind in _WORKLOADS:
                 workload = document.to(Workload)
                 workloads[workload.title] = workload
+            case kind:
+                others.add(kind)
+    if others:
+        estate.gaps.append(f"passed over objects of kind {', '.join(map(quoted, sorted(others)))}")
     estate.pods = [pod for pod in pods.values() if not pod.finished]
     estate.workloads = list(workloads.values())
     plugins = [workload for workload in estate.workloads if workload.kind == "DaemonSet"]

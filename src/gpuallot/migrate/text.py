@@ -30,7 +30,7 @@ def lines(report: Report) -> Iterator[str]:
             f"gpuallot: {counted(len(report.switched), 'node')} ({_some(report.switched)})", 2
         )
     if not report.managers:
-        yield "  No other GPU manager, so there is nothing to switch."
+        yield "  No other GPU manager."
     for gap in report.gaps:
         yield from _wrapped(f"Note: {gap}", 2)
     if not report.managers:
