@@ -99,6 +99,14 @@ def test_nvidias_plugin_alone_becomes_the_agent_alone(tmp_path):
     )
 
 
+def test_an_older_hami_has_flags_for_its_settings_and_the_legacy_metrics(tmp_path):
+    older = plugin("HAMi", image="projecthami/hami:2.4.0", args=["--default-mem=3000"])
+    config = report_of(tmp_path, *older).config
+    assert config["peers"]["hami"]["defaultMemory"] == 3000
+    assert config["metrics"]["also"] == ("hami-legacy",)
+    assert report_of(tmp_path, *plugin("HAMi")).config["metrics"]["also"] == ("hami",)
+
+
 def test_what_cannot_be_carried_over_is_named_and_left_out(tmp_path):
     hamis = {"nvidia": {"deviceSplitCount": 1000, "defaultGPUNum": 0, "novelty": 1}}
     report = report_of(

@@ -1,5 +1,6 @@
 """Carry the settings of the managers that share cards over into our configuration."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Final
 
@@ -13,6 +14,8 @@ from gpuallot.migrate.table import Kind, Row, Verdict, as_text
 
 # Every chart has these, and they matter only on a node in `mig` mode, which is told apart.
 _GEOMETRIES: Final = ("migProfileAllowlist", "knownMigGeometries")
+# These releases of HAMi have the legacy names only, and no flag for them.
+_BEFORE_NEW_METRICS: Final = re.compile(r":v?2\.[0-8]\b")
 
 
 def carry_settings(
@@ -52,6 +55,8 @@ def _given(
             if value is not None and name not in _GEOMETRIES:
                 yield str(name), as_text(value), place
     for install in installs:
+        if install.manager is Manager.HAMI and _BEFORE_NEW_METRICS.search(install.program.image):
+            yield "--legacy-metrics", "true", install.workload.title
         for name, value in install.flags(estate).items():
             yield name, value, install.workload.title
 
