@@ -169,6 +169,11 @@ def monitoring(file: Literal["alerts", "dashboard"], /) -> None:
 
 for _command in (cluster.top, cluster.explain, cluster.doctor, cluster.cordon, cluster.uncordon):
     app.command(_command)
+app.command(
+    "gpuallot.cli.replay:replay",
+    name="replay",
+    help="Show how tightly each policy packs a trace, or your own cluster's pods.",
+)
 app.command("gpuallot.cli.direct:direct", name="direct", help="Run the GPUDirect sidecar.")
 app.command(
     "gpuallot.cli.migrate:migrate",

@@ -122,9 +122,13 @@ def _wanted(shapes: list[tuple[Shape, int]], fleet: Fleet) -> _Wanted:
             counts[demand] += count * demand.cards
     table = len(counts), len(fleet.kinds.memory_mib)
     sizes = np.reshape([size_on_kinds(fleet, demand) for demand in counts], table)
-    causes = np.reshape([fleet.causes(demand.constraints) for demand in counts], table)
-    suits = (causes == FITS) & (sizes <= 1)
+    suits = _suits([demand.constraints for demand in counts], fleet) & (sizes <= 1)
     return _Wanted(list(counts), np.array(list(counts.values()), float), sizes, suits)
+
+
+def _suits(constraints: list[Constraints], fleet: Fleet) -> Flags:
+    table = len(constraints), len(fleet.kinds.memory_mib)
+    return np.asarray(np.reshape([fleet.causes(each) for each in constraints], table) == FITS)
 
 
 def _leftovers(wanted: _Wanted) -> Floats:
@@ -154,9 +158,8 @@ def _hosts(shapes: list[tuple[Shape, int]]) -> Floats:
 
 def _scarcity(wanted: _Wanted, expected: Floats, supply: Floats, fleet: Fleet) -> Floats:
     """Spread the choosy demands over their kinds as evenly as they go, and price the load."""
-    plain = (Constraints(resource=demand.constraints.resource) for demand in wanted.demands)
-    offered = np.reshape([fleet.causes(each) == FITS for each in plain], wanted.suits.shape)
-    choosy = (wanted.suits != offered).any(1) & wanted.suits.any(1)
+    plain = [Constraints(resource=demand.constraints.resource) for demand in wanted.demands]
+    choosy = (wanted.suits != _suits(plain, fleet)).any(1) & wanted.suits.any(1)
     spread, load = wanted.suits[choosy] * supply, np.ones_like(supply)
     for _ in range(_LEVELLING_ROUNDS if choosy.any() else 1):
         spread /= load + 1e-9
@@ -173,9 +176,10 @@ def _large(shapes: list[tuple[Shape, int]], to_come: float, nodes: Nodes, fleet:
     common = counts.most_common(_LARGE_CONSIDERED)
     figures = [(k, max(h.cpu_milli, 1e-9), max(h.ram_mib, 1e-9), n) for (k, h, _), n in common]
     size, cpu, ram, seen = np.reshape(figures, (-1, 4)).T[:, :, None]
-    table = len(common), len(fleet.kinds.memory_mib)
-    suits = np.reshape([fleet.causes(key[2]) == FITS for key, _ in common], table)
-    room = Large(size, cpu, ram, suits).places(nodes.idle_cards, nodes.cpu_milli, nodes.ram_mib)
+    suits = _suits([constraints for (_, _, constraints), _ in common], fleet)
+    room = Large(size, cpu, ram, suits * 1.0).places(
+        nodes.idle_cards, nodes.cpu_milli, nodes.ram_mib
+    )
     room *= suits.take(nodes.kind.astype(np.intp), axis=1) & (nodes.gate == FITS)
     supply = size * room.sum(1, keepdims=True)
     # A shape's room is also wanted by each shape that is at least as hard to place.

@@ -1,0 +1,78 @@
+"""CSV files as people and spreadsheets save them."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Final, NamedTuple
+
+from gpuallot.files.documents import InputError, name_of, read_text
+from gpuallot.model.text import printable, quoted
+
+_DELIMITERS: Final = ",;\t"
+# A prompt, a title or a spreadsheet's `sep=;` may stand above the header.
+_LINES_ABOVE: Final = 20
+# A spreadsheet may add a fraction of zeros. Three would be a thousands separator somewhere.
+_WHOLE: Final = re.compile(r"\+?([0-9]{1,15})(?:[.,]00?)?")
+
+
+class Row(NamedTuple):
+    place: str
+    cells: dict[str, str]
+
+    def number(self, column: str, most: int) -> int:
+        text = self.cells[column]
+        if not (match := _WHOLE.fullmatch(text)):
+            raise self.error(f"{column} is {quoted(text)}; write a whole number in plain digits")
+        if int(match[1]) > most:
+            raise self.error(f"{column} is {text}, above the limit of {most}")
+        return int(match[1])
+
+    def error(self, problem: str) -> InputError:
+        return InputError(f"{self.place}: {printable(problem)}")
+
+
+def read_table(path: Path, columns: Sequence[str], max_rows: int) -> Iterator[Row]:
+    """The file must have these columns, and may have others. Raises InputError."""
+    name, text = name_of(path), io.StringIO(read_text(path))
+    above, delimiter, header = _header(text, columns, name)
+    reader, count = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True), 0
+    try:
+        for raw in reader:
+            cells = [cell.strip() for cell in raw]
+            row = Row(f"{name}:{above + reader.line_num}", dict(zip(header, cells, strict=False)))
+            if not any(cells) or cells[0].startswith("#") or _names(cells) == header:
+                continue
+            if any(cells[len(header) :]) or not row.cells.keys() >= set(columns):
+                raise row.error(f"the line has {len(cells)} cells, and the header {len(header)}")
+            if (count := count + 1) > max_rows:
+                raise row.error(f"more than the limit of {max_rows} lines")
+            yield row
+    except csv.Error as error:
+        raise InputError(f"{name}:{above + reader.line_num}: not CSV ({error})") from None
+    if not count:
+        raise InputError(f"{name}: there are no lines under the header")
+
+
+def _header(text: io.StringIO, columns: Sequence[str], name: str) -> tuple[int, str, list[str]]:
+    """Its line number, delimiter and names."""
+    missing, where = list(columns), 0
+    for number in range(1, _LINES_ABOVE + 1):
+        line = text.readline(2**16)
+        for delimiter in _DELIMITERS:
+            header = _names(line.split(delimiter))
+            if not (lacks := [column for column in columns if column not in header]):
+                if twice := [column for column in header if column and header.count(column) > 1]:
+                    raise InputError(f"{name}:{number}: the header has {quoted(twice[0])} twice")
+                return number, delimiter, header
+            if len(lacks) < len(missing):
+                missing, where = lacks, number
+    place = (
+        f"{name}:{where}: the header lacks {', '.join(missing)}" if where else f"{name}: no header"
+    )
+    raise InputError(f"{place}; expected the columns {','.join(columns)}")
+
+
+def _names(cells: Sequence[str]) -> list[str]:
+    return [cell.strip().strip('\ufeff"').strip().lower() for cell in cells]

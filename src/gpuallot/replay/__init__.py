@@ -1,0 +1,1 @@
+"""`gpuallot replay`: fill an empty cluster with a stream of pods, and see how much is allocated."""

@@ -1,0 +1,176 @@
+"""A scenario from a cluster's own objects, whichever GPU manager it runs today."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Final
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from gpuallot.dialects import BadDemandError, read_demand
+from gpuallot.dialects.terms import with_terms
+from gpuallot.model import names
+from gpuallot.model.cards import DEFAULT_SHARES_PER_CARD, MAX_CARDS, Card, GPUNodeSpec
+from gpuallot.model.config import Config
+from gpuallot.model.demand import Demand, PodDemand
+from gpuallot.model.ledger import NOTHING
+from gpuallot.model.node import Node
+from gpuallot.model.pod import Pod, PodSpec
+from gpuallot.model.quantity import parse_quantity
+from gpuallot.placement.fitting import obstacle
+from gpuallot.placement.fleet import Flags, Ints
+from gpuallot.placement.hosts import UNLIMITED, Host, host_of, host_offered, refuse_node
+from gpuallot.placement.mix import running_together
+from gpuallot.plan.inputs import Cluster, read_cluster
+from gpuallot.replay.scenario import CARD, Job, Machine, Request, Scenario
+
+# For a node that doesn't say how large its cards are. It matters only to shares in MiB.
+_UNSTATED_MIB: Final = 16384
+# A count of cards, and what one card counts as; then the memory of all cards, and its unit in MiB.
+_CAPACITIES: Final = (
+    ("tencent.com/vcuda-core", 100, "tencent.com/vcuda-memory", 256),
+    ("aliyun.com/gpu-count", 1, "aliyun.com/gpu-mem", 1024),
+    (names.NVIDIA_GPU, 1, "", 0),
+)
+_REGISTERS: Final = ("hami.io/node-nvidia-register", "volcano.sh/node-vgpu-register")
+
+
+class _Registered(msgspec.Struct):
+    devmem: int
+    type: str = ""
+
+
+def read_dump(paths: Iterable[Path], config: Config) -> Scenario:
+    """Raises InputError."""
+    cluster, notes = read_cluster(paths), Counter[str]()
+    pods = [pod for pod in cluster.pods if not pod.finished]
+    fixed: defaultdict[str, Host] = defaultdict(Host)
+    for pod in filter(_belongs_to_its_node, pods):
+        fixed[pod.spec.node_name] += host_of(pod)
+    machines = []
+    for name in cluster.node_names():
+        if (spec := _spec(cluster, name, config, notes)).cards:
+            offered = host_offered(cluster.nodes[name]) if name in cluster.nodes else UNLIMITED
+            machines.append(Machine(name, spec, offered - fixed[name]))
+    requests, with_gpus = _Requests(machines, cluster), {machine.name for machine in machines}
+    jobs: list[Job] = []
+    for pod in (pod for pod in pods if not _belongs_to_its_node(pod)):
+        try:
+            demand = read_demand(with_terms(pod, config.peers))
+        except BadDemandError:
+            notes["pods passed over, since their requests would be refused"] += 1
+            continue
+        if demand or pod.spec.node_name in with_gpus:
+            made = list(requests.of(pod, demand))
+            notes["pods replayed container by container"] += len(made) > 1
+            notes["pods that no node would take, even when empty"] += not all(
+                r.allowed.any() for r in made
+            )
+            jobs += (Job(pod.full_name, request) for request in made)
+    remarks = [f"{note}: {count}" for note, count in notes.items() if count]
+    return Scenario(machines, jobs, [*sorted(cluster.remarks), *remarks])
+
+
+def _belongs_to_its_node(pod: Pod) -> bool:
+    owners = pod.metadata.owner_references
+    return pod.is_mirror or any(owner.kind == "DaemonSet" for owner in owners)
+
+
+def _spec(cluster: Cluster, name: str, config: Config, notes: Counter[str]) -> GPUNodeSpec:
+    """The node as new: no faults, no cordons and no foreign use. Links are left out."""
+    if gpu_node := cluster.gpu_nodes.get(name):
+        cards = [Card("", c.model, c.memory_mib, mig=c.mig) for c in gpu_node.spec.cards]
+    else:
+        found = _registered(cluster.nodes[name]) or _advertised(cluster.nodes[name])
+        notes[f"nodes whose cards are taken to have {_UNSTATED_MIB} MiB"] += any(
+            not m for _, m in found
+        )
+        cards = [Card("", model, max(mib, 0) or _UNSTATED_MIB) for model, mib in found]
+    numbered = tuple(replace(card, uuid=f"{i}") for i, card in enumerate(cards[:MAX_CARDS]))
+    return GPUNodeSpec(numbered, shares_per_card=config.shares_per_card)
+
+
+def _registered(node: Node) -> list[tuple[str, int]]:
+    """HAMi and Volcano advertise many times their cards, and list the real ones here."""
+    for text in filter(None, map(node.metadata.annotations.get, _REGISTERS)):
+        with suppress(msgspec.DecodeError):
+            return [(c.type, c.devmem) for c in msgspec.json.decode(text, type=list[_Registered])]
+        # uuid,count,MiB,cores,type,... and, in Volcano's, uuid,count,MiB,type,...
+        with suppress(ValueError, IndexError):
+            records = [record.split(",") for record in text.split(":") if record]
+            return [(fields[3 + fields[3].isdigit()], int(fields[2])) for fields in records]
+    return []
+
+
+def _advertised(node: Node) -> list[tuple[str, int]]:
+    labels, capacity = node.metadata.labels, node.status.capacity | node.status.allocatable
+    model = labels.get("nvidia.com/gpu.product") or labels.get("gaia.tencent.com/gpu-model", "")
+
+    def number(value: object) -> int:
+        with suppress(ValueError):
+            return int(parse_quantity(str(value)))
+        return 0
+
+    # The label counts cards, where the resource may count time-sliced replicas.
+    labelled, mib = (number(labels.get(f"nvidia.com/gpu.{key}")) for key in ("count", "memory"))
+    for cards, each, memory, unit in _CAPACITIES:
+        if count := labelled or number(capacity.get(cards)) // each:
+            size = mib or number(capacity.get(memory)) * unit // count
+            return [(model, size)] * min(count, MAX_CARDS)
+    return []
+
+
+class _Requests:
+    """Works out each distinct demand, and each distinct set of selectors, once."""
+
+    def __init__(self, machines: list[Machine], cluster: Cluster) -> None:
+        self._machines = machines
+        self._nodes = [cluster.nodes.get(machine.name) for machine in machines]
+        self._selected = cache(self._select)
+        self._sizes = cache(self._measure)
+        self._request = cache(self._make)
+
+    def of(self, pod: Pod, demand: PodDemand | None) -> Iterator[Request]:
+        spec, host = pod.spec, host_of(pod)
+        where = PodSpec(
+            node_selector=spec.node_selector, affinity=spec.affinity, tolerations=spec.tolerations
+        )
+        wanted: tuple[Demand | None, ...] = running_together(demand) if demand else (None,)
+        if len(wanted) > 1 and all(each and each.whole for each in wanted) and wanted[0]:
+            wanted = (replace(wanted[0], cards=sum(each.cards for each in wanted if each)),)
+        for each in wanted:
+            part = Host(host.cpu_milli // len(wanted), host.ram_mib // len(wanted))
+            yield self._request(each, part, msgspec.msgpack.encode(where))
+
+    def _make(self, wanted: Demand | None, host: Host, where: bytes) -> Request:
+        if wanted is None:
+            return Request(
+                None, host, np.broadcast_to(0, len(self._nodes)), self._selected(where), 0
+            )
+        # The cards are renamed here, and in any case a replica could not have the same one.
+        wanted = replace(wanted, constraints=replace(wanted.constraints, uuids=(), not_uuids=()))
+        milli = self._sizes(wanted)
+        allowed = self._selected(where) & (milli > 0)
+        total = wanted.cards * round(milli[allowed].mean()) if allowed.any() else 0
+        return Request(PodDemand({"main": wanted}, (("main",),)), host, milli, allowed, total)
+
+    def _select(self, where: bytes) -> Flags:
+        pod = Pod(spec=msgspec.msgpack.decode(where, type=PodSpec))
+        return np.array([not (node and refuse_node(pod, node)) for node in self._nodes], bool)
+
+    def _measure(self, wanted: Demand) -> Ints:
+        """0 where it can't go. A node of mixed cards is measured by the smallest that would do."""
+
+        @cache
+        def size(card: Card) -> int:
+            if obstacle(wanted, card, NOTHING, DEFAULT_SHARES_PER_CARD):
+                return 0
+            part = wanted.on(card)
+            return max(1, part.memory_mib * CARD // card.memory_mib, part.compute * CARD // 100)
+
+        sizes = ([size(card) for card in machine.spec.cards] for machine in self._machines)
+        return np.array([max(each) * (len(each) >= wanted.cards) for each in sizes], np.intp)

@@ -1,0 +1,59 @@
+"""Allocation against demand, as an SVG picture."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from html import escape
+from typing import Final
+
+from gpuallot.replay.scenario import FINAL_PERCENT
+
+_WIDTH: Final = 560
+_HEIGHT: Final = 340
+_MARGIN: Final = 56
+_LEGEND: Final = 250
+# Told apart with any kind of colour vision.
+_COLOURS: Final = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+
+
+def plot(curves: Mapping[str, Mapping[int, float]], dashed: Collection[str] = ()) -> str:
+    """Curves run together until the first pod is dropped, so the picture begins just before."""
+    parted = (x for curve in curves.values() for x, y in curve.items() if y < x - 1)
+    start = max(0, min(parted, default=100) // 10 * 10 - 10)
+
+    def at(demand: float, allocated: float) -> tuple[float, float]:
+        x = _MARGIN + _WIDTH * (demand - start) / (FINAL_PERCENT - start)
+        return round(x, 1), round(20 + _HEIGHT * (100 - allocated) / (100 - start), 1)
+
+    parts = list(_axes(start, at))
+    solid = [name for name in curves if name not in dashed]
+    for index, (name, curve) in enumerate(curves.items()):
+        colour = _COLOURS[index % max(len(solid), 1) % len(_COLOURS)]
+        stroke = f'fill="none" stroke="{colour}" stroke-width="2"'
+        stroke += ' stroke-dasharray="5 4"' * (name in dashed)
+        shown = [at(x, y) for x, y in sorted(curve.items()) if x >= start and y >= start - 1]
+        points = " ".join(f"{x},{y}" for x, y in shown)
+        x, y = _MARGIN + _WIDTH + 16, 30 + 20 * index
+        parts += (
+            f'<polyline {stroke} points="{points}"/>',
+            f'<path {stroke} d="M{x} {y}h24"/>',
+            f'<text x="{x + 30}" y="{y + 4}">{escape(name)}</text>',
+        )
+    size = f"{_MARGIN + _WIDTH + _LEGEND} {_HEIGHT + _MARGIN + 10}"
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {size}" font-family="sans-serif" '
+    ground = 'font-size="12"><rect width="100%" height="100%" fill="white"/>'
+    return "\n".join((head + ground, *parts, "</svg>\n"))
+
+
+def _axes(start: int, at: Callable[[float, float], tuple[float, float]]) -> Iterator[str]:
+    (left, bottom), (right, top) = at(start, start), at(FINAL_PERCENT, 100)
+    for percent in range(start, FINAL_PERCENT + 1, 10):
+        x, _ = at(percent, start)
+        yield f'<path stroke="#ddd" d="M{x} {top}V{bottom}"/>'
+        yield f'<text x="{x}" y="{bottom + 16}" text-anchor="middle">{percent}</text>'
+    for percent in range(start, 101, 5 if start >= 50 else 10):
+        _, y = at(start, percent)
+        yield f'<path stroke="#ddd" d="M{left} {y}H{right}"/>'
+        yield f'<text x="{left - 6}" y="{y + 4}" text-anchor="end">{percent}</text>'
+    across, down = (left + right) / 2, (top + bottom) / 2
+    label = '<text text-anchor="middle" transform="translate({} {}) rotate({})">{}</text>'
+    yield label.format(across, bottom + 36, 0, "GPU demand that has arrived, % of the cluster")
+    yield label.format(16, down, -90, "GPU allocated, %")
