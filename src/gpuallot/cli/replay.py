@@ -57,7 +57,7 @@ def replay(
     for remark in scenario.remarks:
         print(f"gpuallot: {printable(remark)}", file=sys.stderr)
     chosen = "best-fit" if policy == "bestfit" else policy, plain_pods == "routed"
-    runs = [chosen]
+    runs: list[tuple[str, bool]] = [chosen]
     if compare or not is_trace(files):
         policies = dict.fromkeys((chosen[0], *_COMPARED))
         plain = any(not job.request.cards for job in scenario.jobs)
@@ -141,9 +141,9 @@ def _lines(scenario: "Scenario", main: "Result", results: Sequence["Result"]) ->
             f"{result.allocated(100):7.2f}%{result.allocated():8.2f}%{cards:9.1f}"
             f"{sum(arrival.node is None for arrival in result.arrivals):9}"
         )
-    # As clusters run today: whatever places the GPU pods, the stock scheduler places the rest.
-    today = {result.policy: result for result in results}
-    for result in (result for name, result in today.items() if name != main.policy):
+    for result in results:
+        if result.routed != main.routed or result is main:
+            continue
         cards = (main.allocated() - result.allocated()) * scenario.cards / 100
         more = f"{abs(cards):.1f} {'more' if cards >= 0 else 'fewer'}"
-        yield f"{_label(main)} allocates {more} cards than {_label(result)}."
+        yield f"{main.policy} allocates {more} cards than {result.policy}."

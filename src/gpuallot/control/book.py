@@ -1,16 +1,20 @@
 """The extender's view of the cluster. No I/O and no clock: it is told things, and asked things.
 
-All of it is rebuilt from the API, except bookings, which cover the moment between choosing a
-pod's cards and seeing the bound pod come back through the watch.
+All of it is rebuilt from the API, except two things that are soon over. A booking covers the
+moment between choosing a pod's cards and seeing the bound pod come back through the watch. A hold
+keeps room for a pod that has no cards yet.
 """
 
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import takewhile
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from gpuallot.control.arrivals import Arrivals
+from gpuallot.control.hosting import Hosting
 from gpuallot.dialects import demand_or_none
 from gpuallot.model.cards import GPUNode, GPUNodeSpec
 from gpuallot.model.demand import PodDemand, Policy
@@ -18,8 +22,11 @@ from gpuallot.model.ledger import Holding, Ledger
 from gpuallot.model.pod import Pod
 from gpuallot.model.quota import ResourceQuota
 from gpuallot.placement.cards import Placement, choose_cards
+from gpuallot.placement.hosts import host_of
 from gpuallot.placement.nodes import Decision, Memo, Offer, decide
-from gpuallot.placement.quota import Account, Allowance, allowances, charged
+from gpuallot.placement.placer import Placer
+from gpuallot.placement.quota import Account, Allowance, allowances, charged, refunded
+from gpuallot.placement.ranking import Ranking
 from gpuallot.placement.refusal import Cause, Refusal, Unavailable
 
 
@@ -41,18 +48,34 @@ class Booking(NamedTuple):
     settled_at: float
 
 
+class Hold(NamedTuple):
+    tenant: Tenant
+    until: float
+    # For a pod that waits for its victims to go. Otherwise the scheduler is about to bind it.
+    nominated: bool = False
+
+
 class Book:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self.bookings: dict[str, Booking] = {}
+        self.holds: dict[str, Hold] = {}
         # Counts the changes that could let a waiting pod fit.
         self.version = 1
         self.memo = Memo()
+        # How many tenants have each priority.
+        self.priorities: Counter[int] = Counter()
+        # The nodes of which the placer has old news.
+        self._stale: set[str] = set()
+        self.hosting = Hosting(self._stale)
+        self._placer = Placer()
+        self._arrivals = Arrivals()
         self._nodes: dict[str, GPUNodeSpec] = {}
         self._alive: set[str] = set()
         self._quotas: dict[str, dict[str, ResourceQuota]] = {}
         self._tenants: dict[str, Tenant] = {}
         self._by_node: defaultdict[str, dict[str, Tenant]] = defaultdict(dict)
+        self._by_namespace: defaultdict[str, dict[str, Tenant]] = defaultdict(dict)
         self._ledgers: dict[str, Ledger] = {}
         self._accounts: dict[str, list[Account]] = {}
         # The version at which each last changed for the better; nodes stand in that order.
@@ -62,10 +85,9 @@ class Book:
     def see_node(self, old: GPUNode | None, new: GPUNode | None) -> None:
         if old:
             self._nodes.pop(old.name, None)
-            self._ledgers.pop(old.name, None)
-            self._node_versions.pop(old.name, None)
+            self._improved(old.name)
         if new:
-            self._nodes[new.name] = new.spec
+            self._nodes[new.name] = new.spec.with_cordons()
             self._improved(new.name)
 
     def see_agent(self, node: str, *, alive: bool) -> None:
@@ -74,34 +96,80 @@ class Book:
             self._improved(node)
 
     def see_quota(self, old: ResourceQuota | None, new: ResourceQuota | None) -> None:
+        if old and new and old.spec == new.spec:
+            return
         if old:
             del self._quotas[namespace := old.metadata.namespace][old.name]
+            self._accounts.pop(namespace, None)
             self._quota_improved(namespace)
         if new:
             self._quotas.setdefault(namespace := new.metadata.namespace, {})[new.name] = new
             self._accounts.pop(namespace, None)
 
     def see_pod(self, old: Pod | None, new: Pod | None) -> None:
+        """For a pod that concerns GPUs."""
         if new and not new.finished:
+            if old is None:
+                self._arrivals.add(new)
             # An unbound pod may be older news than our own booking, which therefore stays.
             if new.spec.node_name:
                 self.bookings.pop(new.uid, None)
+                self.holds.pop(new.uid, None)
                 self._admit(Tenant(new, new.spec.node_name, Holding.of_pod(new)))
         elif gone := new or old:
             self.bookings.pop(gone.uid, None)
+            self.holds.pop(gone.uid, None)
             self._dismiss(gone.uid)
 
+    def see_plain_pod(self, old: Pod | None, new: Pod | None) -> None:
+        """A pod without GPUs takes CPU and RAM that cards need."""
+        if new and new.spec.node_name and not new.finished:
+            self.hosting.admit(new.uid, new.spec.node_name, host_of(new))
+            if not (old and old.spec.node_name):
+                self._arrivals.add(new)
+        elif gone := new or old:
+            self.hosting.dismiss(gone.uid)
+
+    def placer(self) -> Placer:
+        """Brought up to date, at the cost of the nodes that changed."""
+        for node in self._stale:
+            if ledger := self.ledger(node):
+                self._placer.put(node, ledger, self.hosting.room(node))
+            else:
+                self._placer.fleet.drop(node)
+        self._stale.clear()
+        self._arrivals.teach(self._placer)
+        return self._placer
+
+    def is_placed(self, uid: str) -> bool:
+        """Booked or bound."""
+        return uid in self._tenants and uid not in self.holds
+
+    def rank(self, pod: Pod, demand: PodDemand | None, nodes: Sequence[str]) -> Ranking:
+        """For a pod that is not placed."""
+        with self.setting_aside(pod.uid):
+            return self.placer().rank(demand, host_of(pod), nodes, self.allowed(pod))
+
+    def offer(self, pod: Pod, demand: PodDemand, node: str) -> Offer | Refusal:
+        if self.is_placed(pod.uid):
+            decision = self.decide(pod, demand, [node])
+            return decision.offers[0] if decision.offers else decision.refusals[node]
+        with self.setting_aside(pod.uid):
+            return self.placer().offer(demand, node, self.allowed(pod))
+
     def decide(self, pod: Pod, demand: PodDemand, nodes: Iterable[str]) -> Decision:
+        """Node by node, with every refusal in full. `rank` is for many nodes."""
         if booking := self.bookings.get(pod.uid):
             # That Binding may yet land, so the pod can have no other cards meanwhile.
             elsewhere = Unavailable(Cause.CLOSED, f"the pod is booked on {booking.offer.node}")
             names = set(nodes)
             offers = [booking.offer] if booking.offer.node in names else []
             return Decision(offers, dict.fromkeys(names - {booking.offer.node}, elsewhere))
-        if pod.uid in self._tenants:
+        if self.is_placed(pod.uid):
             bound = Unavailable(Cause.CLOSED, "the pod is already bound")
             return Decision([], dict.fromkeys(nodes, bound))
-        return self.try_out(demand, nodes, allowances(pod, self.accounts(pod.namespace)))
+        with self.setting_aside(pod.uid):
+            return self.try_out(demand, nodes, self.allowed(pod))
 
     def try_out(
         self, demand: PodDemand, nodes: Iterable[str], allowed: Sequence[Allowance]
@@ -112,12 +180,13 @@ class Book:
         self, pod: Pod, demand: PodDemand, node: str, settled_at: float
     ) -> Placement | Refusal:
         """Choose and hold in one step, so that no other pod can come between."""
-        decision = self.decide(pod, demand, [node])
-        for offer in decision.offers:
-            self.bookings[pod.uid] = Booking(pod, offer, settled_at)
-            self._admit(Tenant(pod, node, offer.placement.holding))
-            return offer.placement
-        return decision.refusals[node]
+        offer = self.offer(pod, demand, node)
+        if isinstance(offer, Refusal):
+            return offer
+        self.holds.pop(pod.uid, None)
+        self.bookings[pod.uid] = Booking(pod, offer, settled_at)
+        self._admit(Tenant(pod, node, offer.placement.holding))
+        return offer.placement
 
     def confirm(self, booking: Booking, settled_at: float) -> None:
         """Its Binding has landed."""
@@ -130,32 +199,84 @@ class Book:
             del self.bookings[booking.pod.uid]
             self._dismiss(booking.pod.uid)
 
+    def hold(self, pod: Pod, offer: Offer, until: float, *, nominated: bool = False) -> None:
+        """Other pods then find this room taken. It replaces any hold that the pod had."""
+        if not self.is_placed(pod.uid):
+            tenant = Tenant(pod, offer.node, offer.placement.holding)
+            self.holds[pod.uid] = Hold(tenant, until, nominated)
+            self._admit(tenant)
+
+    def release(self, uid: str) -> None:
+        if self.holds.pop(uid, None):
+            self._dismiss(uid)
+
+    @contextmanager
+    def setting_aside(self, uid: str) -> Iterator[None]:
+        """A pod's own hold is no obstacle to it."""
+        if hold := self.holds.pop(uid, None):
+            self._remove(hold.tenant)
+        try:
+            yield
+        finally:
+            if hold:
+                self.holds[uid] = hold
+                self._add(hold.tenant)
+
     def nodes(self) -> list[str]:
         return list(self._nodes)
 
     def tenants(self) -> list[Tenant]:
         return list(self._tenants.values())
 
+    def tenants_on(self, node: str) -> Collection[Tenant]:
+        return self._by_node.get(node, {}).values()
+
     def all_accounts(self) -> list[Account]:
         return [account for namespace in self._quotas for account in self.accounts(namespace)]
 
     def ledger(self, node: str) -> Ledger | None:
-        if node not in self._ledgers and node in self._nodes:
-            self._ledgers[node] = self._derive(node, ())
+        if node not in self._ledgers and (ledger := self.ledger_without(node, ())):
+            self._ledgers[node] = ledger
         return self._ledgers.get(node)
 
+    def ledger_without(self, node: str, uids: Collection[str]) -> Ledger | None:
+        if (spec := self._nodes.get(node)) is None:
+            return None
+        if node not in self._alive:
+            spec = replace(spec, closed=spec.closed or "its agent has stopped renewing its Lease")
+        tenants = [t for uid, t in self._by_node.get(node, {}).items() if uid not in uids]
+        ledger = Ledger(spec).plus(*(tenant.holding for tenant in tenants if tenant.holding))
+        # The agent is about to place these with the same function, so keep their room.
+        for pod in (tenant.pod for tenant in tenants if tenant.holding is None):
+            demand = demand_or_none(pod, self.policy)
+            if demand and isinstance(placed := choose_cards(demand, ledger), Placement):
+                ledger = ledger.plus(placed.holding)
+        return ledger
+
     def accounts(self, namespace: str) -> list[Account]:
-        if namespace in self._quotas and namespace not in self._accounts:
-            self._accounts[namespace] = self._derive_accounts(namespace, ())
+        if (quotas := self._quotas.get(namespace)) and namespace not in self._accounts:
+            tenants = self._by_namespace.get(namespace, {}).values()
+            holders = [(tenant.pod, tenant.holding) for tenant in tenants if tenant.holding]
+            self._accounts[namespace] = charged(map(Account, quotas.values()), holders)
         return self._accounts.get(namespace, [])
+
+    def allowed(self, pod: Pod) -> list[Allowance]:
+        return allowances(pod, self.accounts(pod.namespace))
 
     def fits_without(
         self, pod: Pod, demand: PodDemand, node: str, victims: Collection[str]
     ) -> bool:
-        """Whether the node would take the pod once the pods with these UIDs had gone."""
-        ledger = self._derive(node, victims) if node in self._nodes else None
-        allowed = allowances(pod, self._derive_accounts(pod.namespace, victims))
-        return bool(decide(demand, {node: ledger}, allowed).offers)
+        return self.offer_without(pod, demand, node, victims) is not None
+
+    def offer_without(
+        self, pod: Pod, demand: PodDemand, node: str, victims: Collection[str]
+    ) -> Offer | None:
+        """What the node would offer once the pods with these UIDs had gone."""
+        gone, accounts = {pod.uid, *victims}, self.accounts(pod.namespace)
+        for tenant in filter(None, map(self._by_namespace.get(pod.namespace, {}).get, gone)):
+            accounts = refunded(accounts, tenant.pod, tenant.holding or Holding())
+        ledgers = {node: self.ledger_without(node, gone)}
+        return next(iter(decide(demand, ledgers, allowances(pod, accounts)).offers), None)
 
     def improved_since(self, version: int, namespace: str) -> list[str]:
         """The nodes on which a pod of that namespace, refused at `version`, might now fit."""
@@ -164,54 +285,66 @@ class Book:
         recent = reversed(self._node_versions)
         return list(takewhile(lambda node: self._node_versions[node] > version, recent))
 
-    def _derive(self, node: str, without: Collection[str]) -> Ledger:
-        spec = self._nodes[node]
-        if node not in self._alive:
-            spec = replace(spec, closed=spec.closed or "its agent has stopped renewing its Lease")
-        tenants = [t for uid, t in self._by_node.get(node, {}).items() if uid not in without]
-        ledger = Ledger.of(spec, (tenant.holding for tenant in tenants if tenant.holding))
-        # The agent is about to place these with the same function, so keep their room.
-        for pod in (tenant.pod for tenant in tenants if tenant.holding is None):
-            demand = demand_or_none(pod, self.policy)
-            if demand and isinstance(placed := choose_cards(demand, ledger), Placement):
-                ledger = ledger.plus(placed.holding)
-        return ledger
-
-    def _derive_accounts(self, namespace: str, without: Collection[str]) -> list[Account]:
-        if not (quotas := self._quotas.get(namespace)):
-            return []
-        holders = [
-            (tenant.pod, tenant.holding)
-            for uid, tenant in self._tenants.items()
-            if tenant.pod.namespace == namespace and tenant.holding and uid not in without
-        ]
-        return charged(map(Account, quotas.values()), holders)
-
     def _admit(self, tenant: Tenant) -> None:
-        known = self._tenants.get(tenant.pod.uid)
-        if known is None or (known.node, known.holding) != (tenant.node, tenant.holding):
-            self._dismiss(tenant.pod.uid)
-            self._ledgers.pop(tenant.node, None)
-            self._accounts.pop(tenant.pod.namespace, None)
-        self._tenants[tenant.pod.uid] = self._by_node[tenant.node][tenant.pod.uid] = tenant
+        uid, known = tenant.pod.uid, self._tenants.get(tenant.pod.uid)
+        if known and (known.node, known.holding) != (tenant.node, tenant.holding):
+            self._dismiss(uid)
+        elif known:
+            # The usual case: a hold became a booking, or a booking a bound pod.
+            # Of what quota scopes look at, only the deadline can change.
+            if known.pod.spec.active_deadline_seconds == tenant.pod.spec.active_deadline_seconds:
+                self._file(tenant)
+                return
+            self._remove(known)
+        self._add(tenant)
 
     def _dismiss(self, uid: str) -> None:
-        if tenant := self._tenants.pop(uid, None):
-            del self._by_node[tenant.node][uid]
-            if not self._by_node[tenant.node]:
-                del self._by_node[tenant.node]
+        if tenant := self._tenants.get(uid):
+            self._remove(tenant)
             self._improved(tenant.node)
             if self._quotas.get(tenant.pod.namespace):
                 self._quota_improved(tenant.pod.namespace)
 
+    def _add(self, tenant: Tenant) -> None:
+        pod, node, holding = tenant
+        self._file(tenant)
+        self.priorities[pod.spec.priority] += 1
+        self._changed(node)
+        if holding and (accounts := self._accounts.get(pod.namespace)):
+            self._accounts[pod.namespace] = charged(accounts, [(pod, holding)])
+
+    def _file(self, tenant: Tenant) -> None:
+        pod, node, _ = tenant
+        self._tenants[pod.uid] = tenant
+        self._by_node[node][pod.uid] = self._by_namespace[pod.namespace][pod.uid] = tenant
+        self.hosting.admit(pod.uid, node, host_of(pod))
+
+    def _remove(self, tenant: Tenant) -> None:
+        pod, node, holding = tenant
+        del self._tenants[pod.uid]
+        for index, key in ((self._by_node, node), (self._by_namespace, pod.namespace)):
+            del index[key][pod.uid]
+            if not index[key]:
+                del index[key]
+        self.priorities[pod.spec.priority] -= 1
+        if not self.priorities[pod.spec.priority]:
+            del self.priorities[pod.spec.priority]
+        self.hosting.dismiss(pod.uid)
+        self._changed(node)
+        if holding and (accounts := self._accounts.get(pod.namespace)):
+            self._accounts[pod.namespace] = refunded(accounts, pod, holding)
+
+    def _changed(self, node: str) -> None:
+        self._ledgers.pop(node, None)
+        self._stale.add(node)
+
     def _improved(self, node: str) -> None:
         self.version += 1
-        self._ledgers.pop(node, None)
+        self._changed(node)
         self._node_versions.pop(node, None)
         if node in self._nodes:
             self._node_versions[node] = self.version
 
     def _quota_improved(self, namespace: str) -> None:
         self.version += 1
-        self._accounts.pop(namespace, None)
         self._quota_versions[namespace] = self.version

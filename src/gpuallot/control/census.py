@@ -12,7 +12,7 @@ from gpuallot.model.cards import Card
 from gpuallot.model.demand import Demand, PodDemand
 from gpuallot.model.ledger import Charge, Ledger
 from gpuallot.model.pod import Condition, Pod
-from gpuallot.placement.fitting import obstacle
+from gpuallot.placement.fitting import kind_of, obstacle
 
 _COMMONEST: Final = 64
 
@@ -44,7 +44,7 @@ def state_of(card: Card, ledger: Ledger) -> State:
 
 
 def free_mib(card: Card, used: Charge) -> int:
-    return 0 if used.whole else max(0, card.memory_mib - card.foreign_mib - used.memory_mib)
+    return 0 if used.whole else max(0, card.bookable_mib - card.foreign_mib - used.memory_mib)
 
 
 def is_gated(pod: Pod) -> bool:
@@ -68,10 +68,10 @@ class Stranding:
         used = ledger.use_of(card)
         if state_of(card, ledger) is not State.SHARED or not self._shapes:
             return Charge()
-        alike = Card("-", card.model, card.memory_mib, foreign_mib=card.foreign_mib)
+        alike = replace(kind_of(card), foreign_mib=card.foreign_mib)
         if self._takes_any(alike, used, ledger.node.max_shares):
             return Charge()
-        return Charge(free_mib(card, used), max(0, 100 - used.compute))
+        return Charge(free_mib(card, used), max(0, card.bookable_compute - used.compute))
 
     def _try_all(self, card: Card, used: Charge, max_shares: int) -> bool:
         return any(obstacle(shape, card, used, max_shares) is None for shape in self._shapes)

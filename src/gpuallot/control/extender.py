@@ -4,12 +4,14 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, Final, TypeVar
+from functools import partial
+from typing import Any, Final, NamedTuple, TypeVar
 
 import msgspec
 from aiohttp import web
 
 from gpuallot.control.book import Book, Booking
+from gpuallot.control.evicting import Evictor, Proposal
 from gpuallot.control.metrics import Decisions
 from gpuallot.control.waking import Waiting
 from gpuallot.daemon import Changes
@@ -19,12 +21,20 @@ from gpuallot.kube.informer import Informer
 from gpuallot.kube.pods import bind, get_pod
 from gpuallot.model import names
 from gpuallot.model.pod import Pod
+from gpuallot.placement.nodes import Offer
 from gpuallot.placement.refusal import Refusal, reasons_by_node
 
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
+_NAMES: Final = msgspec.json.Decoder(list[str])
+
 _TOP_SCORE: Final = 10
+# By rank. The best stands alone, so that the pod goes where its room is held. Each lower score has
+# twice the nodes, so that among those which a pod's own affinities favour, ours still tell.
+_SCORES: Final = tuple(_TOP_SCORE - rank.bit_length() for rank in range(256))
+# From a filter to its bind. A pod that takes longer, as one with new volumes may, takes its chance.
+_EXPECTED_SECONDS: Final = 3.0
 # By now the API server has either made a write or given it up.
 _SETTLE_SECONDS: Final = TIMEOUT_SECONDS + 5
 _WATCH_LAG_SECONDS: Final = 2.0
@@ -32,7 +42,20 @@ _WATCH_LAG_SECONDS: Final = 2.0
 
 class _Candidates(msgspec.Struct):
     pod: Pod = msgspec.field(name="Pod")
-    nodes: list[str] = msgspec.field(name="NodeNames")
+    # Left as it came: prioritize is asked about the list that filter has just answered with.
+    nodes: msgspec.Raw = msgspec.field(name="NodeNames")
+
+
+class _Score(msgspec.Struct):
+    Host: str
+    Score: int
+
+
+class _Shortlist(NamedTuple):
+    fitting: list[str]
+    scores: list[_Score]
+    # Only for a pod that no node takes.
+    reasons: dict[str, str]
 
 
 class _Victim(msgspec.Struct):
@@ -66,8 +89,13 @@ class Extender:
         not_ready: Callable[[], str | None],
         changes: Changes,
         decisions: Decisions | None = None,
+        evictor: Evictor | None = None,
     ) -> None:
         self._decisions = decisions or Decisions()
+        self._evictor = evictor or Evictor(
+            client, book, waiting, pods.items, changes, self._decisions, enabled=False
+        )
+        self._filtered: tuple[str, msgspec.Raw, list[_Score]] = "", msgspec.Raw(), []
         self._client = client
         self._book = book
         self._waiting = waiting
@@ -86,50 +114,75 @@ class Extender:
     def _route(
         self, path: str, kind: type[_T], answer: Callable[[_T], Awaitable[Any]]
     ) -> web.RouteDef:
+        decoder, seconds = msgspec.json.Decoder(kind), self._decisions.seconds.labels(path[1:])
+
         async def handle(request: web.Request) -> web.Response:
             try:
-                arguments = msgspec.json.decode(await request.read(), type=kind)
+                arguments = decoder.decode(await request.read())
+                # Half a book would overbook. On an error the scheduler tries again by itself.
+                problem, began = self._not_ready(), time.perf_counter()
+                reply = {"Error": f"gpuallot: {problem}"} if problem else await answer(arguments)
             except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
                 raise web.HTTPBadRequest(text=f"not an extender request: {error}\n") from None
-            # Half a book would overbook. On an error the scheduler tries again by itself.
-            problem = self._not_ready()
-            with self._decisions.seconds.labels(path[1:]).time():
-                reply = {"Error": f"gpuallot: {problem}"} if problem else await answer(arguments)
+            seconds.observe(time.perf_counter() - began)
             return web.Response(body=msgspec.json.encode(reply), content_type="application/json")
 
         return web.post(path, handle)
 
     async def _filter(self, candidates: _Candidates) -> dict[str, Any]:
-        pod, fitting, reasons = candidates.pod, candidates.nodes, {}
+        pod, nodes = candidates.pod, _NAMES.decode(candidates.nodes)
         try:
-            if demand := read_demand(pod, self._book.policy):
-                decision = self._book.decide(pod, demand, candidates.nodes)
-                fitting = [offer.node for offer in decision.offers]
-                # Reasons are shown only for a pod that no node takes.
-                reasons = {} if fitting else reasons_by_node(decision.refusals)
-                self._waiting.tried(pod.uid, candidates.nodes)
+            fitting, scores, reasons = self._shortlist(pod, nodes)
         except BadDemandError as error:
-            fitting, reasons = [], dict.fromkeys(candidates.nodes, str(error))
-        # Unresolvable, since stock preemption can't see cards and would search in vain.
-        return {"NodeNames": fitting, "FailedAndUnresolvableNodes": reasons}
-
-    async def _prioritize(self, candidates: _Candidates) -> list[dict[str, Any]]:
-        demand = demand_or_none(candidates.pod, self._book.policy)
-        offers = (
-            self._book.decide(candidates.pod, demand, candidates.nodes).offers if demand else []
+            fitting, scores, reasons = [], [], dict.fromkeys(nodes, str(error))
+        passed = (
+            candidates.nodes
+            if len(fitting) == len(nodes)
+            else msgspec.Raw(msgspec.json.encode(fitting))
         )
-        # There are only eleven scores, so they go to the best distinct costs.
-        ranks = {cost: rank for rank, cost in enumerate(dict.fromkeys(o.cost for o in offers))}
-        return [{"Host": o.node, "Score": max(0, _TOP_SCORE - ranks[o.cost])} for o in offers]
+        self._filtered = pod.uid, passed, scores
+        # Unresolvable, since stock preemption can't see cards and would search in vain.
+        return {"NodeNames": passed, "FailedAndUnresolvableNodes": reasons}
+
+    def _shortlist(self, pod: Pod, nodes: list[str]) -> _Shortlist:
+        book, demand = self._book, read_demand(pod, self._book.policy)
+        if demand and book.is_placed(pod.uid):
+            decision = book.decide(pod, demand, nodes)
+            booked = [offer.node for offer in decision.offers]
+            return _Shortlist(booked, [], {} if booked else reasons_by_node(decision.refusals))
+        ranking = book.rank(pod, demand, nodes)
+        best = ranking.best(len(_SCORES))
+        if demand and not best:
+            self._waiting.tried(pod.uid, nodes)
+            self._changes.notify()
+            return _Shortlist([], [], ranking.reasons(partial(book.offer, pod, demand)))
+        if demand and pod.uid and isinstance(offer := book.offer(pod, demand, best[0]), Offer):
+            # The next pod's filter comes before this one's bind, and would want the same cards.
+            book.hold(pod, offer, time.monotonic() + _EXPECTED_SECONDS)
+        scores = list(map(_Score, best, _SCORES))
+        # A pod without GPUs strands nothing on a node without cards, so those are all as good.
+        if not demand and (plain := ranking.without_cards()):
+            scores = [_Score(node, _TOP_SCORE) for node in plain]
+        return _Shortlist(ranking.fitting(), scores, {})
+
+    async def _prioritize(self, candidates: _Candidates) -> list[_Score]:
+        uid, nodes, _ = self._filtered
+        if not uid or (uid, nodes) != (candidates.pod.uid, candidates.nodes):
+            await self._filter(candidates)
+        return self._filtered[2]
 
     async def _preempt(self, proposal: _Preemption) -> dict[str, Any]:
         """Stock preemption can't see cards, so veto the evictions that would free no usable one."""
         pod, demand = proposal.pod, demand_or_none(proposal.pod, self._book.policy)
-        useful = {
-            node: victims
+        if demand is None:
+            return {"NodeNameToMetaVictims": proposal.victims}
+        proposed = {
+            node: Proposal([victim.UID for victim in victims.Pods or ()], victims.NumPDBViolations)
             for node, victims in proposal.victims.items()
-            if demand is None
-            or self._book.fits_without(pod, demand, node, {v.UID for v in victims.Pods or ()})
+        }
+        useful = {
+            node: _Victims(list(map(_Victim, uids)), proposed[node].broken_budgets)
+            for node, uids in self._evictor.amend(pod, demand, proposed).items()
         }
         return {"NodeNameToMetaVictims": useful}
 
@@ -158,17 +211,19 @@ class Extender:
         sent_before = pod.uid in self._book.bookings
         outcome = self._book.book(pod, demand, node, time.monotonic() + _SETTLE_SECONDS)
         if isinstance(outcome, Refusal):
+            self._release(pod.uid)
             return f"{node} no longer fits: {outcome}"
-        booking, grant = self._book.bookings[pod.uid], outcome.grant.to_text()
+        booking = self._book.bookings[pod.uid]
+        grant = "" if booking.offer.by_kubelet else outcome.grant.to_text()
         try:
-            await bind(self._client, pod, node, {names.GRANT: grant})
+            await bind(self._client, pod, node, {names.GRANT: grant} if grant else {})
         except KubeError as error:
             # After any other failure a Binding may have landed, so the cards stay booked.
             if error.refused and not sent_before:
                 self._cancel(booking)
             raise
         self._book.confirm(booking, time.monotonic() + _WATCH_LAG_SECONDS)
-        _log.info("bound pod=%s node=%s grant=%s", pod.full_name, node, grant)
+        _log.info("bound pod=%s node=%s grant=%s", pod.full_name, node, grant or "none")
         return None
 
     async def keep_settling(self) -> None:
@@ -185,6 +240,18 @@ class Extender:
                     break
                 if found is None or found.finished or not found.spec.node_name:
                     self._cancel(booking)
+
+    async def keep_releasing(self) -> None:
+        """The scheduler never says that it has given up on a pod."""
+        while True:
+            await asyncio.sleep(_EXPECTED_SECONDS / 3)
+            for uid, hold in list(self._book.holds.items()):
+                if hold.until < time.monotonic():
+                    self._release(uid)
+
+    def _release(self, uid: str) -> None:
+        self._book.release(uid)
+        self._changes.notify()
 
     def _cancel(self, booking: Booking) -> None:
         self._book.cancel(booking)

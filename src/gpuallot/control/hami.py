@@ -12,6 +12,7 @@ from prometheus_client.core import GaugeMetricFamily
 
 from gpuallot.control.book import Tenant
 from gpuallot.model import names
+from gpuallot.model.accounts import granted_of
 from gpuallot.model.grant import UnreadableGrantError, read_grant
 from gpuallot.model.ledger import Ledger
 from gpuallot.model.pod import Pod
@@ -72,9 +73,10 @@ def cards(ledgers: Mapping[str, Ledger], *, legacy: bool) -> list[GaugeMetricFam
     for node, ledger in ledgers.items():
         for index, card in enumerate(ledger.node.cards):
             used = ledger.use_of(card)
-            size, granted = card.memory_mib * MIB, used.memory_mib * MIB
+            mib, compute = granted_of(card, used)
+            size, granted = card.memory_mib * MIB, mib * MIB
             labels = node, card.uuid, str(index), card.model, "100", str(card.memory_mib)
-            figures = size, granted, 100, used.compute, used.shares, granted, granted / size
+            figures = size, granted, 100, compute, used.shares, granted, granted / size
             for family, figure in zip(families, figures, strict=True):
                 family.add_metric(labels, figure)
     return families

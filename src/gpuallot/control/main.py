@@ -1,5 +1,6 @@
 """Build control's parts, and run them until a signal."""
 
+import asyncio
 import time
 from functools import partial
 from pathlib import Path
@@ -10,19 +11,24 @@ from aiohttp import web
 from gpuallot.control import webhook
 from gpuallot.control.book import Book, concerns_gpus
 from gpuallot.control.certificate import Certificate
+from gpuallot.control.evicting import Evictor
 from gpuallot.control.extender import Extender
 from gpuallot.control.liveness import Liveness
 from gpuallot.control.metrics import ControlMetrics, Decisions
+from gpuallot.control.quotas import keep_quotas_current
 from gpuallot.control.reasons import Reasons
+from gpuallot.control.slim import slim_node, slim_pod
 from gpuallot.control.waking import Waiting, keep_waking
 from gpuallot.daemon import Changes, run_until_signalled, start_logging
 from gpuallot.kube import paths
 from gpuallot.kube.client import Client
 from gpuallot.kube.informer import Informer
 from gpuallot.model import names
+from gpuallot.model.budget import Budget
 from gpuallot.model.cards import GPUNode
 from gpuallot.model.config import Config
 from gpuallot.model.finding import About
+from gpuallot.model.node import Node
 from gpuallot.model.objects import Lease
 from gpuallot.model.pod import Pod
 from gpuallot.model.quota import ResourceQuota
@@ -49,18 +55,31 @@ class Control:
         unfinished = {"fieldSelector": paths.UNFINISHED}
         agents = {"labelSelector": names.AGENT_LABEL}
         follow = partial(Informer, client, watch_seconds=_WATCH_SECONDS)
-        pods: Informer[Pod] = follow(paths.PODS, Pod, self._see_pod, unfinished, concerns_gpus)
+        pods: Informer[Pod] = follow(
+            paths.PODS, Pod, self._see_pod, unfinished, _matters, slim=slim_pod
+        )
+        self._quotas: Informer[ResourceQuota] = follow(
+            paths.QUOTAS, ResourceQuota, self._see_quota, keep=limits_gpus
+        )
+        self._node_labels: dict[str, dict[str, str]] = {}
+        self._decisions = Decisions()
+        self._evictor = Evictor(
+            *(client, self._book, self._waiting, pods.items, self._changes, self._decisions),
+            enabled=config.control.preempt,
+        )
         self._informers: list[Informer[Any]] = [
             pods,
             follow(paths.GPU_NODES, GPUNode, self._see_node),
-            follow(paths.QUOTAS, ResourceQuota, self._see_quota, keep=limits_gpus),
+            self._quotas,
             follow(paths.leases(config.namespace), Lease, self._liveness.see, agents),
+            follow(paths.NODES, Node, self._see_host, slim=slim_node),
+            follow(paths.BUDGETS, Budget, self._evictor.see_budget),
         ]
-        self._decisions = Decisions()
+        self._ready = asyncio.Event()
         self._reasons = Reasons(self._book, self._waiting)
         self._extender = Extender(
             *(client, self._book, self._waiting, pods),
-            *(self._not_ready, self._changes, self._decisions),
+            *(self._not_ready, self._changes, self._decisions, self._evictor),
         )
 
     async def run(self) -> None:
@@ -74,6 +93,7 @@ class Control:
         reviews = webhook.routes(
             *(self._config.guard, self._decisions),
             *(lambda: About(certificate.expires, problem()), self._config),
+            lambda node: self._node_labels.get(node, {}),
         )
 
         def app(routes: list[web.RouteDef]) -> web.Application:
@@ -94,8 +114,8 @@ class Control:
                     *(informer.run() for informer in self._informers),
                     self._liveness.run(),
                     self._extender.keep_settling(),
-                    self._wake(),
-                    self._reasons.run(),
+                    self._extender.keep_releasing(),
+                    self._act(),
                     certificate.keep_current(),
                 ]
             )
@@ -115,19 +135,36 @@ class Control:
         return f"a watch has stalled for {idle:.0f} s" if idle > _STALLED_SECONDS else None
 
     def _not_ready(self) -> str | None:
-        if all(informer.synced.is_set() for informer in self._informers):
-            return None
-        return "control is still reading the cluster"
+        return None if self._ready.is_set() else "control is still reading the cluster"
 
-    async def _wake(self) -> None:
+    async def _act(self) -> None:
+        """What must not be done on half a book."""
         for informer in self._informers:
             await informer.synced.wait()
-        await keep_waking(self._client, self._book, self._waiting, self._changes)
+        # Otherwise the first pod would wait for this.
+        self._book.placer().prices()
+        self._ready.set()
+        client, book, changes = self._client, self._book, self._changes
+        async with asyncio.TaskGroup() as group:
+            group.create_task(keep_waking(client, book, self._waiting, changes))
+            group.create_task(keep_quotas_current(client, book, self._quotas.items, changes))
+            group.create_task(self._evictor.run())
+            group.create_task(self._reasons.run())
 
     def _see_pod(self, old: Pod | None, new: Pod | None) -> None:
-        self._book.see_pod(old, new)
-        self._waiting.see_pod(old, new)
-        self._changes.notify()
+        if any(pod and concerns_gpus(pod) for pod in (new, old)):
+            self._book.see_pod(old, new)
+            self._waiting.see_pod(old, new)
+            self._changes.notify()
+        else:
+            self._book.see_plain_pod(old, new)
+
+    def _see_host(self, old: Node | None, new: Node | None) -> None:
+        self._book.hosting.see_node(old, new)
+        if old:
+            self._node_labels.pop(old.name, None)
+        if new:
+            self._node_labels[new.name] = new.metadata.labels
 
     def _see_node(self, old: GPUNode | None, new: GPUNode | None) -> None:
         self._book.see_node(old, new)
@@ -143,6 +180,10 @@ class Control:
         # A thousand agents renew two hundred times a second, nearly always changing nothing.
         if self._book.version != before:
             self._changes.notify()
+
+
+def _matters(pod: Pod) -> bool:
+    return bool(pod.spec.node_name) or concerns_gpus(pod)
 
 
 async def run_control(config: Config, kubeconfig: Path | None) -> None:

@@ -17,6 +17,7 @@ from gpuallot.control.book import Book, Tenant
 from gpuallot.control.census import State, Stranding, free_mib, is_gated, state_of
 from gpuallot.control.waking import Waiter, Waiting
 from gpuallot.dialects import demand_or_none
+from gpuallot.model.accounts import granted_of
 from gpuallot.model.config import MetricNames
 from gpuallot.model.demand import PodDemand
 from gpuallot.model.ledger import Ledger
@@ -47,13 +48,17 @@ class Decisions:
         self.bindings = prometheus.Counter(
             "gpuallot_bindings", "Binds that the scheduler asked for.", ["outcome"], registry=None
         )
+        self.preemptions = prometheus.Counter(
+            "gpuallot_preempted_pods", "Pods evicted to make room on cards.", registry=None
+        )
         for step in ("filter", "prioritize", "preempt", "bind", "demand", "guard"):
             self.seconds.labels(step)
         for outcome in ("bound", "refused", "failed"):
             self.bindings.labels(outcome)
 
     def collect(self) -> Iterator[prometheus.Metric]:
-        for family in (*self.seconds.collect(), *self.bindings.collect()):
+        parts = self.seconds, self.bindings, self.preemptions
+        for family in (family for part in parts for family in part.collect()):
             family.samples = [s for s in family.samples if not s.name.endswith("_created")]
             yield family
 
@@ -185,7 +190,7 @@ def _capacity(ledgers: dict[str, Ledger], stranding: Stranding) -> Iterator[prom
             stranded = stranding.of(card, ledger)
             states[card.model, state] += 1
             figures = (
-                *(card.memory_mib, used.memory_mib, used.compute),
+                *(card.memory_mib, *granted_of(card, used)),
                 *(free_mib(card, used) * state.takes_pods, stranded.memory_mib, stranded.compute),
             )
             sums[card.model] = [a + b for a, b in zip(sums[card.model], figures, strict=True)]

@@ -13,8 +13,7 @@ import msgspec
 
 from gpuallot.control.book import Book
 from gpuallot.control.waking import Waiter, Waiting
-from gpuallot.placement.quota import allowances
-from gpuallot.placement.refusal import Cause, Refusal
+from gpuallot.placement.refusal import Cause
 
 # No scheduler has turned it down yet.
 QUEUED: Final = "queued"
@@ -48,16 +47,11 @@ class Reasons:
         answers: dict[Hashable, str] = {}
         for waiter in refused:
             began, pod = time.monotonic(), waiter.pod
-            allowed = allowances(pod, book.accounts(pod.namespace))
+            allowed = book.allowed(pod)
             # A job's replicas have one answer.
             shape = msgspec.msgpack.encode((waiter.demand, allowed)), waiter.nodes
             if shape not in answers:
-                decision = book.try_out(waiter.demand, waiter.nodes or book.nodes(), allowed)
-                nearest = min(
-                    decision.refusals.values(),
-                    key=Refusal.distance,
-                    default=Refusal(Cause.NO_CARDS),
-                )
-                answers[shape] = OTHER if decision.offers else nearest.cause.name.lower()
+                ranking = book.rank(pod, waiter.demand, waiter.nodes or book.nodes())
+                answers[shape] = OTHER if ranking.best() else ranking.nearest_cause().name.lower()
             self._known[pod.uid] = answers[shape]
             await asyncio.sleep(_REST * (time.monotonic() - began))

@@ -29,6 +29,7 @@ _log = logging.getLogger(__name__)
 # Time for the pods just woken to take their room, before it is offered to the next ones.
 _ROUND_SECONDS: Final = 1.0
 _GATHER_SECONDS: Final = 0.02
+_TRIED_ONE_BY_ONE: Final = 8
 
 
 @dataclass
@@ -48,6 +49,8 @@ class Waiting:
     def __init__(self, book: Book) -> None:
         self._book = book
         self._waiters: dict[str, Waiter] = {}
+        # Those for which preemption has not been tried since their last refusal, by UID.
+        self.refused: set[str] = set()
 
     def see_pod(self, old: Pod | None, new: Pod | None) -> None:
         if new and not new.spec.node_name and new.spec.scheduler_name == names.SCHEDULER:
@@ -57,14 +60,26 @@ class Waiting:
                 self._waiters[new.uid] = Waiter(new, demand)
         elif old:
             self._waiters.pop(old.uid, None)
+            self.refused.discard(old.uid)
 
     def tried(self, uid: str, nodes: Iterable[str]) -> None:
+        """None of these nodes took it."""
         if waiter := self._waiters.get(uid):
+            self.refused.add(uid)
             waiter.tried_at, waiter.nodes = self._book.version, tuple(map(sys.intern, nodes))
 
     def untried(self, uid: str) -> None:
         if waiter := self._waiters.get(uid):
             waiter.tried_at, waiter.nodes = 0, None
+
+    def get(self, uid: str) -> Waiter | None:
+        return self._waiters.get(uid)
+
+    def take_refused(self) -> list[Waiter]:
+        """Most urgent first, and each only once the scheduler has tried its own preemption."""
+        ready = [w for w in map(self._waiters.__getitem__, self.refused) if w.pod.turned_down]
+        self.refused.difference_update(waiter.pod.uid for waiter in ready)
+        return sorted(ready, key=_urgency)
 
     def all(self) -> list[Waiter]:
         return list(self._waiters.values())
@@ -79,9 +94,11 @@ class Waiting:
             and waiter.pod.turned_down
             and uid not in book.bookings
         ]
-        return sorted(
-            line, key=lambda w: (-w.pod.spec.priority, w.pod.metadata.creation_timestamp or "")
-        )
+        return sorted(line, key=_urgency)
+
+
+def _urgency(waiter: Waiter) -> tuple[int, str]:
+    return -waiter.pod.spec.priority, waiter.pod.metadata.creation_timestamp or ""
 
 
 class Round:
@@ -97,6 +114,13 @@ class Round:
         nodes = book.improved_since(waiter.tried_at, pod.namespace)
         if waiter.nodes is not None:
             nodes = list(set(nodes).intersection(waiter.nodes))
+        if hold := book.holds.get(pod.uid):
+            # Its room is its own, so it competes with nobody in this round.
+            waiter.tried_at = book.version
+            return hold.nominated and book.fits_without(pod, waiter.demand, hold.tenant.node, ())
+        if len(nodes) > _TRIED_ONE_BY_ONE:
+            # Enough to have one of which nothing is promised yet.
+            nodes = book.rank(pod, waiter.demand, nodes).best(len(self._ledgers) + 1)
         fitting = [offer.node for offer in book.decide(pod, waiter.demand, nodes).offers]
         left = {n: ledger for n in fitting if (ledger := self._ledgers.get(n) or book.ledger(n))}
         accounts = self._accounts.get(pod.namespace) or book.accounts(pod.namespace)

@@ -18,6 +18,7 @@ _CLUSTER_RULES: Final = {
         ("", "pods", "list watch patch"),  # The patch records a grant that the agent made.
         ("", "pods/eviction", "create"),
         ("", "events", "create"),
+        ("", "resourcequotas", "list"),  # For a pod that the agent places itself.
         ("", "nodes", "list watch"),
         # Removes resource names that another plugin left, and labels a miswired node. Unlike a
         # patch of the node itself, it can't change taints.
@@ -28,7 +29,12 @@ _CLUSTER_RULES: Final = {
     CONTROL: (
         ("", "pods", "get list watch patch"),  # The patch wakes a waiting pod.
         ("", "pods/binding", "create"),
-        ("", "resourcequotas", "list watch"),
+        ("", "pods/eviction", "create"),
+        ("", "pods/status", "patch"),  # Nominates a node for a pod that preempts.
+        ("", "events", "create"),
+        ("", "nodes resourcequotas", "list watch"),
+        ("", "resourcequotas/status", "patch"),
+        ("policy", "poddisruptionbudgets", "list watch"),
         (names.GROUP, "gpunodes", "list watch"),
     ),
 }

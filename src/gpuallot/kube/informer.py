@@ -49,11 +49,13 @@ class Informer(Generic[_O]):
         selectors: Mapping[str, str] | None = None,
         keep: Callable[[_O], bool] = lambda _: True,
         watch_seconds: int = 60,
+        slim: Callable[[_O], _O] = lambda item: item,
     ) -> None:
         """`on_change(old, new)` gets None for an object that is new, or gone.
 
         Objects that `keep` rejects are treated as absent, and cost no memory. The server ends each
         watch after `watch_seconds`, so that is how long a dead connection can go unnoticed.
+        `slim` drops what is not needed of an object; a change to that alone is then not reported.
         """
         self.items: dict[str, _O] = {}
         self.synced = asyncio.Event()
@@ -65,6 +67,7 @@ class Informer(Generic[_O]):
         self._on_change = on_change
         self._selectors = dict(selectors or {})
         self._keep = keep
+        self._slim = slim
         self._watch_seconds = watch_seconds
         self._version: str | None = None
 
@@ -100,7 +103,9 @@ class Informer(Generic[_O]):
             self._heard()
             for raw in page.items or ():
                 if item := self._decode(raw):
-                    listed[item.metadata.uid] = item
+                    # The copy that we have, where it is the same, so that memory doesn't double.
+                    known = self.items.get(item.metadata.uid)
+                    listed[item.metadata.uid] = known if known and known == item else item
             if not page.metadata.continuation:
                 break
             params["continue"] = page.metadata.continuation
@@ -144,11 +149,12 @@ class Informer(Generic[_O]):
             name = msgspec.json.decode(raw, type=Object).name
             _log.warning("object ignored path=%s name=%s: %s", self._path, name, error)
             return None
-        return item if self._keep(item) else None
+        return self._slim(item) if self._keep(item) else None
 
     def _store(self, uid: str, item: _O | None) -> None:
-        old = self.items.pop(uid, None)
+        if (old := self.items.get(uid)) == item:
+            return
+        self.items.pop(uid, None)
         if item is not None:
             self.items[uid] = item
-        if old != item:
-            self._on_change(old, item)
+        self._on_change(old, item)

@@ -10,6 +10,7 @@ NODES: Final = "/api/v1/nodes"
 QUOTAS: Final = "/api/v1/resourcequotas"
 GPU_NODES: Final = f"/apis/{names.API_VERSION}/gpunodes"
 GPU_REPORTS: Final = f"/apis/{names.API_VERSION}/gpureports"
+BUDGETS: Final = "/apis/policy/v1/poddisruptionbudgets"
 LEASES: Final = "/apis/coordination.k8s.io/v1/leases"
 ADMISSION: Final = "/apis/admissionregistration.k8s.io/v1"
 

@@ -12,6 +12,7 @@ from gpuallot.model.pod import Pod
 
 _log = logging.getLogger(__name__)
 _MAX_EVENT_CHARACTERS: Final = 1000
+_AGENT: Final = "gpuallot-agent"
 _LEVELS: Final = {True: logging.WARNING, False: logging.INFO}
 
 
@@ -47,12 +48,18 @@ async def annotate(
     await client.merge(paths.pod(pod), patch, seconds)
 
 
-async def evict(client: Client, pod: Pod) -> None:
+async def nominate(client: Client, pod: Pod, node: str) -> None:
+    """kube-scheduler then keeps the pod's CPU and RAM free there, and tries that node first."""
+    patch = {"metadata": {"uid": pod.uid}, "status": {"nominatedNodeName": node}}
+    await client.merge(f"{paths.pod(pod)}/status", patch)
+
+
+async def evict(client: Client, pod: Pod, *, dry_run: bool = False) -> None:
     eviction = {
         "apiVersion": "policy/v1",
         "kind": "Eviction",
         "metadata": {"name": pod.name, "namespace": pod.namespace},
-        "deleteOptions": {"preconditions": {"uid": pod.uid}},
+        "deleteOptions": {"preconditions": {"uid": pod.uid}, "dryRun": ["All"] * dry_run},
     }
     await client.post(f"{paths.pod(pod)}/eviction", eviction)
 
@@ -63,11 +70,17 @@ async def warn(client: Client, pod: Pod, node: str, reason: str, message: str) -
 
 
 async def tell(
-    client: Client, pod: Pod, node: str, reason: str, message: str, warning: bool
+    client: Client,
+    pod: Pod,
+    node: str,
+    reason: str,
+    message: str,
+    warning: bool,
+    source: str = _AGENT,
 ) -> bool:
     _log.log(_LEVELS[warning], "%s pod=%s: %s", reason, pod.full_name, message)
     about = {"kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": pod.uid}
-    return await _post_event(client, about, node, reason, message, warning)
+    return await _post_event(client, about, node, reason, message, warning, source)
 
 
 async def tell_node(client: Client, node: str, reason: str, message: str, warning: bool) -> bool:
@@ -78,7 +91,13 @@ async def tell_node(client: Client, node: str, reason: str, message: str, warnin
 
 
 async def _post_event(
-    client: Client, about: dict[str, str], node: str, reason: str, message: str, warning: bool
+    client: Client,
+    about: dict[str, str],
+    node: str,
+    reason: str,
+    message: str,
+    warning: bool,
+    source: str = _AGENT,
 ) -> bool:
     now = timestamp()
     event = {
@@ -87,7 +106,7 @@ async def _post_event(
         "type": "Warning" if warning else "Normal",
         "reason": reason,
         "message": message[:_MAX_EVENT_CHARACTERS],
-        "source": {"component": "gpuallot-agent", "host": node},
+        "source": {"component": source, "host": node},
         "firstTimestamp": now,
         "lastTimestamp": now,
         "count": 1,

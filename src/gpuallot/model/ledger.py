@@ -30,11 +30,12 @@ class Charge(Value, frozen=True, order=True):
         )
 
     def __sub__(self, other: "Charge") -> "Charge":
-        """For sums over many cards, of which `whole` says nothing."""
+        """A card that was granted whole is no longer, once its last tenant is taken off."""
         return Charge(
             self.memory_mib - other.memory_mib,
             self.compute - other.compute,
             self.shares - other.shares,
+            self.whole and self.shares > other.shares,
         )
 
     def __or__(self, other: "Charge") -> "Charge":

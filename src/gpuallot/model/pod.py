@@ -69,6 +69,7 @@ class PodSpec(Value, frozen=True):
     tolerations: tuple[Toleration, ...] = ()
     overhead: dict[str, Quantity] = {}
     resources: Resources = Resources()
+    preemption_policy: str = "PreemptLowerPriority"
 
 
 class Condition(Value, frozen=True):
@@ -79,6 +80,7 @@ class Condition(Value, frozen=True):
 class PodStatus(Value, frozen=True):
     phase: str = ""
     conditions: tuple[Condition, ...] = ()
+    nominated_node_name: str = ""
 
 
 class Pod(Object, frozen=True):
@@ -100,6 +102,12 @@ class Pod(Object, frozen=True):
     @property
     def is_mirror(self) -> bool:
         return names.MIRROR in self.metadata.annotations
+
+    @property
+    def belongs_to_its_node(self) -> bool:
+        """A static pod or a DaemonSet's, which can run nowhere else."""
+        owners = self.metadata.owner_references
+        return self.is_mirror or any(owner.kind == "DaemonSet" for owner in owners)
 
     @property
     def kubelet_uid(self) -> str:

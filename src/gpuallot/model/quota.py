@@ -20,5 +20,10 @@ class QuotaSpec(Value, frozen=True):
     scope_selector: ScopeSelector = ScopeSelector()
 
 
+class QuotaStatus(Value, frozen=True):
+    used: dict[str, Quantity] = {}
+
+
 class ResourceQuota(Object, frozen=True):
     spec: QuotaSpec = QuotaSpec()
+    status: QuotaStatus = QuotaStatus()

@@ -1,6 +1,6 @@
 """Whether one card can take one demand. Choosing and checking both come down to this."""
 
-from gpuallot.model.cards import Card
+from gpuallot.model.cards import Card, Mig
 from gpuallot.model.demand import Demand
 from gpuallot.model.ledger import Charge
 from gpuallot.placement.refusal import Cause
@@ -15,6 +15,18 @@ def unsuitable(demand: Demand, card: Card) -> Cause | None:
     if not demand.constraints.allows_uuid(card.uuid):
         return Cause.UUID
     return closure(card)
+
+
+def kind_of(card: Card) -> Card:
+    """The card without its name and place: what decides which demands suit it."""
+    return Card(
+        *("-", card.model, card.memory_mib),
+        healthy=card.healthy,
+        cordon=None if card.cordon is None else "",
+        mig=card.mig and Mig("-", card.mig.profile, by_profile=card.mig.by_profile),
+        memory_scaling=card.memory_scaling,
+        compute_scaling=card.compute_scaling,
+    )
 
 
 def closure(card: Card) -> Cause | None:

@@ -14,10 +14,10 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from gpuallot.model.cards import Card, Decider, GPUNodeSpec, Mig
+from gpuallot.model.cards import Card, Decider, GPUNodeSpec
 from gpuallot.model.demand import Constraints, Demand
 from gpuallot.model.ledger import NOTHING, Charge, Ledger
-from gpuallot.placement.fitting import unsuitable
+from gpuallot.placement.fitting import kind_of, unsuitable
 from gpuallot.placement.hosts import UNLIMITED, Host
 from gpuallot.placement.refusal import Cause
 
@@ -221,14 +221,7 @@ class Fleet:
         return _Layout(spec, tuple(positions), kinds, _nvlinks(spec, links), likeness)
 
     def _kind_of(self, card: Card) -> int:
-        kind = Card(
-            *("-", card.model, card.memory_mib),
-            healthy=card.healthy,
-            cordon=None if card.cordon is None else "",
-            mig=card.mig and Mig("-", card.mig.profile, by_profile=card.mig.by_profile),
-            memory_scaling=card.memory_scaling,
-            compute_scaling=card.compute_scaling,
-        )
+        kind = kind_of(card)
         if kind not in self._kind_ids:
             self._kind_ids[kind] = len(self._kind_ids)
             sizes = kind.memory_mib, max(1, kind.bookable_mib), max(1, kind.bookable_compute)

@@ -9,6 +9,7 @@ from typing import Final
 
 import msgspec
 
+from gpuallot.model import names
 from gpuallot.model.node import Node, Taint
 from gpuallot.model.objects import Value, holds
 from gpuallot.model.pod import NodeSelectorTerm, Pod, PodSpec, Resources, Toleration
@@ -57,10 +58,18 @@ def _host_of(spec: bytes) -> Host:
 
 def host_offered(node: Node) -> Host:
     with suppress(ValueError):
-        room = host_room(node)
-        cpu, ram = room.get("cpu", UNLIMITED.cpu_milli), room.get("memory", UNLIMITED.ram_mib * MIB)
-        return _within_limits(floor(cpu * 1000), floor(ram / MIB))
+        return host_within(host_room(node))
     return UNLIMITED
+
+
+def host_within(room: Mapping[str, Fraction]) -> Host:
+    cpu, ram = room.get("cpu", UNLIMITED.cpu_milli), room.get("memory", UNLIMITED.ram_mib * MIB)
+    return _within_limits(floor(cpu * 1000), floor(ram / MIB))
+
+
+def crowds_cards(pod: Pod) -> bool:
+    """Of a pod without GPUs: whether more like it may come to GPU nodes, beyond our steering."""
+    return not (pod.belongs_to_its_node or pod.spec.scheduler_name == names.SCHEDULER)
 
 
 def _within_limits(*amounts: int) -> Host:

@@ -19,7 +19,7 @@ from gpuallot.placement.mix import Mix, running_together
 from gpuallot.placement.nodes import NO_GPU_NODE, Offer, try_node
 from gpuallot.placement.prices import Prices, learn
 from gpuallot.placement.quota import Allowance, excess, over_quota
-from gpuallot.placement.ranking import Ranking
+from gpuallot.placement.ranking import NO_CARDS, Ranking
 from gpuallot.placement.refusal import Cause, Refusal
 from gpuallot.placement.screening import fitting_states, obstacles
 
@@ -77,9 +77,8 @@ class Placer:
         rows = fleet.rows(names) if rows is None else rows
         nodes, (states, cards) = fleet.nodes(rows), fleet.cards(rows)
         if demand is None:
-            # A node with no cards has none to strand, and so costs nothing.
             costs = stranded(fleet, prices, nodes, states, cards, (), host).total()
-            costs = np.where(nodes.cards > 0, costs, -1)
+            costs = np.where(nodes.cards > 0, costs, NO_CARDS)
             return Ranking(names, np.full(len(rows), FITS), costs)
         fits = {d: Fit(d, fitting_states(fleet, states, d)) for d in demand.containers.values()}
         causes, apart = self._judge(demand, rows, nodes, cards, fits, allowed)

@@ -177,7 +177,7 @@ def _large(shapes: list[tuple[Shape, int]], to_come: float, nodes: Nodes, fleet:
     figures = [(k, max(h.cpu_milli, 1e-9), max(h.ram_mib, 1e-9), n) for (k, h, _), n in common]
     size, cpu, ram, seen = np.reshape(figures, (-1, 4)).T[:, :, None]
     suits = _suits([constraints for (_, _, constraints), _ in common], fleet)
-    room = Large(size, cpu, ram, suits * 1.0).places(
+    room = Large(size, cpu, ram, suits.astype(float)).places(
         nodes.idle_cards, nodes.cpu_milli, nodes.ram_mib
     )
     room *= suits.take(nodes.kind.astype(np.intp), axis=1) & (nodes.gate == FITS)

@@ -11,6 +11,9 @@ from gpuallot.model.text import printable
 from gpuallot.placement.fleet import CAUSES, FITS, Flags, Floats, Ints
 from gpuallot.placement.refusal import NODES_IN_FULL, Cause
 
+# The cost, to a pod without GPUs, of a node that has none to strand.
+NO_CARDS: Final = -1
+
 _WORDS: Final = np.array([cause.value for cause in CAUSES], object)
 # Sums of the same fractions in another order must still tie.
 _DECIMALS: Final = 12
@@ -44,6 +47,10 @@ class Ranking:
                 at, costs = at[among], costs[among]
             at = at[costs.argsort(kind="stable")[:count]]
         return [self.names[index] for index in at.tolist()]
+
+    def without_cards(self) -> list[str]:
+        """Of a pod without GPUs."""
+        return list(compress(self.names, (self._costs == NO_CARDS).tolist()))
 
     def nearest_cause(self) -> Cause:
         """Of a pod that no node takes."""

@@ -10,13 +10,23 @@ from msgspec.structs import replace
 from gpuallot.dialects import RESOURCES, BadDemandError, demand_or_none, is_resource, read_demand
 from gpuallot.dialects.routing import stays
 from gpuallot.dialects.terms import with_terms
+from gpuallot.model import names
 from gpuallot.model.config import Config
 from gpuallot.model.grant import Grant
 from gpuallot.model.ledger import Holding, Ledger
 from gpuallot.model.pod import Pod
 from gpuallot.model.text import closest, quoted
-from gpuallot.placement.hosts import host_requests, host_room, refuse_node, refuse_room
-from gpuallot.placement.nodes import Memo, decide
+from gpuallot.placement.hosts import (
+    crowds_cards,
+    host_of,
+    host_requests,
+    host_room,
+    host_within,
+    refuse_node,
+    refuse_room,
+)
+from gpuallot.placement.nodes import Memo, Offer, decide
+from gpuallot.placement.placer import Placer
 from gpuallot.placement.quota import Account, allowances, charged
 from gpuallot.placement.refusal import Refusal, summarise
 from gpuallot.plan.inputs import Cluster
@@ -45,6 +55,7 @@ def plan(cluster: Cluster, config: Config) -> list[Outcome]:
         running_without_gpus = pod.status.phase == "Running" and not demand_or_none(pod)
         if pod.spec.node_name and (holding or running_without_gpus):
             planner.settle(pod, pod.spec.node_name, holding)
+            planner.learn_from(pod)
         else:
             arrivals.append((pod, target or pod.spec.node_name))
     return [planner.place(pod, target) for pod, target in arrivals]
@@ -54,6 +65,7 @@ class _Planner:
     def __init__(self, cluster: Cluster, config: Config) -> None:
         self._cluster = cluster
         self._config = config
+        self._placer = Placer()
         self._memo = Memo()
         self._names = cluster.node_names()
         self._room = {name: host_room(node) for name, node in cluster.nodes.items()}
@@ -61,12 +73,10 @@ class _Planner:
         for quota in cluster.quotas:
             self._accounts[quota.metadata.namespace].append(Account(quota))
         self._advertised = {name for n in cluster.nodes.values() for name in n.status.allocatable}
-        self._ledgers = {
-            name: Ledger(
-                replace(n.spec, shares_per_card=n.spec.shares_per_card or config.shares_per_card)
-            )
-            for name, n in cluster.gpu_nodes.items()
-        }
+        self._ledgers: dict[str, Ledger] = {}
+        for name, node in cluster.gpu_nodes.items():
+            shares = node.spec.shares_per_card or config.shares_per_card
+            self._put(name, Ledger.of(replace(node.spec, shares_per_card=shares), ()))
 
     def settle(self, pod: Pod, node: str, holding: Holding | None) -> None:
         if room := self._room.get(node):
@@ -75,8 +85,18 @@ class _Planner:
                 room[name] -= requests[name]
         if holding:
             self._accounts[pod.namespace] = charged(self._accounts[pod.namespace], [(pod, holding)])
-            if node in self._ledgers:
-                self._ledgers[node] = self._ledgers[node].plus(holding)
+        if ledger := self._ledgers.get(node):
+            self._put(node, ledger.plus(holding) if holding else ledger)
+            if not holding and crowds_cards(pod) and not self._config.control.route_all_pods:
+                self._placer.see_arrival(None, host_of(pod))
+
+    def learn_from(self, resident: Pod) -> None:
+        if demand := demand_or_none(resident):
+            self._placer.see_arrival(demand, host_of(resident))
+
+    def _put(self, node: str, ledger: Ledger) -> None:
+        self._ledgers[node] = ledger
+        self._placer.put(node, ledger, host_within(self._room.get(node, {})))
 
     def place(self, pod: Pod, target: str) -> Outcome:
         waits = Outcome(pod.name, pod.namespace, "waits")
@@ -93,19 +113,27 @@ class _Planner:
             return replace(waits, reason=unserved)
         hosts, refusals = self._hosts(pod, [target] if target else self._names)
         if demand is None and hosts:
-            # As the stock scheduler does, prefer the node with the most CPU to spare.
-            node = max(hosts, key=lambda name: self._room.get(name, {}).get("cpu", 0))
-            self.settle(pod, node, None)
+            self.settle(pod, node := self._plain_choice(pod, hosts), None)
             return replace(waits, outcome="placed", node=node)
         if demand is not None:
-            allowed = allowances(pod, self._accounts[pod.namespace])
+            placer, allowed = self._placer, allowances(pod, self._accounts[pod.namespace])
+            placer.see_arrival(demand, host := host_of(pod))
+            ranking = placer.rank(demand, host, hosts, allowed)
+            for node in ranking.best():
+                if isinstance(best := placer.offer(demand, node, allowed), Offer):
+                    self.settle(pod, node, best.placement.holding)
+                    grant = None if best.by_kubelet else best.placement.grant
+                    return replace(waits, outcome="placed", node=node, grant=grant)
             ledgers = {name: self._ledgers.get(name) for name in hosts}
-            decision = decide(demand, ledgers, allowed, self._memo)
-            for best in decision.offers[:1]:
-                self.settle(pod, best.node, best.placement.holding)
-                return replace(waits, outcome="placed", node=best.node, grant=best.placement.grant)
-            refusals |= decision.refusals
+            refusals |= decide(demand, ledgers, allowed, self._memo).refusals
         return replace(waits, reason=summarise(refusals))
+
+    def _plain_choice(self, pod: Pod, hosts: list[str]) -> str:
+        if self._config.control.route_all_pods or pod.spec.scheduler_name == names.SCHEDULER:
+            ranking = self._placer.rank(None, host_of(pod), hosts)
+            hosts = ranking.without_cards() or ranking.best()
+        # As the stock scheduler does, prefer the node with the most CPU to spare.
+        return max(hosts, key=lambda name: self._room.get(name, {}).get("cpu", 0))
 
     def _unserved(self, pod: Pod) -> str | None:
         """A GPU resource that is neither ours nor on any Node leaves a pod Pending for good."""
@@ -118,12 +146,12 @@ class _Planner:
                     return f"no node offers the resource {quoted(name)}{hint}"
         return None
 
-    def _hosts(self, pod: Pod, names: list[str]) -> tuple[list[str], dict[str, Refusal]]:
+    def _hosts(self, pod: Pod, nodes: list[str]) -> tuple[list[str], dict[str, Refusal]]:
         requests = host_requests(pod)
         refusals = {
             name: refusal
-            for name in names
+            for name in nodes
             if (node := self._cluster.nodes.get(name))
             and (refusal := refuse_node(pod, node) or refuse_room(requests, self._room[name]))
         }
-        return [name for name in names if name not in refusals], refusals
+        return [name for name in nodes if name not in refusals], refusals

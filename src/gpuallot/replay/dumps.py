@@ -49,7 +49,7 @@ def read_dump(paths: Iterable[Path], config: Config) -> Scenario:
     cluster, notes = read_cluster(paths), Counter[str]()
     pods = [pod for pod in cluster.pods if not pod.finished]
     fixed: defaultdict[str, Host] = defaultdict(Host)
-    for pod in filter(_belongs_to_its_node, pods):
+    for pod in (pod for pod in pods if pod.belongs_to_its_node):
         fixed[pod.spec.node_name] += host_of(pod)
     machines = []
     for name in cluster.node_names():
@@ -58,7 +58,7 @@ def read_dump(paths: Iterable[Path], config: Config) -> Scenario:
             machines.append(Machine(name, spec, offered - fixed[name]))
     requests, with_gpus = _Requests(machines, cluster), {machine.name for machine in machines}
     jobs: list[Job] = []
-    for pod in (pod for pod in pods if not _belongs_to_its_node(pod)):
+    for pod in (pod for pod in pods if not pod.belongs_to_its_node):
         try:
             demand = read_demand(with_terms(pod, config.peers))
         except BadDemandError:
@@ -73,11 +73,6 @@ def read_dump(paths: Iterable[Path], config: Config) -> Scenario:
             jobs += (Job(pod.full_name, request) for request in made)
     remarks = [f"{note}: {count}" for note, count in notes.items() if count]
     return Scenario(machines, jobs, [*sorted(cluster.remarks), *remarks])
-
-
-def _belongs_to_its_node(pod: Pod) -> bool:
-    owners = pod.metadata.owner_references
-    return pod.is_mirror or any(owner.kind == "DaemonSet" for owner in owners)
 
 
 def _spec(cluster: Cluster, name: str, config: Config, notes: Counter[str]) -> GPUNodeSpec:

@@ -12,7 +12,7 @@ class Floor:
     def __init__(self, machines: Sequence[Machine], order: Sequence[int]) -> None:
         """Of equally good machines, the one that comes first in `order` is taken."""
         self.machines = machines
-        self.order = np.array(order)
+        self.order: Ints = np.array(order)
         self.cpu_milli, self.ram_mib = np.array(
             [(m.host.cpu_milli, m.host.ram_mib) for m in machines]
         ).T.copy()
@@ -27,7 +27,8 @@ class Floor:
     def hosts(self, request: Request) -> Flags:
         """What the stock filters would let through."""
         host = request.host
-        return request.allowed & (self.cpu_milli >= host.cpu_milli) & (self.ram_mib >= host.ram_mib)
+        room: Flags = (self.cpu_milli >= host.cpu_milli) & (self.ram_mib >= host.ram_mib)
+        return request.allowed & room
 
     def takers(self, request: Request) -> Ints:
         """The machines with room for all of it, in the order of ties."""

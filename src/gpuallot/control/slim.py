@@ -1,0 +1,52 @@
+"""What control keeps of pods and nodes. A large cluster's would otherwise fill gigabytes.
+
+What is dropped includes all that changes while a pod runs, so most updates cost nothing more.
+"""
+
+from functools import lru_cache
+from sys import intern
+from typing import Final
+
+import msgspec
+from msgspec.structs import replace
+
+from gpuallot.model.node import Node, NodeStatus
+from gpuallot.model.objects import Metadata, Owner
+from gpuallot.model.pod import Affinity, Pod, PodSpec, PodStatus
+
+_LAST_APPLIED: Final = "kubectl.kubernetes.io/last-applied-configuration"
+
+
+def slim_pod(pod: Pod) -> Pod:
+    spec, metadata = pod.spec, pod.metadata
+    if not spec.node_name:
+        return pod
+    anywhere = replace(spec, node_name="", node_selector={}, affinity=Affinity(), tolerations=())
+    alike = anywhere, metadata.labels, metadata.owner_references
+    anywhere, labels, owners = _shared(msgspec.msgpack.encode(alike))
+    kept = Metadata(
+        metadata.name,
+        namespace=intern(metadata.namespace),
+        uid=metadata.uid,
+        creation_timestamp=metadata.creation_timestamp,
+        deletion_timestamp=metadata.deletion_timestamp,
+        labels=labels,
+        annotations={k: v for k, v in metadata.annotations.items() if k != _LAST_APPLIED},
+        owner_references=owners,
+    )
+    spec = replace(anywhere, node_name=intern(spec.node_name))
+    return Pod(spec, PodStatus(intern(pod.status.phase)), metadata=kept)
+
+
+@lru_cache(maxsize=4096)
+def _shared(encoded: bytes) -> tuple[PodSpec, dict[str, str], tuple[Owner, ...]]:
+    """One copy for all the replicas of a workload."""
+    return msgspec.msgpack.decode(encoded, type=tuple[PodSpec, dict[str, str], tuple[Owner, ...]])
+
+
+def slim_node(node: Node) -> Node:
+    stated, metadata = node.status.allocatable, node.metadata
+    status = NodeStatus(allocatable={n: stated[n] for n in ("cpu", "memory") if n in stated})
+    return Node(
+        status=status, metadata=Metadata(node.name, uid=metadata.uid, labels=metadata.labels)
+    )

@@ -1,0 +1,155 @@
+"""The pods to evict from one node so that another fits: the lowest priority, then the fewest."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, combinations, islice
+from typing import Final, TypeAlias
+
+from gpuallot.model.cards import Card
+from gpuallot.model.demand import Demand, PodDemand
+from gpuallot.model.ledger import Charge, Holding, Ledger
+from gpuallot.model.objects import Value
+from gpuallot.placement.fitting import obstacle
+from gpuallot.placement.mix import running_together
+from gpuallot.placement.nodes import Offer, try_node
+
+# The least set is NP-hard to find. Up to these many tries it is found; beyond, one near to it.
+_SETS_ON_A_CARD: Final = 128
+_SETS_OF_CARDS: Final = 256
+_SETS_TRIED_EXACTLY: Final = 16
+
+
+class Candidate(Value, frozen=True):
+    uid: str
+    priority: int
+    holding: Holding
+    # The disruption budget that guards it.
+    budget: str | None = None
+
+
+# Positions in a list of candidates.
+_Set: TypeAlias = frozenset[int]
+
+
+def harm(priorities: Sequence[int]) -> tuple[float, int, int]:
+    """Of evicting pods with these priorities. Lower is better."""
+    return max(priorities, default=float("-inf")), len(priorities), sum(priorities)
+
+
+def choose_victims(
+    demand: PodDemand,
+    staying: Ledger,
+    candidates: Sequence[Candidate],
+    disruptions: Mapping[str, int],
+) -> list[Candidate] | None:
+    """`staying` holds all but the candidates, of which equals are taken in the order given.
+
+    `disruptions` is how many evictions each budget allows.
+    """
+    search = _Search(demand, staying, candidates, disruptions)
+    if search.fits(frozenset()):
+        return []
+    evictable = [i for i in range(len(candidates)) if search.allowed(frozenset({i}))]
+    for level in sorted({candidates[index].priority for index in evictable}):
+        pool = [index for index in evictable if candidates[index].priority <= level]
+        if search.fits(frozenset(pool)) and (found := search.among(pool)) is not None:
+            return [candidates[index] for index in sorted(found)]
+    return None
+
+
+class _Search:
+    def __init__(
+        self,
+        demand: PodDemand,
+        staying: Ledger,
+        candidates: Sequence[Candidate],
+        disruptions: Mapping[str, int],
+    ) -> None:
+        self._demand = demand
+        self._staying = staying
+        self._candidates = candidates
+        self._disruptions = disruptions
+        self._full = self._without(frozenset())
+
+    def fits(self, gone: _Set) -> bool:
+        return isinstance(try_node(self._demand, "", self._without(gone)), Offer)
+
+    def allowed(self, gone: _Set) -> bool:
+        spent = Counter(filter(None, (self._candidates[index].budget for index in gone)))
+        return all(count <= self._disruptions[budget] for budget, count in spent.items())
+
+    def among(self, pool: list[int]) -> _Set | None:
+        """Clear each card at the least harm, and try the cheapest sets of cards."""
+        wanted = running_together(self._demand)
+        cards = self._staying.node.cards
+        each = [
+            sorted((s for c in cards if (s := self._clear(d, c, pool)) is not None), key=self._harm)
+            for d in wanted
+        ]
+        unions = {frozenset[int]()}
+        for demand, cleared in zip(wanted, each, strict=True):
+            sets = list(islice(combinations(cleared, demand.cards), _SETS_OF_CARDS))
+            grown = {union.union(*chosen) for union in unions for chosen in sets}
+            unions = set(sorted(filter(self.allowed, grown), key=self._harm)[:_SETS_TRIED_EXACTLY])
+        found = list(islice(filter(self.fits, sorted(unions, key=self._harm)), 1))
+        if len(self._demand.containers) == 1 and found:
+            return found[0]
+        # Links, or containers that compete for a card: begin with everyone, and spare who can be.
+        spared = (self._spare(gone) for gone in (*found, frozenset(pool)))
+        return min(filter(self.allowed, spared), key=self._harm, default=None)
+
+    def _clear(self, demand: Demand, card: Card, pool: list[int]) -> _Set | None:
+        charges = {
+            index: charge
+            for index in pool
+            if (charge := self._candidates[index].holding.charges.get(card.uuid))
+        }
+        used, max_shares = self._full.use_of(card), self._staying.node.max_shares
+
+        def clears(gone: Iterable[int]) -> bool:
+            left = used
+            for index in gone:
+                left -= charges[index]
+            return not obstacle(demand, card, left, max_shares)
+
+        if clears(charges):
+            for sets in self._sets_by_size(charges, whole=demand.whole):
+                enough = (gone for gone in map(frozenset, sets) if clears(gone))
+                if (
+                    best := min(filter(self.allowed, enough), key=self._harm, default=None)
+                ) is not None:
+                    return best
+        return None
+
+    def _sets_by_size(
+        self, charges: dict[int, Charge], *, whole: bool
+    ) -> Iterator[Iterable[Iterable[int]]]:
+        by_memory = sorted(charges, key=lambda index: -charges[index].memory_mib)
+        by_compute = sorted(charges, key=lambda index: -charges[index].compute)
+        by_priority = sorted(charges, key=lambda index: self._candidates[index].priority)
+        for size in range(len(charges) if whole else 0, len(charges) + 1):
+            others = islice(combinations(by_priority, size), _SETS_ON_A_CARD)
+            yield chain((by_memory[:size], by_compute[:size]), others)
+
+    def _spare(self, gone: _Set) -> _Set:
+        """Card by card, the most crowded first, so that what is evicted lies together."""
+        candidates, used = self._candidates, self._full.used
+
+        def claim(index: int) -> tuple[object, ...]:
+            candidate = candidates[index]
+            crowd = max(
+                ((used[uuid].shares, uuid) for uuid in candidate.holding.charges), default=()
+            )
+            return candidate.budget is not None, candidate.priority, crowd, index
+
+        for index in sorted(gone, key=claim, reverse=True):
+            if self.fits(gone - {index}):
+                gone -= {index}
+        return gone
+
+    def _harm(self, gone: _Set) -> tuple[object, ...]:
+        return *harm([self._candidates[index].priority for index in gone]), sorted(gone)
+
+    def _without(self, gone: _Set) -> Ledger:
+        kept = (c.holding for index, c in enumerate(self._candidates) if index not in gone)
+        return self._staying.plus(*kept)
