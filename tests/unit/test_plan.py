@@ -380,3 +380,23 @@ def test_any_bytes_are_read_or_refused_in_one_printable_line(tmp_path, content):
     except InputError as error:
         outcome = str(error).isprintable()
     assert outcome
+
+
+def test_a_job_of_volcanos_has_a_pod_for_each_replica_of_each_task(plan):
+    template = {"spec": pod("p", {"volcano.sh/vgpu-memory": 1000})["spec"]}
+    tasks = [{"name": "ps", "template": template}, {"replicas": 2, "template": template}]
+    job = {"apiVersion": "batch.volcano.sh/v1alpha1", "kind": "Job", "metadata": {"name": "j"}}
+    outcomes = plan(gpu_node(2000), job | {"spec": {"tasks": tasks}})
+    assert {name: o["outcome"] for name, o in outcomes.items()} == {
+        "j-ps-0": "placed",
+        "j-1-0": "placed",
+        "j-1-1": "waits",
+    }
+
+
+def test_replicas_are_counted_where_they_are_offered_and_get_no_grant(plan):
+    sharing = [{"resource": GPU, "replicas": 2, "strategy": "time-slicing", "renamed": True}]
+    sliced = gpu_node(16384, name="sliced", decider="kubelet", sharing=sharing)
+    pods = (pod(name, {f"{GPU}.shared": 1}) for name in "abc")
+    outcomes = plan(gpu_node(16384), sliced, *pods).values()
+    assert [(o["node"], o["grant"]) for o in outcomes] == [("sliced", None)] * 2 + [(None, None)]

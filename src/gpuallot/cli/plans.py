@@ -34,7 +34,7 @@ def _lines(outcomes: Sequence[Outcome], cluster: Cluster) -> Iterator[str]:
         if outcome.node is None:
             detail = outcome.reason or ""
         elif outcome.grant is None:
-            detail = f"{outcome.node}: no GPU"
+            detail = f"{outcome.node}: {outcome.reason or 'no GPU'}"
         else:
             detail = f"{outcome.node}: {_cards(outcome.grant, cluster.gpu_nodes[outcome.node])}"
         yield f"{name:{width}}  {outcome.outcome:7}  {printable(detail)}"

@@ -126,7 +126,7 @@ def show_explanation(target: Target, name: str) -> None:
                 raise InputError(f"there is no pod {name} in namespace {namespace}") from None
             raise
         pod, words = (msgspec.json.decode(body, type=Pod), msgspec.json.decode(body, type=_Words))
-        extras = [Extra.QUOTAS, *(() if pod.grant_text else (Extra.NODES, Extra.EVERY_POD))]
+        extras = [Extra.QUOTAS, Extra.NODES, Extra.EVERY_POD]
         cluster = await (reader := Reader(client, namespace, config.namespace)).read(extras)
         if not reader.installed:
             raise KubeError(404, NOT_INSTALLED)

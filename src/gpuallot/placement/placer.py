@@ -101,11 +101,16 @@ class Placer:
             return over_quota(outcome.placement.holding, allowed) or outcome
         return outcome
 
-    def stranding(self, demand: PodDemand, host: Host, names: Sequence[str]) -> Stranded:
-        """The parts of the `fit` policy's cost, for nodes that take the pod."""
-        fleet, rows = self.fleet, self.fleet.rows(names)
+    def stranding(
+        self, demand: PodDemand, host: Host, node: str, chosen: Sequence[int]
+    ) -> Stranded | None:
+        """The parts of the `fit` policy's cost on these cards; None if they don't take the pod."""
+        fleet, rows = self.fleet, self.fleet.rows([node])
         states, cards = fleet.cards(rows)
-        fits = [Fit(d, fitting_states(fleet, states, d)) for d in running_together(demand)]
+        among = np.isin(np.arange(len(states.kind)), cards[0, list(chosen)])
+        fits = [Fit(d, fitting_states(fleet, states, d) & among) for d in running_together(demand)]
+        if any(suits.take(cards).sum() < wanted.cards for wanted, suits in fits):
+            return None
         return stranded(fleet, self.prices(), fleet.nodes(rows), states, cards, fits, host)
 
     def _offer(self, demand: PodDemand, node: str, row: int, prices: Prices) -> Offer | Refusal:

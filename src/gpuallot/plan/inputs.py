@@ -43,6 +43,9 @@ class _WorkloadSpec(Value, frozen=True):
     completions: int | None = None
     suspend: bool = False
     job_template: "_Workload | None" = None
+    # A Job of Volcano's is a list of these, each with a name.
+    tasks: "tuple[_WorkloadSpec, ...]" = ()
+    name: str = ""
 
 
 class _WorkloadStatus(Value, frozen=True):
@@ -184,6 +187,13 @@ def _checked(document: Document, pod: Pod) -> Pod:
 
 def _replicas(document: Document, workload: _Workload, cluster: Cluster) -> Iterator[Pod]:
     spec = (workload.spec.job_template or workload).spec
+    for index, task in enumerate(spec.tasks):
+        named = replace(workload.metadata, name=f"{workload.name}-{task.name or index}")
+        yield from _replicas(document, _Workload(metadata=named, spec=task), cluster)
+        if len(cluster.pods) > MAX_PODS:
+            break
+    if spec.tasks:
+        return
     if spec.template is None:
         raise document.error("it has no pod template")
     metadata = replace(

@@ -1,20 +1,25 @@
 """Place an imagined cluster's pods one after another."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
+from contextlib import suppress
+from fractions import Fraction
+from functools import partial
 from typing import Final, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuallot.dialects import RESOURCES, BadDemandError, demand_or_none, is_resource, read_demand
+from gpuallot.dialects.nvidia import is_replica
 from gpuallot.dialects.routing import stays
 from gpuallot.dialects.terms import with_terms
 from gpuallot.model import names
 from gpuallot.model.config import Config
 from gpuallot.model.grant import Grant
 from gpuallot.model.ledger import Holding, Ledger
-from gpuallot.model.pod import Pod
+from gpuallot.model.pod import Pod, Resources
+from gpuallot.model.quantity import parse_quantity
 from gpuallot.model.text import closest, quoted
 from gpuallot.placement.hosts import (
     crowds_cards,
@@ -28,7 +33,7 @@ from gpuallot.placement.hosts import (
 from gpuallot.placement.nodes import Memo, Offer, decide
 from gpuallot.placement.placer import Placer
 from gpuallot.placement.quota import Account, allowances, charged
-from gpuallot.placement.refusal import Refusal, summarise
+from gpuallot.placement.refusal import Cause, Refusal, Unavailable, summarise
 from gpuallot.plan.inputs import Cluster
 
 _GPU_RESOURCE: Final = re.compile(r"gpu|cuda|^nvidia\.com/", re.IGNORECASE)
@@ -61,6 +66,29 @@ def plan(cluster: Cluster, config: Config) -> list[Outcome]:
     return [planner.place(pod, target) for pod, target in arrivals]
 
 
+def _amount(name: str, resources: Resources) -> Fraction:
+    with suppress(ValueError):
+        return parse_quantity(resources.spelled.get(name, 0))
+    return Fraction()
+
+
+def _replicas_asked(pod: Pod) -> Counter[str]:
+    """Names that end in `.shared`, which the kubelet and any scheduler simply count."""
+    asked = {n for _, _, c in pod.containers() for n in c.resources.spelled if is_replica(n)}
+    return Counter({name: int(pod.peak(partial(_amount, name))) for name in asked})
+
+
+def _replicas_offered(cluster: Cluster, node: str) -> Counter[str]:
+    offered: Counter[str] = Counter()
+    if gpu_node := cluster.gpu_nodes.get(node):
+        for each in (each for each in gpu_node.spec.sharing if each.renamed):
+            cards = [c for c in gpu_node.spec.with_cordons().cards if c.resource == each.resource]
+            usable = sum(card.takes_pods for card in cards)
+            offered[each.resource + names.SHARED_SUFFIX] = usable * each.replicas
+    stated = Resources(cluster.nodes[node].status.allocatable if node in cluster.nodes else {})
+    return offered | Counter({n: int(_amount(n, stated)) for n in stated.limits if is_replica(n)})
+
+
 class _Planner:
     def __init__(self, cluster: Cluster, config: Config) -> None:
         self._cluster = cluster
@@ -73,12 +101,16 @@ class _Planner:
         for quota in cluster.quotas:
             self._accounts[quota.metadata.namespace].append(Account(quota))
         self._advertised = {name for n in cluster.nodes.values() for name in n.status.allocatable}
+        self._replicas = {name: _replicas_offered(cluster, name) for name in self._names}
+        self._advertised.update(*self._replicas.values())
         self._ledgers: dict[str, Ledger] = {}
         for name, node in cluster.gpu_nodes.items():
             shares = node.spec.shares_per_card or config.shares_per_card
             self._put(name, Ledger.of(replace(node.spec, shares_per_card=shares), ()))
 
     def settle(self, pod: Pod, node: str, holding: Holding | None) -> None:
+        if node in self._replicas:
+            self._replicas[node] -= _replicas_asked(pod)
         if room := self._room.get(node):
             requests = host_requests(pod)
             for name in room:
@@ -122,8 +154,10 @@ class _Planner:
             for node in ranking.best():
                 if isinstance(best := placer.offer(demand, node, allowed), Offer):
                     self.settle(pod, node, best.placement.holding)
-                    grant = None if best.by_kubelet else best.placement.grant
-                    return replace(waits, outcome="placed", node=node, grant=grant)
+                    placed = replace(waits, outcome="placed", node=node)
+                    if best.by_kubelet:
+                        return replace(placed, reason="its kubelet chooses the cards")
+                    return replace(placed, grant=best.placement.grant)
             ledgers = {name: self._ledgers.get(name) for name in hosts}
             refusals |= decide(demand, ledgers, allowed, self._memo).refusals
         return replace(waits, reason=summarise(refusals))
@@ -154,4 +188,8 @@ class _Planner:
             if (node := self._cluster.nodes.get(name))
             and (refusal := refuse_node(pod, node) or refuse_room(requests, self._room[name]))
         }
+        for resource, count in _replicas_asked(pod).items():
+            for name in (name for name in nodes if self._replicas[name][resource] < count):
+                left = f"it has {self._replicas[name][resource]} of {resource} left"
+                refusals.setdefault(name, Unavailable(Cause.HOST, left))
         return [name for name in nodes if name not in refusals], refusals

@@ -13,21 +13,23 @@ from gpuallot.control.book import Book
 from gpuallot.control.census import free_mib, is_gated
 from gpuallot.dialects import BadDemandError, read_demand
 from gpuallot.model import names
+from gpuallot.model.cards import Decider
 from gpuallot.model.demand import Closeness, PodDemand, Policy
 from gpuallot.model.grant import Grant, UnreadableGrantError, read_grant
 from gpuallot.model.ledger import NOTHING, Holding, Ledger
 from gpuallot.model.pod import Pod
 from gpuallot.model.text import counted, quoted
-from gpuallot.placement.hosts import host_requests, host_room, refuse_node, refuse_room
+from gpuallot.placement.hosts import host_of, host_requests, host_room, refuse_node, refuse_room
 from gpuallot.placement.links import links_of
 from gpuallot.placement.nodes import decide
 from gpuallot.placement.quota import Account, allowances
 from gpuallot.placement.refusal import Cause, Refusal
 from gpuallot.views.nearest import Alternative, alternatives
 from gpuallot.views.snapshot import Snapshot
+from gpuallot.views.strands import Choice, choices
 
 _POLICIES: Final = {
-    Policy.FIT: "the cards that it leaves fullest, so that little is stranded",
+    Policy.FIT: "the cards where it strands least",
     Policy.PACK: "the fullest node, then its fullest cards",
     Policy.SPREAD: "the emptiest node, then its emptiest cards",
 }
@@ -66,6 +68,8 @@ class Explanation(Struct, frozen=True):
     # The last word of the scheduler or the kubelet.
     said: str | None = None
     gaps: list[str] = []
+    # For the `fit` policy: the granted cards first, then the best other choices.
+    strands: list[Choice] = []
 
 
 def explain(pod: Pod, said: str | None, cluster: Snapshot, policy: Policy) -> Explanation:
@@ -83,7 +87,7 @@ def explain(pod: Pod, said: str | None, cluster: Snapshot, policy: Policy) -> Ex
         return replace(base, outcome="finished", reason=reason, gaps=[])
     book = cluster.book(policy, without=pod.uid)
     if pod.spec.node_name and pod.grant_text is not None:
-        return _placed(base, pod, demand, book, whole_view=cluster.all_pods)
+        return _placed(base, pod, demand, book, cluster)
     base = replace(base, remarks=list(_scheduling_remarks(pod)))
     if cluster.gpu_nodes is None or not cluster.all_pods:
         quotas = [
@@ -104,6 +108,8 @@ def _scheduling_remarks(pod: Pod) -> Iterator[str]:
         yield "It has schedulingGates: no scheduler looks at it until their owner removes them."
     elif pod.spec.scheduler_name != names.SCHEDULER:
         yield f"Its scheduler is {quoted(pod.spec.scheduler_name)}, which doesn't see shares."
+    elif nominated := pod.status.nominated_node_name:
+        yield f"Pods of lower priority are being evicted from {nominated}, to make room for it."
     elif not pod.status.conditions:
         yield "The scheduler has not looked at it yet. If that lasts, run `gpuallot doctor`."
 
@@ -118,13 +124,13 @@ def _waiting(
     hosts = [node for node in candidates if node not in refusals]
     decision = book.decide(pod, demand, hosts)
     causes = _grouped(refusals | decision.refusals)
-    if decision.offers:
+    for best in book.rank(pod, demand, hosts).best():
         reason = f"{counted(len(decision.offers), 'node')} could take it now, "
         remark = "Volumes, ports, pod affinity and spread constraints are not checked here."
         return replace(
             base,
             outcome="fits",
-            reason=f"{reason}at best {decision.offers[0].node}",
+            reason=f"{reason}at best {best}",
             causes=causes,
             remarks=base.remarks + [remark] * pod.turned_down,
         )
@@ -175,9 +181,9 @@ def _grouped(refusals: Mapping[str, Refusal]) -> list[Group]:
 
 
 def _placed(
-    base: Explanation, pod: Pod, demand: PodDemand, book: Book, *, whole_view: bool
+    base: Explanation, pod: Pod, demand: PodDemand, book: Book, cluster: Snapshot
 ) -> Explanation:
-    node = pod.spec.node_name
+    node, whole_view = pod.spec.node_name, cluster.all_pods
     try:
         grant = read_grant(pod.grant_text or "")
     except UnreadableGrantError as error:
@@ -188,11 +194,27 @@ def _placed(
     ledger = book.ledger(node)
     cards = list(_held_cards(grant, Holding.of(grant, demand.stages), ledger, whole_view))
     remarks = [f"Policy {demand.policy} chooses {_POLICIES[demand.policy]}."]
+    strands: list[Choice] = []
+    if whole_view and demand.policy is Policy.FIT:
+        others = set(book.nodes()) - {node}
+        others -= _hosts_refusing(pod, cluster, others).keys()
+        strands = list(choices(book.placer(), demand, host_of(pod), node, grant, sorted(others)))
+        remarks[0] += _stranding_words(strands)
+    if ledger and ledger.node.decider is Decider.KUBELET:
+        remarks, strands, whole_view = [f"The kubelet of {node} chose its cards."], [], False
     if ledger:
         remarks += _link_remarks(demand, grant, ledger)
     if ledger and whole_view:
         remarks.append(_if_placed_again(pod, demand, grant, book))
-    return replace(base, cards=cards, remarks=remarks)
+    return replace(base, cards=cards, remarks=remarks, strands=strands)
+
+
+def _stranding_words(strands: list[Choice]) -> str:
+    if not strands:
+        return ""
+    others = "; ".join(map(str, strands[1:]))
+    words = f" By the pods of today, it strands this much of a card: {strands[0]}."
+    return words + (f" Other choices: {others}." if others else "")
 
 
 def _held_cards(
@@ -233,9 +255,8 @@ def _link_remarks(demand: PodDemand, grant: Grant, ledger: Ledger) -> Iterator[s
 def _if_placed_again(pod: Pod, demand: PodDemand, grant: Grant, book: Book) -> str:
     """The cluster as it was at the time is not kept, so today's has to stand in."""
     node = pod.spec.node_name
-    decision = book.decide(pod, demand, [node])
-    if not decision.offers:
-        return f"Placed again now, it would not get {node}: {decision.refusals[node]}."
-    if decision.offers[0].placement.grant.containers == grant.containers:
+    if isinstance(offer := book.offer(pod, demand, node), Refusal):
+        return f"Placed again now, it would not get {node}: {offer}."
+    if offer.placement.grant.containers == grant.containers:
         return f"Placed again on {node} now, it would get the same cards."
     return f"Placed again on {node} now, it would get other cards; a grant never changes."

@@ -64,7 +64,10 @@ class Snapshot:
             book.see_agent(name, alive=True)
         for quota in self.quotas or ():
             book.see_quota(None, quota)
+        for host in self.nodes or ():
+            book.hosting.see_node(None, host)
         for pod in self.pods:
-            if pod.uid != without and concerns_gpus(pod):
-                book.see_pod(None, pod)
+            # Unbound, it holds nothing, and still counts among the pods that have arrived.
+            seen = replace(pod, spec=replace(pod.spec, node_name="")) if pod.uid == without else pod
+            (book.see_pod if concerns_gpus(seen) else book.see_plain_pod)(None, seen)
         return book

@@ -1,0 +1,67 @@
+"""Why the `fit` policy likes a pod's cards, in its own figures, beside the other choices."""
+
+from collections.abc import Iterator, Sequence
+from typing import Final
+
+from msgspec import Struct
+
+from gpuallot.model.demand import PodDemand
+from gpuallot.model.grant import Grant
+from gpuallot.placement.hosts import Host
+from gpuallot.placement.nodes import Offer
+from gpuallot.placement.placer import Placer
+
+_OTHERS: Final = 2
+_WORDS: Final = {
+    "holes": "in holes that no usual share fills",
+    "starved": "left short of CPU or RAM",
+    "large": "of room for pods of several cards",
+    "scarce": "for a model that other pods need",
+}
+
+
+class Choice(Struct, frozen=True):
+    """What later pods are expected to lose by it, in cards. Below zero, it mends a loss."""
+
+    node: str
+    cards: list[int]
+    granted: bool
+    holes: float
+    starved: float
+    large: float
+    scarce: float
+
+    def __str__(self) -> str:
+        parts = {words: getattr(self, name) for name, words in _WORDS.items()}
+        why = ", ".join(
+            f"{figure:.2f} {words}" for words, figure in parts.items() if round(figure, 2)
+        )
+        where = (
+            f"card{'s' * (len(self.cards) > 1)} {', '.join(map(str, self.cards))} of {self.node}"
+        )
+        return f"{round(sum(parts.values()), 2) + 0:.2f} on {where}" + (f" ({why})" if why else "")
+
+
+def choices(
+    placer: Placer, demand: PodDemand, host: Host, node: str, grant: Grant, others: Sequence[str]
+) -> Iterator[Choice]:
+    """The granted cards, then what the pod would get now, here and on the best other nodes."""
+    if granted := _choice(placer, demand, host, node, grant, granted=True):
+        yield granted
+        for name in (node, *placer.rank(demand, host, others).best(_OTHERS)):
+            if isinstance(offer := placer.offer(demand, name), Offer):
+                other = _choice(placer, demand, host, name, offer.placement.grant, granted=False)
+                if other and (name, other.cards) != (node, granted.cards):
+                    yield other
+
+
+def _choice(
+    placer: Placer, demand: PodDemand, host: Host, node: str, grant: Grant, *, granted: bool
+) -> Choice | None:
+    if (ledger := placer.fleet.ledger(placer.fleet.row(node))) is None:
+        return None
+    uuids = {part.uuid for parts in grant.containers.values() for part in parts}
+    cards = [index for index, card in enumerate(ledger.node.cards) if card.uuid in uuids]
+    if (parts := placer.stranding(demand, host, node, cards)) is None:
+        return None
+    return Choice(node, cards, granted, *(round(float(getattr(parts, n)[0]), 4) for n in _WORDS))
