@@ -243,6 +243,19 @@ class Cluster:
     def gpu_node(self):
         return self.get(f"{GPU_NODES}/node1")["spec"]
 
+    def label(self, **labels):
+        self.request("PATCH", "/api/v1/nodes/node1", {"metadata": {"labels": labels}})
+
+    def offers(self, amounts):
+        """Wait until the kubelet reports these as allocatable."""
+
+        def check():
+            offered = self.get("/api/v1/nodes/node1")["status"]["allocatable"]
+            assert {name: int(offered.get(name, 0)) for name in amounts} == amounts
+            return True
+
+        eventually(check, what="the node's resources")
+
     def pod(self, name, namespace="default"):
         return self.get(f"{PATHS['Pod'].format(namespace)}/{name}")
 

@@ -9,13 +9,15 @@ import posixpath
 from collections.abc import Iterable, Mapping
 from typing import Final
 
+from msgspec.structs import replace
+
 from gpuallot.model import names
 from gpuallot.model.config import GuardConfig, Visibility
 from gpuallot.model.injection import HostDevice
 from gpuallot.model.objects import Value
 from gpuallot.model.text import printable, quoted
 
-_MOUNT_ROOT: Final = "/var/run/nvidia-container-devices"
+MOUNT_ROOT: Final = "/var/run/nvidia-container-devices"
 _CDI_ANNOTATION: Final = "cdi.k8s.io/"
 _TOOLKIT_ANNOTATION: Final = "nvidia.cdi.k8s.io"
 _SWARM_PREFIX: Final = "DOCKER_RESOURCE_"
@@ -43,6 +45,33 @@ class ContainerView(Value, frozen=True):
     mounts: tuple[str, ...] = ()
     annotations: dict[str, str] = {}
     pod_annotations: dict[str, str] = {}
+    # Known only of a container that has been created.
+    devices: tuple[str, ...] = ()
+
+
+class Carried(Value, frozen=True):
+    """What a device plugin put into a container to ask for its cards. The guard lets it pass."""
+
+    env: dict[str, str] = {}
+    mounts: tuple[str, ...] = ()
+    annotations: dict[str, str] = {}
+    # The plugin was another manager's.
+    adopted: bool = False
+
+    @classmethod
+    def of(
+        cls, env: Mapping[str, str], mounts: Iterable[str], annotations: Mapping[str, str]
+    ) -> "Carried":
+        """Only what the guard would otherwise take away."""
+        asking = (names.VISIBLE_DEVICES, *_SWITCHES)
+        return cls(
+            {key: value for key, value in env.items() if key in asking and value != "void"},
+            _device_mounts(mounts),
+            {key: annotations[key] for key in _cdi_annotations(annotations)},
+        )
+
+
+NOTHING_CARRIED: Final = Carried()
 
 
 class Adjustment(Value, frozen=True):
@@ -73,7 +102,13 @@ def guarded_env(present: Iterable[str], value: Visibility, config: GuardConfig) 
     return env
 
 
-def adjust(container: ContainerView, config: GuardConfig, *, granted: bool) -> Adjustment:
+def adjust(
+    container: ContainerView,
+    config: GuardConfig,
+    *,
+    granted: bool,
+    carried: Carried = NOTHING_CARRIED,
+) -> Adjustment:
     """A container with a grant is guarded too: it could ask the toolkit for more."""
     if container.namespace in config.exempt_namespaces:
         return Adjustment()
@@ -87,11 +122,30 @@ def adjust(container: ContainerView, config: GuardConfig, *, granted: bool) -> A
             refusal=f"the annotation {quoted(key)} takes GPUs without a grant; "
             f"ask for {names.NVIDIA_GPU} or {names.MEMORY} instead"
         )
+    for key, given in carried.env.items():
+        entries = [v for k, v in container.env if k == key]
+        if len(entries) < 2 and entries != ["void"]:
+            env[key] = given
+        elif carried.adopted or entries[-1] in (given, "void", "none", ""):
+            # The last entry wins, and NRI can overrule it with `void` but not with a list.
+            del env[key]
+        elif key == names.VISIBLE_DEVICES:
+            return Adjustment(
+                refusal=f"the pod sets {key}={quoted(entries[-1])}, which would replace the "
+                "cards that the kubelet chose; remove the variable from the pod"
+            )
+    container = _without(container, carried)
     annotations = {**container.pod_annotations, **container.annotations}
-    return Adjustment(env, _device_mounts(container), _cdi_annotations(annotations))
+    return Adjustment(env, _device_mounts(container.mounts), _cdi_annotations(annotations))
 
 
-def exposure(container: ContainerView, config: GuardConfig, *, granted: bool) -> str | None:
+def exposure(
+    container: ContainerView,
+    config: GuardConfig,
+    *,
+    granted: bool,
+    carried: Carried = NOTHING_CARRIED,
+) -> str | None:
     """How a running container asked the toolkit for cards that it shouldn't have, if it did."""
     if container.namespace in config.exempt_namespaces:
         return None
@@ -104,26 +158,35 @@ def exposure(container: ContainerView, config: GuardConfig, *, granted: bool) ->
     elif env.get("CUDA_VERSION") and not env.get("NVIDIA_REQUIRE_CUDA"):
         return f"CUDA_VERSION and no {names.VISIBLE_DEVICES}, which means every card"
     for key, value in lists.items():
+        if carried.env.get(key) == value:
+            continue
         items = {item.strip() for item in value.split(",")}
         # "=" is what the guard's own later entry ends with, on an older runtime.
         if "void" not in items and items - {"", "none", "="}:
             return f"{printable(key)}={quoted(value)}"
-    if mounts := _device_mounts(container):
+    container = _without(container, carried)
+    if mounts := _device_mounts(container.mounts):
         return f"a mount at {quoted(mounts[0])}"
     keys = (*_cdi_annotations(container.annotations), _toolkit_annotation(container))
     return f"the annotation {quoted(keys[0])}" if keys[0] else None
+
+
+def _without(container: ContainerView, carried: Carried) -> ContainerView:
+    return replace(
+        container,
+        mounts=tuple(path for path in container.mounts if path not in carried.mounts),
+        annotations=dict(container.annotations.items() - carried.annotations.items()),
+    )
 
 
 def _replaces_device_list(key: str, config: GuardConfig) -> bool:
     return key.startswith(_SWARM_PREFIX) or key in config.device_variables
 
 
-def _device_mounts(container: ContainerView) -> tuple[str, ...]:
+def _device_mounts(paths: Iterable[str]) -> tuple[str, ...]:
     # The toolkit cleans the path, then compares a bare prefix with no slash after it.
     return tuple(
-        path
-        for path in container.mounts
-        if posixpath.normpath("/" + path.lstrip("/")).startswith(_MOUNT_ROOT)
+        path for path in paths if posixpath.normpath("/" + path.lstrip("/")).startswith(MOUNT_ROOT)
     )
 
 

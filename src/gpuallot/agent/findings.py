@@ -60,7 +60,12 @@ class Findings:
         runtime_problem: Callable[[], str | None],
         guard_connected: Callable[[], bool],
         unguarded: Callable[[], int],
+        setup_problem: Callable[[], str | None] = lambda: None,
+        left_behind: Callable[[], list[str] | None] = lambda: None,
     ) -> None:
+        """`left_behind` gives None, except on a node that stays with its old manager."""
+        self._setup_problem = setup_problem
+        self._left_behind = left_behind
         self.current: tuple[Finding, ...] = ()
         self._config = config
         self._changes = changes
@@ -76,12 +81,14 @@ class Findings:
         while True:
             await asyncio.sleep(_STATE_SECONDS)
             now = time.monotonic()
-            guard_seen = now if self._guard_connected() else guard_seen
+            pods = self._left_behind()
+            guard_seen = now if pods is not None or self._guard_connected() else guard_seen
             away = now - guard_seen > _GUARD_GRACE_SECONDS
             if now > files_due or away != was_away:
                 in_files = await asyncio.to_thread(read_files, self._config, guarded=not away)
                 files_due, was_away = now + _FILES_SECONDS, away
-            if (found := (*self._in_state(guard_away=away), *in_files)) != self.current:
+            found = (*self._in_state(guard_away=away), *in_files) if pods is None else _kept(pods)
+            if found != self.current:
                 self.current = found
                 self._changes.notify()
 
@@ -90,6 +97,9 @@ class Findings:
         if problem := self._driver_problem():
             fix = next(fix for words, fix in _DRIVER_FIXES if words in problem)
             yield Finding("driver", Level.FAULT, problem, fix)
+        if problem := self._setup_problem():
+            fix = "Mend the file or the label. Until then the node's last good settings stand."
+            yield Finding("agents", Level.FAULT, problem, fix)
         if problem := self._runtime_problem():
             yield Finding(
                 *("cdi", Level.FAULT, problem),
@@ -109,6 +119,13 @@ class Findings:
                 f"{counted(count, 'container')} asked for cards while the guard was away",
                 "Restart those in `kubectl get events -A --field-selector reason=GPUUnguarded`.",
             )
+
+
+def _kept(pods: list[str]) -> tuple[Finding, ...]:
+    problem = f"the old manager can't see the cards of {', '.join(pods[:5])}"
+    problem += f" and {counted(len(pods) - 5, 'more pod')}" if len(pods) > 5 else ""
+    fix = "Keep the node cordoned until these pods, which gpuallot placed, have ended."
+    return (Finding("leftovers", Level.FAULT, problem, fix),) if pods else ()
 
 
 def read_files(config: Config, *, guarded: bool = True) -> list[Finding]:

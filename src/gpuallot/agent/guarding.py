@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from typing import Final
 
 from gpuallot.agent.eviction import Evictor
@@ -11,7 +12,8 @@ from gpuallot.cdi.store import SpecStore
 from gpuallot.cri import CriError, RunningContainer, Runtime
 from gpuallot.daemon import wait_for
 from gpuallot.dialects import demand_or_none
-from gpuallot.guard import Adjustment, ContainerView, adjust, exposure
+from gpuallot.dialects.nvidia import holds_replicas
+from gpuallot.guard import NOTHING_CARRIED, Adjustment, Carried, ContainerView, adjust, exposure
 from gpuallot.kube.client import Client
 from gpuallot.kube.pods import warn
 from gpuallot.model.config import GuardConfig
@@ -25,6 +27,11 @@ _NO_TICKET: Final = (
     "asks for a GPU, but reached this node before gpuallot's agent had registered with the "
     "kubelet, and can never be given one; create the pod again"
 )
+_NO_SHARES: Final = (
+    "asks for a GPU under a name that this node doesn't offer: its kubelet decides, and gives "
+    "only whole cards and replicas"
+)
+_NOT_ADOPTED: Final = "another manager admitted this pod, and the agent has not adopted it yet"
 
 
 class Guard:
@@ -35,7 +42,11 @@ class Guard:
         pods: NodePods,
         evictor: Evictor,
         injector: Injector | None = None,
+        awaits_adoption: Callable[[str], bool] = lambda _: False,
+        kubelet_decides: Callable[[], bool] = bool,
     ) -> None:
+        self.awaits_adoption = awaits_adoption
+        self._kubelet_decides = kubelet_decides
         self.config = config
         self._store = store
         self._pods = pods
@@ -44,11 +55,13 @@ class Guard:
 
     def on_create(self, container: ContainerView) -> Adjustment:
         granted = self.is_granted(container)
+        if not granted and self.awaits_adoption(container.pod_uid):
+            return Adjustment(refusal=_NOT_ADOPTED)
         if not granted and (pod := self.pod_left_without(container)):
-            reason = f"container {quoted(container.name)} {_NO_TICKET}"
+            reason = f"container {quoted(container.name)} {self.why_left_without()}"
             self._evictor.note(pod, reason, hopeless=True)
             return Adjustment(refusal=reason)
-        guarded = adjust(container, self.config, granted=granted)
+        guarded = adjust(container, self.config, granted=granted, carried=self.carried(container))
         if guarded.refusal:
             return guarded
         exempt = container.namespace in self.config.exempt_namespaces
@@ -57,21 +70,40 @@ class Guard:
     def is_granted(self, container: ContainerView) -> bool:
         # During an upgrade the other agent may have written the spec.
         self._store.refresh()
-        return any(r.container == container.name for r in self._store.records(container.pod_uid))
+        return self._store.record(container.pod_uid, container.name) is not None
+
+    def carried(self, container: ContainerView) -> Carried:
+        record = self._store.record(container.pod_uid, container.name)
+        return record.carried if record else NOTHING_CARRIED
+
+    def why_left_without(self) -> str:
+        return _NO_SHARES if self._kubelet_decides() else _NO_TICKET
 
     def pod_left_without(self, container: ContainerView) -> Pod | None:
         """The pod, if this container has a demand and the kubelet never asked us about it."""
         pod = self._pods.by_uid.get(container.pod_uid)
-        demand = demand_or_none(pod) if pod else None
-        return pod if demand and container.name in demand.containers else None
+        # There, an exempt namespace may have a manager of its own, as under NVIDIA's plugin.
+        exempt = self._kubelet_decides() and container.namespace in self.config.exempt_namespaces
+        if pod is None or exempt:
+            return None
+        demand = demand_or_none(pod)
+        replicas = any(c.name == container.name and holds_replicas(c) for *_, c in pod.containers())
+        return pod if replicas or (demand and container.name in demand.containers) else None
 
 
 class Audit:
     """NRI fails open, so read what the runtime really started and report what is amiss."""
 
     def __init__(
-        self, guard: Guard, runtime: Runtime, client: Client, node: str, pods: NodePods
+        self,
+        guard: Guard,
+        runtime: Runtime,
+        client: Client,
+        node: str,
+        pods: NodePods,
+        is_on: Callable[[], bool] = lambda: True,
     ) -> None:
+        self._is_on = is_on
         self._guard = guard
         self._runtime = runtime
         self._client = client
@@ -93,14 +125,16 @@ class Audit:
         while True:
             self._due.clear()
             try:
-                running = await self._runtime.running()
+                running = await self._runtime.running() if self._is_on() else []
             except CriError as error:
                 _log.warning("no audit: %s", error)
             else:
                 known = self._verdicts
                 self._verdicts = {c.id: known[c.id] for c in running if c.id in known}
                 for container in running:
-                    if container.id not in known:
+                    if container.id not in known and not self._guard.awaits_adoption(
+                        container.pod_uid
+                    ):
                         await self._inspect(container)
             await wait_for(self._due, _AUDIT_SECONDS)
 
@@ -111,7 +145,8 @@ class Audit:
             _log.warning("container not audited id=%s: %s", running.id, error)
             return
         granted = self._guard.is_granted(container)
-        exposed = exposure(container, self._guard.config, granted=granted)
+        carried = self._guard.carried(container)
+        exposed = exposure(container, self._guard.config, granted=granted, carried=carried)
         name = quoted(container.name)
         findings = {}
         if exposed:
@@ -121,7 +156,7 @@ class Audit:
             )
         pod = self._pods.by_uid.get(container.pod_uid)
         if not granted and pod and not pod.grant_text and self._guard.pod_left_without(container):
-            findings["GPUNotGranted"] = f"Container {name} {_NO_TICKET}."
+            findings["GPUNotGranted"] = f"Container {name} {self._guard.why_left_without()}."
         for reason, message in findings.items():
             if pod is None or not await warn(self._client, pod, self._node, reason, message):
                 return  # The next audit tries again.

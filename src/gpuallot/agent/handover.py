@@ -2,11 +2,14 @@
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Final
 
 from msgspec.structs import replace
 
+from gpuallot.agent import devices
 from gpuallot.agent.edits import DriverSearch
 from gpuallot.agent.eviction import Evictor
 from gpuallot.agent.injecting import Injector
@@ -14,11 +17,13 @@ from gpuallot.agent.inventory import Inventory
 from gpuallot.agent.ledger import NodeLedger
 from gpuallot.agent.outfitting import Outfitter
 from gpuallot.agent.pods import NodePods
+from gpuallot.agent.switches import switch_edits
 from gpuallot.cdi import store
 from gpuallot.cdi.driver import DriverError
 from gpuallot.cri import CriError, Runtime
-from gpuallot.dialects import BadDemandError, read_demand
+from gpuallot.dialects import FOREIGN_RESOURCES, BadDemandError, demand_or_none, read_demand
 from gpuallot.dialects.injector import read_injections
+from gpuallot.guard import Carried
 from gpuallot.kube.client import Client, KubeError
 from gpuallot.kube.pods import annotate
 from gpuallot.kubelet.checkpoint import CheckpointError, Holder, read_checkpoint
@@ -27,6 +32,7 @@ from gpuallot.model import names
 from gpuallot.model.config import Config
 from gpuallot.model.demand import PodDemand
 from gpuallot.model.grant import Grant, UnreadableGrantError, read_grant
+from gpuallot.model.nvidia import CDI_PREFIX, PluginSettings
 from gpuallot.model.pod import Pod
 from gpuallot.placement.cards import choose_cards
 from gpuallot.placement.check import check_grant
@@ -39,10 +45,16 @@ _PATIENCE_SECONDS: Final = 5.0
 _POLL_SECONDS: Final = 0.1
 # This write is made under the mutex, where it holds up every other container.
 _WRITE_SECONDS: Final = 3.0
+# The reply for a resource of another manager's, which only has to be counted.
+STAND_IN: Final = Reply({names.VISIBLE_DEVICES: "void"}, ())
 
 
 class _SoonError(NotYetError):
     """Likely to clear within moments."""
+
+
+async def _nothing_to_adopt() -> str | None:
+    return None
 
 
 class Handover:
@@ -57,7 +69,14 @@ class Handover:
         ledger: NodeLedger,
         evictor: Evictor,
         injector: Injector | None = None,
+        settings: Callable[[], PluginSettings] = PluginSettings,
+        adopt: Callable[[], Awaitable[str | None]] = _nothing_to_adopt,
+        on_record: Callable[[], None] = lambda: None,
     ) -> None:
+        """`adopt` accounts for other managers' pods, and gives the reason where it can't."""
+        self._settings = settings
+        self._adopt = adopt
+        self._on_record = on_record
         self._config = config
         self._plugin_dir = plugin_dir
         self._client = client
@@ -91,61 +110,95 @@ class Handover:
             await asyncio.sleep(_POLL_SECONDS)
 
     async def _prepare(self, resource: str, tickets: frozenset[str]) -> None:
-        if problem := await self._runtime.cdi_problem(self._store.folder):
+        every = read_checkpoint(self._plugin_dir).holders
+        # An init container and a later one of its pod may hold the very same tickets.
+        holders = [h for h in every if (h.resource, h.tickets) == (resource, tickets)]
+        if not holders:
+            raise _SoonError("the kubelet's checkpoint doesn't say whose tickets these are")
+        if resource in FOREIGN_RESOURCES and holders[0].env == STAND_IN.env:
+            return
+        if any(map(_needs_cdi, holders)) and (
+            problem := await self._runtime.cdi_problem(self._store.folder)
+        ):
             raise NotYetError(problem)
         async with self._ledger.mutex():
-            # An init container and a later one of its pod may hold the very same tickets.
-            holders = [
-                holder
-                for holder in read_checkpoint(self._plugin_dir).holders
-                if (holder.resource, holder.tickets) == (resource, tickets)
-            ]
-            if not holders:
-                raise _SoonError("the kubelet's checkpoint doesn't say whose tickets these are")
             for holder in holders:
-                await self._hand_over(holder)
+                if devices.is_ours(holder):
+                    await self._hand_over(holder, every)
+                # The kubelet gives it the old plugin's reply again, which the guard must know of.
+                elif not self._store.records(holder.pod_uid):
+                    problem = await self._adopt()
+                    if problem and not self._store.records(holder.pod_uid):
+                        raise _SoonError(problem)
+        self._on_record()
 
-    async def _hand_over(self, holder: Holder) -> None:
+    async def _hand_over(self, holder: Holder, every: Sequence[Holder]) -> None:
         driver, node = self._inventory.driver, self._inventory.node
         if driver is None:
             raise _SoonError(self._inventory.problem)
-        name = next(filter(store.is_grant_name, holder.cdi_names), None)
-        if name is None:
-            raise NotYetError("another device plugin admitted this pod; create the pod again")
-        record = await self._record(holder)
-        # Shielded, since other containers wait for the same search.
-        files = await asyncio.shield(self._search.begin(driver, node))
-        record, edits = self._outfitter.outfit(
-            holder.pod_uid, record, node, driver, files.toolkit_spec
+        of_pod = [h for h in every if h.pod_uid == holder.pod_uid and devices.is_ours(h)]
+        chosen = devices.CHOSEN in holder.env
+        record = replace(
+            await self._record(holder, of_pod),
+            carried=Carried.of(holder.env, holder.mounts, holder.annotations),
+            unlimited=chosen and devices.has_replicas(holder.tickets),
+            chosen=chosen,
         )
-        self._store.write_driver(files.edits)
-        self._store.write_grant(name, holder.pod_uid, record, edits)
+        if name := devices.grant_name(holder):
+            # Shielded, since other containers wait for the same search.
+            files = await asyncio.shield(self._search.begin(driver, node))
+            record, edits = self._outfitter.outfit(
+                holder.pod_uid, record, node, driver, files.toolkit_spec
+            )
+            if record.holder in record.grant.containers:
+                edits = switch_edits(self._settings(), driver) + edits
+            self._store.write_driver(files.edits)
+            self._store.write_grant(name, holder.pod_uid, record, edits)
+        else:
+            self._store.write_record(holder.pod_uid, record)
         cards = ",".join(part.uuid for part in record.grant.containers.get(record.holder, ()))
         _log.info("handed over pod=%s container=%s cards=%s", record.pod, record.container, cards)
 
-    async def _record(self, holder: Holder) -> store.Record:
+    async def _record(self, holder: Holder, of_pod: Sequence[Holder]) -> store.Record:
         # A pod that passed the check once holds its cards, and needs no API server to restart.
         for known in self._store.records(holder.pod_uid):
             return replace(known, container=holder.container)
         if (pod := self._pods.by_uid.get(holder.pod_uid)) is None:
             raise _SoonError("the API server has not told the agent of this pod yet")
+        if problem := await self._adopt():
+            raise _SoonError(problem)
         lingering = await self._ledger.release_gone()
+        grant: Grant | Refusal | str
         try:
-            if (demand := read_demand(pod, self._config.policy)) is None:
-                raise NotYetError(f"the pod holds {names.TICKET} but asks for no card")
-            grant = await self._grant(pod, demand)
+            if all(devices.CHOSEN in each.env for each in of_pod):
+                demand = demand_or_none(pod)
+                grant = self._chosen(pod, demand, of_pod)
+            elif demand := read_demand(pod, self._config.policy):
+                grant = await self._grant(pod, demand)
+            else:
+                raise NotYetError(f"the pod holds {holder.resource} but asks for no card")
         except (BadDemandError, UnreadableGrantError) as error:
             raise NotYetError(str(error)) from error
-        if isinstance(grant, Refusal):
+        if not isinstance(grant, Grant):
             self._evictor.note(pod, str(grant))
             note = "; a deleted pod's containers are still running" if lingering else ""
             raise (_SoonError if lingering else NotYetError)(f"{grant}{note}")
         return store.Record(
             *(1, pod.full_name, holder.container, grant, pod.stages()),
-            bursts=demand.bursts,
-            fabric=demand.fabric,
+            bursts=demand.bursts if demand else {},
+            fabric=demand.fabric if demand else (),
             injections=read_injections(pod),
         )
+
+    def _chosen(self, pod: Pod, demand: PodDemand | None, of_pod: Sequence[Holder]) -> Grant | str:
+        ledger = self._ledger.without(pod.kubelet_uid)
+        # Bound by our scheduler just before the kubelet took over, it keeps its grant if it can.
+        by_cdi = all(h.env.get(names.VISIBLE_DEVICES) == "void" for h in of_pod)
+        if demand and pod.grant_text and by_cdi:
+            with suppress(UnreadableGrantError):
+                if not check_grant(demand, grant := read_grant(pod.grant_text), ledger):
+                    return grant
+        return devices.chosen_grant(of_pod, ledger)
 
     async def _grant(self, pod: Pod, demand: PodDemand) -> Grant | Refusal:
         if pod.grant_text is None:
@@ -163,3 +216,9 @@ class Handover:
         except KubeError as error:
             raise NotYetError(f"the grant can't be recorded on the pod: {error}") from error
         return outcome.grant
+
+
+def _needs_cdi(holder: Holder) -> bool:
+    """NVIDIA's runtime may be the one to serve annotations of another prefix."""
+    asks = holder.cdi_names or any(key.startswith(CDI_PREFIX) for key in holder.annotations)
+    return bool(asks) and devices.is_ours(holder)

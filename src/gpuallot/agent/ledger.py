@@ -3,7 +3,7 @@
 import asyncio
 import fcntl
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Final
@@ -14,6 +14,7 @@ from gpuallot.cdi.store import SpecStore
 from gpuallot.cri import CriError, Runtime
 from gpuallot.daemon import Changes
 from gpuallot.limiter.folders import ShareFolders
+from gpuallot.model.cards import GPUNodeSpec
 from gpuallot.model.ledger import Holding, Ledger
 
 _log = logging.getLogger(__name__)
@@ -30,10 +31,11 @@ class NodeLedger:
         pods: NodePods,
         runtime: Runtime,
         state_dir: Path,
+        node: Callable[[], GPUNodeSpec] | None = None,
     ) -> None:
         self.store = store
         self.folders = ShareFolders(state_dir)
-        self._inventory = inventory
+        self._node = node or (lambda: inventory.node)
         self._pods = pods
         self._runtime = runtime
         self._lock = asyncio.Lock()
@@ -55,6 +57,12 @@ class NodeLedger:
 
     def without(self, pod_uid: str = "", *, promised: bool = False) -> Ledger:
         """The ledger of all other pods. `promised` adds grants that have not started yet."""
+        holdings = self.holdings(promised=promised)
+        holdings.pop(pod_uid, None)
+        return Ledger.of(self._node(), holdings.values())
+
+    def holdings(self, *, promised: bool = False) -> dict[str, Holding]:
+        """By pod UID."""
         holdings = self.store.holdings()
         for uid, pod in self._pods.by_uid.items():
             # Where a spec was damaged or wiped, the grant on the pod stands in for it.
@@ -63,8 +71,7 @@ class NodeLedger:
             counts = promised or uid in holdings or pod.status.phase == "Running"
             if counts and (holding := Holding.of_pod(pod)):
                 holdings[uid] = holding
-        holdings.pop(pod_uid, None)
-        return Ledger.of(self._inventory.node, holdings.values())
+        return holdings
 
     async def release_gone(self) -> bool:
         """Under the mutex. True if a pod that has left the API still lingers on the node."""

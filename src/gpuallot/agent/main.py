@@ -11,11 +11,7 @@ from msgspec.structs import replace
 from gpuallot.agent.accounting import Accounting
 from gpuallot.agent.announcing import Announcer
 from gpuallot.agent.counters import choose_counters
-from gpuallot.agent.eviction import Evictor
 from gpuallot.agent.findings import Findings
-from gpuallot.agent.guarding import Audit, Guard
-from gpuallot.agent.handover import Handover
-from gpuallot.agent.injecting import Injector
 from gpuallot.agent.inventory import Inventory
 from gpuallot.agent.ledger import NodeLedger
 from gpuallot.agent.metrics import AgentMetrics, CardSeries, render_node
@@ -24,23 +20,19 @@ from gpuallot.agent.pods import NodePods
 from gpuallot.agent.policing import DriverLimits, OveruseCheck
 from gpuallot.agent.publisher import Publisher
 from gpuallot.agent.reporting import keep_reporting
-from gpuallot.agent.tickets import keep_offering
+from gpuallot.agent.serving import Serving
+from gpuallot.agent.setup import NodeSetup, with_driver_root
 from gpuallot.agent.usage import Usage
-from gpuallot.cdi.host import Host
-from gpuallot.cdi.store import SpecStore, guard_name
-from gpuallot.cri import CriError, Runtime
+from gpuallot.cdi.store import SpecStore
+from gpuallot.cri import Runtime
 from gpuallot.daemon import Changes, StartError, run_until_signalled, start_logging
 from gpuallot.kube.client import Client, KubeError
-from gpuallot.kubelet.plugin import DevicePlugin
-from gpuallot.model import names
 from gpuallot.model.cards import GPUNodeSpec
 from gpuallot.model.config import Config, MetricNames, Visibility
-from gpuallot.nri.plugin import NriPlugin
 from gpuallot.web import liveness, readiness, serving
 
 _log = logging.getLogger(__name__)
 
-_RUNTIME_CHECK_SECONDS: Final = 10.0
 _CLOSE_SECONDS: Final = 5.0
 # Long enough for pods that were bound just before the node closed to be admitted.
 _DRAIN_SECONDS: Final = 2.0
@@ -48,43 +40,30 @@ _DRAIN_SECONDS: Final = 2.0
 
 class Agent:
     def __init__(self, config: Config, node: str, client: Client) -> None:
+        config = with_driver_root(config)
         settings = config.agent
         self._config = config
         self._client = client
         self._plugin_dir = Path(settings.kubelet_dir) / "device-plugins"
         self._changes = changes = Changes()
         self._runtime = runtime = Runtime(Path(settings.cri_socket))
-        self._runtime_problem: str | None = "the agent has not reached the runtime yet"
         self._store = store = SpecStore(Path(settings.cdi_dir))
         counters = choose_counters(config.metrics)
         self._series = CardSeries(config.metrics, node, counters)
         self._inventory = inventory = Inventory(config, changes, [each.name for each in counters])
         self._pods = pods = NodePods(client, node, changes)
-        self._ledger = NodeLedger(store, inventory, pods, runtime, Path(settings.state_dir))
-        self._evictor = Evictor(client, node, pods, settings.evict_after_seconds)
-        host = Host(Path(settings.host_root))
-        injector = Injector(host, settings.injector_allows, lambda: inventory.driver)
-        handover = Handover(
-            *(config, self._plugin_dir, client, runtime, inventory, pods),
-            *(self._ledger, self._evictor, injector),
+        self._setup = setup = NodeSetup(config, inventory, changes)
+        state_dir = Path(settings.state_dir)
+        self._ledger = ledger = NodeLedger(
+            store, inventory, pods, runtime, state_dir, lambda: setup.node
         )
-        self._plugins = [
-            DevicePlugin(
-                self._plugin_dir, name, handover.allocate, handover.before_start, changes.notify
-            )
-            for name in (names.NVIDIA_GPU, names.TICKET)
-        ]
-        guard = Guard(config.guard, store, pods, self._evictor, injector)
-        self._audit = Audit(guard, runtime, client, node, pods)
-        self._nri = NriPlugin(
-            Path(settings.nri_socket),
-            guard.on_create,
-            self._audit.hurry,
-            {(names.VISIBLE_DEVICES, value): guard_name(value) for value in map(str, Visibility)},
+        self._serving = Serving(
+            config, node, client, runtime, setup, inventory, pods, ledger, changes
         )
         self._publisher = Publisher(
             *(client, node, config.namespace, self._plugin_dir, self._describe, changes),
-            *(inventory.labels, inventory.see_cordons),
+            *(setup.labels, inventory.see_cordons, setup.see_node),
+            lambda: self._serving.offering.resources,
         )
         self._build_observers(node)
 
@@ -99,9 +78,11 @@ class Agent:
             config,
             self._changes,
             driver_problem=lambda: inventory.problem,
-            runtime_problem=lambda: self._runtime_problem,
-            guard_connected=lambda: self._nri.connected,
-            unguarded=lambda: self._audit.unguarded,
+            runtime_problem=lambda: self._serving.runtime_problem,
+            guard_connected=lambda: self._serving.nri.connected,
+            unguarded=lambda: self._serving.audit.unguarded,
+            setup_problem=lambda: self._setup.problem,
+            left_behind=self._left_behind,
         )
 
     async def run(self) -> None:
@@ -114,21 +95,16 @@ class Agent:
         except OSError as error:
             raise StartError(f"can't write {error.filename}: {error.strerror}") from None
         async with serving(self._application(), settings.metrics_address, settings.metrics_port):
-            # Registration comes first: until then the kubelet fails the GPU pods that it admits.
             parts = [
-                keep_offering(
-                    self._plugins, self._plugin_dir, self._inventory, self._pods, changes
-                ),
-                *(plugin.run() for plugin in self._plugins),
-                self._nri.run(),
+                *self._serving.parts(),
+                self._setup.run(),
                 self._inventory.run(),
                 self._pods.informer.run(),
-                self._watch_runtime(),
                 self._publisher.run(),
                 self._ledger.keep_releasing(changes),
-                keep_mirrors_granted(self._client, self._pods, self._store, changes),
-                self._evictor.run(),
-                self._audit.run(),
+                keep_mirrors_granted(
+                    self._client, self._pods, self._store, changes, self._config.peers
+                ),
                 self._usage.run(),
                 self._overuse.run(),
                 self._driver_limits.run(changes),
@@ -146,8 +122,8 @@ class Agent:
         sources = self._series, self._inventory, self._usage, self._accounting
         metrics = AgentMetrics(
             self._ledger.without,
-            lambda: self._nri.connected,
-            lambda: self._audit.unguarded,
+            lambda: self._serving.nri.connected,
+            lambda: self._serving.audit.unguarded,
             lambda: render_node(*sources, ready=not self._not_ready()),
         )
         app = web.Application()
@@ -162,27 +138,21 @@ class Agent:
         return self._publisher.pulse.problem() or self._usage.pulse.problem()
 
     def _describe(self) -> GPUNodeSpec:
-        closed = self._inventory.problem or self._runtime_problem
-        if not closed and not all(plugin.connected for plugin in self._plugins):
-            closed = "its agent is not registered with the kubelet"
-        return replace(self._inventory.node, closed=closed)
+        return replace(self._setup.node, closed=self._serving.closed)
+
+    def _left_behind(self) -> list[str] | None:
+        """On a node that is back with its old manager: the pods whose cards that one can't see."""
+        if not self._setup.current.kept:
+            return None
+        records = self._store.by_pod().values()
+        return sorted(r.pod for r in records if not r.carried.adopted and not r.chosen)
 
     def _not_ready(self) -> str | None:
+        # Such an agent is doing all that it should, and must not hold up its DaemonSet's rollout.
+        if self._setup.current.kept:
+            return None
         published = self._publisher.is_open and self._pods.informer.synced.is_set()
         return self._describe().closed or (None if published else "the GPUNode is not open yet")
-
-    async def _watch_runtime(self) -> None:
-        while True:
-            try:
-                problem = await self._runtime.cdi_problem(self._store.folder)
-                # Again each time, in case the folder was wiped under us.
-                self._store.write_guard(map(str, Visibility))
-            except (CriError, OSError) as error:
-                problem = str(error)
-            if problem != self._runtime_problem:
-                self._runtime_problem = problem
-                self._changes.notify()
-            await asyncio.sleep(1 if problem else _RUNTIME_CHECK_SECONDS)
 
     async def _close(self) -> None:
         try:

@@ -1,14 +1,23 @@
-"""Keep a static pod's grant on its mirror, which can be deleted and comes back bare."""
+"""Put grants on the pods that the node has a record of, and that didn't come with theirs.
+
+Those are pods whose cards the kubelet chose, adopted pods, and the mirror of a static pod, which
+can be deleted and comes back bare.
+"""
 
 import logging
+from contextlib import suppress
 from typing import Final
 
 from gpuallot.agent.pods import NodePods
-from gpuallot.cdi.store import SpecStore
+from gpuallot.cdi.store import Record, SpecStore
 from gpuallot.daemon import Changes
+from gpuallot.dialects.terms import adopted_terms
+from gpuallot.kube import paths
 from gpuallot.kube.client import Client, KubeError
-from gpuallot.kube.pods import annotate
 from gpuallot.model import names
+from gpuallot.model.grant import UnreadableGrantError, read_grant
+from gpuallot.model.peers import PeersConfig
+from gpuallot.model.pod import Pod
 
 _log = logging.getLogger(__name__)
 
@@ -16,15 +25,39 @@ _RETRY_SECONDS: Final = 10.0
 
 
 async def keep_mirrors_granted(
-    client: Client, pods: NodePods, store: SpecStore, changes: Changes
+    client: Client,
+    pods: NodePods,
+    store: SpecStore,
+    changes: Changes,
+    peers: PeersConfig | None = None,
 ) -> None:
     changed = changes.listen()
+    # Pods whose grant is, or can't be made, the record's.
+    done: set[str] = set()
     while True:
-        bare = [pod for pod in pods.by_uid.values() if pod.is_mirror and pod.grant_text is None]
-        for pod in bare:
-            for record in store.records(pod.kubelet_uid)[:1]:
-                try:
-                    await annotate(client, pod, names.GRANT, record.grant.to_text())
-                except KubeError as error:
-                    _log.warning("grant not restored pod=%s: %s", pod.full_name, error)
+        records = store.by_pod()
+        known = {uid: pod for uid in records if (pod := pods.by_uid.get(uid))}
+        done &= {pod.uid for pod in known.values()}
+        for uid, pod in known.items():
+            if pod.uid not in done and await _grant(client, pod, records[uid], peers):
+                done.add(pod.uid)
         await changed(_RETRY_SECONDS)
+
+
+async def _grant(client: Client, pod: Pod, record: Record, peers: PeersConfig | None) -> bool:
+    """With no webhook a pod may bring a copied grant, and with no policy that can be put right."""
+    with suppress(UnreadableGrantError):
+        if pod.grant_text and read_grant(pod.grant_text) == record.grant:
+            return True
+    annotations = {names.GRANT: record.grant.to_text()}
+    termed = adopted_terms(pod, peers) if peers and record.carried.adopted else pod
+    if terms := termed.metadata.annotations.get(names.TERMS):
+        annotations[names.TERMS] = terms
+    try:
+        await client.merge(
+            paths.pod(pod), {"metadata": {"uid": pod.uid, "annotations": annotations}}
+        )
+    except KubeError as error:
+        _log.warning("grant not written pod=%s: %s", pod.full_name, error)
+        return error.status == 403 and pod.grant_text is not None
+    return True

@@ -3,12 +3,13 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, Final
 
 from msgspec.structs import replace
 
+from gpuallot.agent.devices import counts_cards
 from gpuallot.daemon import Changes, Pulse
 from gpuallot.dialects import FOREIGN_RESOURCES
 from gpuallot.kube import paths
@@ -18,8 +19,9 @@ from gpuallot.kube.pods import timestamp
 from gpuallot.kubelet.checkpoint import CheckpointError, read_checkpoint
 from gpuallot.model import names
 from gpuallot.model.cards import GPUNode, GPUNodeSpec, GPUNodeStatus
-from gpuallot.model.labels import TIMESTAMP_LABEL
+from gpuallot.model.labels import TIMESTAMP_LABEL, with_removals
 from gpuallot.model.node import Node
+from gpuallot.model.nvidia import KEPT
 from gpuallot.model.wiring import MISWIRED_LABEL, UnreadableWiringError, miswiring
 
 _log = logging.getLogger(__name__)
@@ -44,7 +46,12 @@ class Publisher:
         changes: Changes,
         labels: Callable[[], dict[str, str | None]] = dict,
         on_cordons: Callable[[dict[str, str]], None] = lambda _: None,
+        on_node: Callable[[Node | None, Node | None], None] = lambda *_: None,
+        offered: Callable[[], Collection[str]] = lambda: (names.NVIDIA_GPU, names.TICKET),
     ) -> None:
+        """`offered` are the resources that the agent has a plugin for."""
+        self._on_node = on_node
+        self._offered = offered
         self._client = client
         self._name = node
         self._namespace = namespace
@@ -58,7 +65,7 @@ class Publisher:
         self.pulse = Pulse("the renewal of the Lease", _STALLED_SECONDS)
         self._wiring_problem: str | None = None
         own = {"fieldSelector": f"metadata.name={node}"}
-        self._nodes = Informer(client, paths.NODES, Node, changes.notify, own)
+        self._nodes = Informer(client, paths.NODES, Node, self._see_node, own)
         self._gpu_nodes = Informer(client, paths.GPU_NODES, GPUNode, self._see_gpu_node, own)
 
     @property
@@ -80,6 +87,10 @@ class Publisher:
     def ownership(self) -> dict[str, Any] | None:
         """The metadata of an object that is to go with this Node."""
         return _owned_by(node) if (node := self._node()) else None
+
+    def _see_node(self, old: Node | None, new: Node | None) -> None:
+        self._on_node(old, new)
+        self._changes.notify()
 
     def _see_gpu_node(self, _old: GPUNode | None, new: GPUNode | None) -> None:
         if new:
@@ -114,7 +125,8 @@ class Publisher:
         except CheckpointError as error:
             served, spec = frozenset(), replace(self._describe(), closed=str(error))
         emptied = {n for n, amount in node.status.allocatable.items() if str(amount) == "0"}
-        leftovers = tuple(name for name in FOREIGN_RESOURCES if name in served | emptied)
+        unserved = set() if spec.closed == KEPT else (served | emptied) - set(self._offered())
+        leftovers = tuple(name for name in FOREIGN_RESOURCES if name in unserved)
         spec = replace(spec, leftovers=leftovers, miswired=self._miswiring(node, spec))
         seen = next(iter(self._gpu_nodes.items.values()), None)
         owners = [owner.uid for owner in seen.metadata.owner_references] if seen else []
@@ -123,7 +135,9 @@ class Publisher:
             await self._write(node, spec)
             await asyncio.sleep(_PAUSE_SECONDS)
         # While the kubelet still expects the old plugin it would only put the name back.
-        if stale := dict.fromkeys(name for name in leftovers if name not in served):
+        # A closed node may not have found the cards yet that one of NVIDIA's names is to count.
+        known = leftovers if spec.closed else sorted(filter(counts_cards, unserved))
+        if stale := dict.fromkeys(name for name in known if name not in served):
             patch = {"status": {"capacity": stale, "allocatable": stale}}
             await self._client.merge(f"{paths.NODES}/{self._name}/status", patch)
             _log.info("removed leftover resources names=%s", ",".join(stale))
@@ -132,8 +146,9 @@ class Publisher:
     async def _label(self, node: Node, wanted: dict[str, str | None], miswired: str | None) -> None:
         """Every write of a Node makes the schedulers try their waiting pods again."""
         have = node.metadata.labels
+        wanted = with_removals(wanted, have)
         changed = {name: value for name, value in wanted.items() if have.get(name) != value}
-        if changed or (wanted and TIMESTAMP_LABEL not in have):
+        if TIMESTAMP_LABEL not in wanted and (changed or (wanted and TIMESTAMP_LABEL not in have)):
             changed[TIMESTAMP_LABEL] = str(int(time.time()))
         if have.get(MISWIRED_LABEL) != (label := "true" if miswired else None):
             changed[MISWIRED_LABEL] = label
@@ -148,7 +163,7 @@ class Publisher:
         """An annotation that can't be read is no proof of a fault, so it labels nothing."""
         found, problem = None, None
         try:
-            found = miswiring(node.metadata.annotations, spec.topology())
+            found = miswiring(node.metadata.annotations, spec.machine())
         except UnreadableWiringError as error:
             problem = str(error)
         if problem and problem != self._wiring_problem:

@@ -8,11 +8,12 @@ import logging
 from collections.abc import Collection, Iterable, Sequence
 from itertools import chain, count
 from pathlib import Path
+from typing import Final
 
 from gpuallot.agent.inventory import Inventory
 from gpuallot.agent.pods import NodePods
 from gpuallot.daemon import Changes
-from gpuallot.kubelet.checkpoint import CheckpointError, read_checkpoint
+from gpuallot.kubelet.checkpoint import CheckpointError, Holder, read_checkpoint
 from gpuallot.kubelet.plugin import DevicePlugin
 from gpuallot.model import names
 from gpuallot.model.cards import GPUNodeSpec
@@ -23,29 +24,67 @@ from gpuallot.model.quantity import parse_quantity
 
 _log = logging.getLogger(__name__)
 
+_PLAIN: Final = "ticket-"
+
 
 def tickets_due(resource: str, node: GPUNodeSpec, pods: Iterable[Pod]) -> int:
     if resource == names.TICKET:
         # A borrower holds a ticket and no share. As many again leave room for the next such pod.
         return len(node.cards) * node.max_shares + 2 * sum(map(_borrowers, pods))
-    counted = {card.uuid for card in node.with_cordons().cards if card.takes_pods}
-    taken = 0
+    cards = [card for card in node.with_cordons().cards if card.resource == resource]
+    held: set[str] = set()
+    placed = unplaced = 0
     for pod in pods:
         if wanted := _peak_limit(pod, resource):
-            taken += wanted
-            # The ticket of a pod on a failed card must not cost a healthy card its own.
-            counted.update((Holding.of_pod(pod) or Holding()).charges)
-    return min(len(node.cards), max(len(counted), taken))
+            charges = (Holding.of_pod(pod) or Holding()).charges
+            held.update(card.uuid for card in cards if card.uuid in charges)
+            placed += wanted if charges else 0
+            unplaced += 0 if charges else wanted
+    # The ticket of a pod on a failed card must not cost a healthy card its own. Nor must those of
+    # adopted pods, several of which may be on one card.
+    free = [card for card in cards if card.uuid not in held]
+    return placed + min(len(free), max(sum(card.takes_pods for card in free), unplaced))
 
 
 def choose_tickets(due: int, held: Collection[str], offered: Sequence[str]) -> list[str]:
     """Every held ticket, made up to `due` with those already on offer, then with new ones."""
     chosen = set(held)
-    for ticket in chain(offered, (f"ticket-{n:04}" for n in count())):
+    for ticket in chain(offered, (f"{_PLAIN}{n:04}" for n in count())):
         if len(chosen) >= due:
             break
         chosen.add(ticket)
     return sorted(chosen)
+
+
+def tickets_of(
+    resource: str,
+    node: GPUNodeSpec,
+    pods: Iterable[Pod],
+    live: Iterable[Holder],
+    offered: Iterable[str],
+) -> list[str]:
+    # An ID that another plugin made goes with its pod: it would seem to name a card.
+    plain = [ticket for ticket in offered if ticket.startswith(_PLAIN)]
+    return choose_tickets(tickets_due(resource, node, pods), held_tickets(resource, live), plain)
+
+
+def held_tickets(resource: str, holders: Iterable[Holder]) -> set[str]:
+    return {
+        ticket for holder in holders if holder.resource == resource for ticket in holder.tickets
+    }
+
+
+def read_holders(plugin_dir: Path, plugins: Iterable[DevicePlugin]) -> Sequence[Holder]:
+    try:
+        return read_checkpoint(plugin_dir).holders
+    except CheckpointError as error:
+        _log.warning("%s", error)
+        # With no word of who holds what, nothing may be withdrawn.
+        return [Holder("", "", each.resource, frozenset(each.tickets), ()) for each in plugins]
+
+
+def live_holders(holders: Iterable[Holder], pods: NodePods) -> list[Holder]:
+    return [holder for holder in holders if not holder.pod_uid or not pods.is_over(holder.pod_uid)]
 
 
 async def keep_offering(
@@ -55,23 +94,15 @@ async def keep_offering(
     pods: NodePods,
     changes: Changes,
 ) -> None:
+    """For a fixed set of plugins. `Offering` also starts and stops them as the node changes."""
     changed = changes.listen()
     while True:
-        try:
-            holders = read_checkpoint(plugin_dir).holders
-        except CheckpointError as error:
-            _log.warning("%s", error)
-            holders = None
-        for plugin in plugins:
-            if holders is None:
-                # With no word of who holds what, nothing may be withdrawn.
-                held = set(plugin.tickets)
-            else:
-                mine = (h for h in holders if h.resource == plugin.resource)
-                held = {t for h in mine if not pods.is_over(h.pod_uid) for t in h.tickets}
-            if inventory.node.cards or held:
-                due = tickets_due(plugin.resource, inventory.node, pods.by_uid.values())
-                plugin.offer(choose_tickets(due, held, plugin.tickets))
+        live, node = live_holders(read_holders(plugin_dir, plugins), pods), inventory.node
+        for each in plugins:
+            if node.cards or held_tickets(each.resource, live):
+                each.offer(
+                    tickets_of(each.resource, node, pods.by_uid.values(), live, each.tickets)
+                )
         await changed(None)
 
 

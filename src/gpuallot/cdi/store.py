@@ -4,6 +4,7 @@ Each container's spec carries its pod's whole grant, so the file that lets a con
 card and the record that it holds the card are one atomic write, and can't disagree.
 """
 
+import hashlib
 import os
 import re
 import secrets
@@ -16,6 +17,7 @@ import msgspec
 
 from gpuallot.cdi.spec import CDI_VERSION, Device, Edits, Spec
 from gpuallot.files.atomic import write_atomically
+from gpuallot.guard import NOTHING_CARRIED, Carried
 from gpuallot.model import names
 from gpuallot.model.demand import Fabric
 from gpuallot.model.grant import GRANT_VERSION, Grant, GrantedCard
@@ -49,6 +51,12 @@ class Record(Value, frozen=True):
     injections: dict[str, Injection] = {}
     # The container whose share this one borrows.
     lender: str = ""
+    # How the cards reach a container that doesn't get them from this spec.
+    carried: Carried = NOTHING_CARRIED
+    # A replica, or another manager's share: not ours to limit.
+    unlimited: bool = False
+    # By the kubelet, which then knows the cards by their UUIDs.
+    chosen: bool = False
 
     def __post_init__(self) -> None:
         if self.grant.version != GRANT_VERSION:
@@ -61,6 +69,8 @@ class Record(Value, frozen=True):
     @property
     def shares(self) -> tuple[GrantedCard, ...]:
         """The limits that this container is held to."""
+        if self.unlimited:
+            return ()
         return tuple(p for p in self.grant.containers.get(self.holder, ()) if not p.whole)
 
 
@@ -105,6 +115,9 @@ class SpecStore:
     def records(self, pod_uid: str) -> list[Record]:
         return [e.record for e in self._entries.values() if e.pod_uid == pod_uid and e.record]
 
+    def record(self, pod_uid: str, container: str) -> Record | None:
+        return next((r for r in self.records(pod_uid) if r.container == container), None)
+
     def by_pod(self) -> dict[str, Record]:
         """One record of each pod, by its UID. They all hold the same grant."""
         return {entry.pod_uid: entry.record for entry in self._entries.values() if entry.record}
@@ -134,6 +147,13 @@ class SpecStore:
         spec = Spec(CDI_VERSION, _GRANT_KIND, (Device(device, edits),), annotations=annotations)
         write_atomically(self.folder / file, spec.to_json())
         self.refresh()
+
+    def write_record(self, pod_uid: str, record: Record) -> None:
+        """For a container that gets its cards by other means. None asks for this spec."""
+        device = hashlib.sha256(f"{pod_uid}/{record.container}".encode()).hexdigest()[:32]
+        # A runtime rejects a device that has no edits.
+        edits = Edits(env=(f"{names.VISIBLE_DEVICES}=void",))
+        self.write_grant(f"{_GRANT_KIND}={device}", pod_uid, record, edits)
 
     def write_driver(self, edits: Edits) -> None:
         self._write("driver", _DRIVER_KIND, {"files": edits})

@@ -145,7 +145,8 @@ def show_diagnosis(target: Target) -> int:
         namespace = target.namespace or client.namespace
         reader = Reader(client, namespace, config.namespace)
         cluster = await reader.read([Extra.REPORTS, Extra.NODES])
-        await (probe := Probe(client, namespace, cluster.now)).run(installed=reader.installed)
+        probe = Probe(client, namespace, cluster.now)
+        await probe.run(installed=reader.installed, needs_control=doctor.needs_control(cluster))
         return doctor.diagnose(cluster, probe.findings, probe.skipped)
 
     diagnosis = connected(target, run)

@@ -55,8 +55,13 @@ class _Process(msgspec.Struct):
     env: list[str] = []
 
 
+class _Device(msgspec.Struct):
+    path: str = ""
+
+
 class _Linux(msgspec.Struct, rename="camel"):
     cgroups_path: str = ""
+    devices: list[_Device] = []
 
 
 class _OciSpec(msgspec.Struct):
@@ -118,6 +123,7 @@ class Runtime:
             env=split_env(spec.process.env),
             mounts=tuple(mount.destination for mount in spec.mounts),
             annotations=spec.annotations,
+            devices=tuple(device.path for device in spec.linux.devices),
         )
 
     async def cgroups_path(self, container: RunningContainer) -> str:

@@ -28,6 +28,11 @@ class Holder(Value, frozen=True):
     tickets: frozenset[str]
     # From the reply to Allocate.
     cdi_names: tuple[str, ...]
+    env: dict[str, str] = {}
+    # Paths in the container.
+    mounts: tuple[str, ...] = ()
+    devices: tuple[str, ...] = ()
+    annotations: dict[str, str] = {}
 
 
 class Checkpoint(Value, frozen=True):
@@ -79,4 +84,8 @@ def _holder(entry: _Entry) -> Holder:
         entry.ResourceName,
         frozenset(ticket for by_numa in entry.DeviceIDs.values() for ticket in by_numa),
         tuple(device.name for device in reply.cdi_names),
+        dict(reply.env),
+        tuple(mount.inside for mount in reply.mounts),
+        tuple(device.inside for device in reply.devices),
+        dict(reply.annotations),
     )

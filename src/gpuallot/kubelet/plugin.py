@@ -8,9 +8,10 @@ import asyncio
 import logging
 import secrets
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple, Protocol
 
 import grpc
 from asyncinotify import Inotify, Mask
@@ -25,15 +26,37 @@ _KUBELET_SOCKET: Final = "kubelet.sock"
 _REGISTER_SECONDS: Final = 5.0
 # Right after the kubelet makes its socket it may not be listening yet; later, we can relax.
 _RETRY_SECONDS: Final = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
+# Kubelet 1.34 crashes if an ID vanishes while it is allocating it. So one that is withdrawn is
+# listed as unhealthy first, and for as long as an allocation is under way.
+_LEAVING_SECONDS: Final = 0.5
 
 
 class NotYetError(Exception):
     """The container must wait. The kubelet shows the message on the pod, and tries again."""
 
 
+class RefusedError(Exception):
+    """The kubelet fails the pod for good. Only for a node whose kubelet decides."""
+
+
 class Reply(NamedTuple):
     env: Mapping[str, str]
     cdi_names: Sequence[str]
+    # Both are the host's paths, by the container's.
+    mounts: Mapping[str, str] = {}
+    devices: Mapping[str, str] = {}
+    annotations: Mapping[str, str] = {}
+
+
+class Chooser(Protocol):
+    """For a plugin whose IDs may be cards, where it matters which of them the kubelet takes."""
+
+    def prefer(
+        self, resource: str, free: Sequence[str], required: Sequence[str], count: int
+    ) -> Sequence[str]: ...
+
+    async def reply(self, resource: str, ids: Sequence[str]) -> Reply | None:
+        """None where the IDs are mere tickets. Raises RefusedError."""
 
 
 class DevicePlugin:
@@ -44,16 +67,22 @@ class DevicePlugin:
         allocate: Callable[[], Reply],
         before_start: Callable[[str, frozenset[str]], Awaitable[None]],
         on_change: Callable[[], None],
+        chooser: Chooser | None = None,
     ) -> None:
         """`allocate` must not fail. `on_change` is called when `connected` may have changed."""
         self.resource = resource
         self.tickets: tuple[str, ...] = ()
+        self._offer: tuple[tuple[str, ...], set[str], dict[str, int]] = (), set(), {}
+        self._leaving: dict[str, float] = {}
+        self._allocating = 0
+        self._chooser = chooser
         self._offered = asyncio.Event()
         self._dir = plugin_dir
         self._allocate_one = allocate
         self._before_start = before_start
         self._on_change = on_change
-        self._prefix = f"gpuallot-{resource.rpartition('/')[2]}-"
+        # A socket's whole path has room for 107 bytes.
+        self._prefix = f"gpuallot-{resource.rpartition('/')[2][:32]}-"
         # A name of our own, so that an old agent can't unlink it on its way out.
         self._socket = plugin_dir / f"{self._prefix}{secrets.token_hex(4)}.sock"
         self._server: grpc.aio.Server | None = None
@@ -64,11 +93,20 @@ class DevicePlugin:
     def connected(self) -> bool:
         return bool(self._streams)
 
-    def offer(self, tickets: Sequence[str]) -> None:
+    def offer(
+        self,
+        tickets: Sequence[str],
+        unhealthy: Collection[str] = (),
+        numa: Mapping[str, int] | None = None,
+    ) -> None:
         """Nothing is registered before the first offer."""
         self._offered.set()
-        if tuple(tickets) != self.tickets:
-            self.tickets = tuple(tickets)
+        if (offer := (tuple(tickets), set(unhealthy), dict(numa or {}))) != self._offer:
+            until = time.monotonic() + _LEAVING_SECONDS
+            self._leaving |= dict.fromkeys(self.tickets, until)
+            self._offer, self.tickets = offer, offer[0]
+            for ticket in self.tickets:
+                self._leaving.pop(ticket, None)
             for changed in self._streams:
                 changed.set()
 
@@ -125,7 +163,7 @@ class DevicePlugin:
             api_version="v1beta1",
             socket_name=self._socket.name,
             resource=self.resource,
-            options=wire.Options(call_before_start=True),
+            options=self._wishes(),
         ).SerializeToString()
         method = "/v1beta1.Registration/Register"
         await rpc.call(self._dir / _KUBELET_SOCKET, method, request, _REGISTER_SECONDS)
@@ -136,6 +174,7 @@ class DevicePlugin:
         handlers: dict[str, Any] = {
             "GetDevicePluginOptions": unary(self._options),
             "ListAndWatch": stream(self._list_and_watch),
+            "GetPreferredAllocation": unary(self._prefer),
             "Allocate": unary(self._allocate),
             "PreStartContainer": unary(self._pre_start),
         }
@@ -161,8 +200,11 @@ class DevicePlugin:
                 except OSError:
                     continue
 
+    def _wishes(self) -> wire.Options:
+        return wire.Options(call_before_start=True, ask_preference=self._chooser is not None)
+
     async def _options(self, _request: bytes, _context: Any) -> bytes:
-        return wire.Options(call_before_start=True).SerializeToString()
+        return self._wishes().SerializeToString()
 
     async def _list_and_watch(self, _request: bytes, _context: Any) -> AsyncIterator[bytes]:
         changed = asyncio.Event()
@@ -171,20 +213,34 @@ class DevicePlugin:
         try:
             while True:
                 changed.clear()
-                tickets = (wire.Offer.Ticket(id=t, health="Healthy") for t in self.tickets)
-                yield wire.Offer(tickets=tickets).SerializeToString()
-                await changed.wait()
+                now, (ids, unhealthy, numa) = time.monotonic(), self._offer
+                if not self._allocating:
+                    self._leaving = {id_: at for id_, at in self._leaving.items() if at > now}
+                yield _write_offer((*ids, *self._leaving), {*unhealthy, *self._leaving}, numa)
+                await wait_for(changed, _LEAVING_SECONDS if self._leaving else None)
         finally:
             self._streams.discard(changed)
             self._must_register.set()
             self._on_change()
 
-    async def _allocate(self, request: bytes, _context: Any) -> bytes:
+    async def _prefer(self, request: bytes, _context: Any) -> bytes:
+        answer = wire.PreferenceReply()
+        for asked in wire.PreferenceQuery.FromString(request).containers:
+            question = self.resource, list(asked.free), list(asked.required), asked.count
+            answer.containers.add(ids=self._chooser.prefer(*question) if self._chooser else ())
+        return answer.SerializeToString()
+
+    async def _allocate(self, request: bytes, context: Any) -> bytes:
         answer = wire.AllocationReply()
-        for _ in wire.AllocationQuery.FromString(request).containers:
-            reply = self._allocate_one()
-            cdi_names = (wire.ContainerReply.CdiName(name=name) for name in reply.cdi_names)
-            answer.containers.add(env=reply.env, cdi_names=cdi_names)
+        for asked in wire.AllocationQuery.FromString(request).containers:
+            self._allocating += 1
+            try:
+                reply = self._chooser and await self._chooser.reply(self.resource, list(asked.ids))
+            except RefusedError as error:
+                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"gpuallot: {error}")
+            finally:
+                self._allocating -= 1
+            answer.containers.append(_write_reply(reply or self._allocate_one()))
         return answer.SerializeToString()
 
     async def _pre_start(self, request: bytes, context: Any) -> bytes:
@@ -194,3 +250,23 @@ class DevicePlugin:
         except NotYetError as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"gpuallot: {error}")
         return b""
+
+
+def _write_offer(ids: Sequence[str], unhealthy: Collection[str], numa: Mapping[str, int]) -> bytes:
+    offer = wire.Offer()
+    for id_ in ids:
+        ticket = offer.tickets.add(id=id_, health="Unhealthy" if id_ in unhealthy else "Healthy")
+        if id_ in numa:
+            ticket.place.nodes.add(id=numa[id_])
+    return offer.SerializeToString()
+
+
+def _write_reply(reply: Reply) -> wire.ContainerReply:
+    written = wire.ContainerReply(env=reply.env, annotations=reply.annotations)
+    for name in reply.cdi_names:
+        written.cdi_names.add(name=name)
+    for inside, on_host in reply.mounts.items():
+        written.mounts.add(inside=inside, on_host=on_host)
+    for inside, on_host in reply.devices.items():
+        written.devices.add(inside=inside, on_host=on_host, permissions="rw")
+    return written

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bgpuallot/kubelet/wire.proto\x12\x10gpuallot.kubelet\"$\n\x07Options\x12\x19\n\x11\x63\x61ll_before_start\x18\x01 \x01(\x08\"v\n\x0cRegistration\x12\x13\n\x0b\x61pi_version\x18\x01 \x01(\t\x12\x13\n\x0bsocket_name\x18\x02 \x01(\t\x12\x10\n\x08resource\x18\x03 \x01(\t\x12*\n\x07options\x18\x04 \x01(\x0b\x32\x19.gpuallot.kubelet.Options\"^\n\x05Offer\x12/\n\x07tickets\x18\x01 \x03(\x0b\x32\x1e.gpuallot.kubelet.Offer.Ticket\x1a$\n\x06Ticket\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06health\x18\x02 \x01(\t\"\x18\n\tTicketIds\x12\x0b\n\x03ids\x18\x01 \x03(\t\"B\n\x0f\x41llocationQuery\x12/\n\ncontainers\x18\x01 \x03(\x0b\x32\x1b.gpuallot.kubelet.TicketIds\"\xca\x01\n\x0e\x43ontainerReply\x12\x36\n\x03\x65nv\x18\x01 \x03(\x0b\x32).gpuallot.kubelet.ContainerReply.EnvEntry\x12;\n\tcdi_names\x18\x05 \x03(\x0b\x32(.gpuallot.kubelet.ContainerReply.CdiName\x1a\x17\n\x07\x43\x64iName\x12\x0c\n\x04name\x18\x01 \x01(\t\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"G\n\x0f\x41llocationReply\x12\x34\n\ncontainers\x18\x01 \x03(\x0b\x32 .gpuallot.kubelet.ContainerReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bgpuallot/kubelet/wire.proto\x12\x10gpuallot.kubelet\"<\n\x07Options\x12\x19\n\x11\x63\x61ll_before_start\x18\x01 \x01(\x08\x12\x16\n\x0e\x61sk_preference\x18\x02 \x01(\x08\"v\n\x0cRegistration\x12\x13\n\x0b\x61pi_version\x18\x01 \x01(\t\x12\x13\n\x0bsocket_name\x18\x02 \x01(\t\x12\x10\n\x08resource\x18\x03 \x01(\t\x12*\n\x07options\x18\x04 \x01(\x0b\x32\x19.gpuallot.kubelet.Options\"\xd6\x01\n\x05Offer\x12/\n\x07tickets\x18\x01 \x03(\x0b\x32\x1e.gpuallot.kubelet.Offer.Ticket\x1a\x12\n\x04Numa\x12\n\n\x02id\x18\x01 \x01(\x03\x1a\x34\n\x05Place\x12+\n\x05nodes\x18\x01 \x03(\x0b\x32\x1c.gpuallot.kubelet.Offer.Numa\x1aR\n\x06Ticket\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06health\x18\x02 \x01(\t\x12,\n\x05place\x18\x03 \x01(\x0b\x32\x1d.gpuallot.kubelet.Offer.Place\"\x18\n\tTicketIds\x12\x0b\n\x03ids\x18\x01 \x03(\t\"B\n\x0f\x41llocationQuery\x12/\n\ncontainers\x18\x01 \x03(\x0b\x32\x1b.gpuallot.kubelet.TicketIds\"\xa0\x04\n\x0e\x43ontainerReply\x12\x36\n\x03\x65nv\x18\x01 \x03(\x0b\x32).gpuallot.kubelet.ContainerReply.EnvEntry\x12\x35\n\x06mounts\x18\x02 \x03(\x0b\x32%.gpuallot.kubelet.ContainerReply.Path\x12\x38\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32\'.gpuallot.kubelet.ContainerReply.Device\x12\x46\n\x0b\x61nnotations\x18\x04 \x03(\x0b\x32\x31.gpuallot.kubelet.ContainerReply.AnnotationsEntry\x12;\n\tcdi_names\x18\x05 \x03(\x0b\x32(.gpuallot.kubelet.ContainerReply.CdiName\x1a\x17\n\x07\x43\x64iName\x12\x0c\n\x04name\x18\x01 \x01(\t\x1a\'\n\x04Path\x12\x0e\n\x06inside\x18\x01 \x01(\t\x12\x0f\n\x07on_host\x18\x02 \x01(\t\x1a>\n\x06\x44\x65vice\x12\x0e\n\x06inside\x18\x01 \x01(\t\x12\x0f\n\x07on_host\x18\x02 \x01(\t\x12\x13\n\x0bpermissions\x18\x03 \x01(\t\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x8e\x01\n\x0fPreferenceQuery\x12?\n\ncontainers\x18\x01 \x03(\x0b\x32+.gpuallot.kubelet.PreferenceQuery.Container\x1a:\n\tContainer\x12\x0c\n\x04\x66ree\x18\x01 \x03(\t\x12\x10\n\x08required\x18\x02 \x03(\t\x12\r\n\x05\x63ount\x18\x03 \x01(\x05\"B\n\x0fPreferenceReply\x12/\n\ncontainers\x18\x01 \x03(\x0b\x32\x1b.gpuallot.kubelet.TicketIds\"G\n\x0f\x41llocationReply\x12\x34\n\ncontainers\x18\x01 \x03(\x0b\x32 .gpuallot.kubelet.ContainerReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,24 +33,42 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_CONTAINERREPLY_ENVENTRY']._loaded_options = None
   _globals['_CONTAINERREPLY_ENVENTRY']._serialized_options = b'8\001'
+  _globals['_CONTAINERREPLY_ANNOTATIONSENTRY']._loaded_options = None
+  _globals['_CONTAINERREPLY_ANNOTATIONSENTRY']._serialized_options = b'8\001'
   _globals['_OPTIONS']._serialized_start=49
-  _globals['_OPTIONS']._serialized_end=85
-  _globals['_REGISTRATION']._serialized_start=87
-  _globals['_REGISTRATION']._serialized_end=205
-  _globals['_OFFER']._serialized_start=207
-  _globals['_OFFER']._serialized_end=301
-  _globals['_OFFER_TICKET']._serialized_start=265
-  _globals['_OFFER_TICKET']._serialized_end=301
-  _globals['_TICKETIDS']._serialized_start=303
-  _globals['_TICKETIDS']._serialized_end=327
-  _globals['_ALLOCATIONQUERY']._serialized_start=329
-  _globals['_ALLOCATIONQUERY']._serialized_end=395
-  _globals['_CONTAINERREPLY']._serialized_start=398
-  _globals['_CONTAINERREPLY']._serialized_end=600
-  _globals['_CONTAINERREPLY_CDINAME']._serialized_start=533
-  _globals['_CONTAINERREPLY_CDINAME']._serialized_end=556
-  _globals['_CONTAINERREPLY_ENVENTRY']._serialized_start=558
-  _globals['_CONTAINERREPLY_ENVENTRY']._serialized_end=600
-  _globals['_ALLOCATIONREPLY']._serialized_start=602
-  _globals['_ALLOCATIONREPLY']._serialized_end=673
+  _globals['_OPTIONS']._serialized_end=109
+  _globals['_REGISTRATION']._serialized_start=111
+  _globals['_REGISTRATION']._serialized_end=229
+  _globals['_OFFER']._serialized_start=232
+  _globals['_OFFER']._serialized_end=446
+  _globals['_OFFER_NUMA']._serialized_start=290
+  _globals['_OFFER_NUMA']._serialized_end=308
+  _globals['_OFFER_PLACE']._serialized_start=310
+  _globals['_OFFER_PLACE']._serialized_end=362
+  _globals['_OFFER_TICKET']._serialized_start=364
+  _globals['_OFFER_TICKET']._serialized_end=446
+  _globals['_TICKETIDS']._serialized_start=448
+  _globals['_TICKETIDS']._serialized_end=472
+  _globals['_ALLOCATIONQUERY']._serialized_start=474
+  _globals['_ALLOCATIONQUERY']._serialized_end=540
+  _globals['_CONTAINERREPLY']._serialized_start=543
+  _globals['_CONTAINERREPLY']._serialized_end=1087
+  _globals['_CONTAINERREPLY_CDINAME']._serialized_start=863
+  _globals['_CONTAINERREPLY_CDINAME']._serialized_end=886
+  _globals['_CONTAINERREPLY_PATH']._serialized_start=888
+  _globals['_CONTAINERREPLY_PATH']._serialized_end=927
+  _globals['_CONTAINERREPLY_DEVICE']._serialized_start=929
+  _globals['_CONTAINERREPLY_DEVICE']._serialized_end=991
+  _globals['_CONTAINERREPLY_ENVENTRY']._serialized_start=993
+  _globals['_CONTAINERREPLY_ENVENTRY']._serialized_end=1035
+  _globals['_CONTAINERREPLY_ANNOTATIONSENTRY']._serialized_start=1037
+  _globals['_CONTAINERREPLY_ANNOTATIONSENTRY']._serialized_end=1087
+  _globals['_PREFERENCEQUERY']._serialized_start=1090
+  _globals['_PREFERENCEQUERY']._serialized_end=1232
+  _globals['_PREFERENCEQUERY_CONTAINER']._serialized_start=1174
+  _globals['_PREFERENCEQUERY_CONTAINER']._serialized_end=1232
+  _globals['_PREFERENCEREPLY']._serialized_start=1234
+  _globals['_PREFERENCEREPLY']._serialized_end=1300
+  _globals['_ALLOCATIONREPLY']._serialized_start=1302
+  _globals['_ALLOCATIONREPLY']._serialized_end=1373
 # @@protoc_insertion_point(module_scope)

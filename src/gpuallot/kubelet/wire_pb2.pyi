@@ -25,15 +25,18 @@ class Options(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     CALL_BEFORE_START_FIELD_NUMBER: _builtins.int
+    ASK_PREFERENCE_FIELD_NUMBER: _builtins.int
     call_before_start: _builtins.bool
+    ask_preference: _builtins.bool
     def __init__(
         self,
         *,
         call_before_start: _builtins.bool = ...,
+        ask_preference: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_before_start", b"call_before_start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ask_preference", b"ask_preference", "call_before_start", b"call_before_start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -73,22 +76,61 @@ class Offer(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     @_typing.final
+    class Numa(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        ID_FIELD_NUMBER: _builtins.int
+        id: _builtins.int
+        def __init__(
+            self,
+            *,
+            id: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Place(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        NODES_FIELD_NUMBER: _builtins.int
+        @_builtins.property
+        def nodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Offer.Numa]: ...
+        def __init__(
+            self,
+            *,
+            nodes: _abc.Iterable[Global___Offer.Numa] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["nodes", b"nodes"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class Ticket(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
         ID_FIELD_NUMBER: _builtins.int
         HEALTH_FIELD_NUMBER: _builtins.int
+        PLACE_FIELD_NUMBER: _builtins.int
         id: _builtins.str
         health: _builtins.str
+        @_builtins.property
+        def place(self) -> Global___Offer.Place: ...
         def __init__(
             self,
             *,
             id: _builtins.str = ...,
             health: _builtins.str = ...,
+            place: Global___Offer.Place | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["place", b"place"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["health", b"health", "id", b"id"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["health", b"health", "id", b"id", "place", b"place"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -172,6 +214,49 @@ class ContainerReply(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
+    class Path(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        INSIDE_FIELD_NUMBER: _builtins.int
+        ON_HOST_FIELD_NUMBER: _builtins.int
+        inside: _builtins.str
+        on_host: _builtins.str
+        def __init__(
+            self,
+            *,
+            inside: _builtins.str = ...,
+            on_host: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["inside", b"inside", "on_host", b"on_host"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Device(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        INSIDE_FIELD_NUMBER: _builtins.int
+        ON_HOST_FIELD_NUMBER: _builtins.int
+        PERMISSIONS_FIELD_NUMBER: _builtins.int
+        inside: _builtins.str
+        on_host: _builtins.str
+        permissions: _builtins.str
+        def __init__(
+            self,
+            *,
+            inside: _builtins.str = ...,
+            on_host: _builtins.str = ...,
+            permissions: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["inside", b"inside", "on_host", b"on_host", "permissions", b"permissions"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class EnvEntry(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -191,25 +276,122 @@ class ContainerReply(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class AnnotationsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ENV_FIELD_NUMBER: _builtins.int
+    MOUNTS_FIELD_NUMBER: _builtins.int
+    DEVICES_FIELD_NUMBER: _builtins.int
+    ANNOTATIONS_FIELD_NUMBER: _builtins.int
     CDI_NAMES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def mounts(self) -> _containers.RepeatedCompositeFieldContainer[Global___ContainerReply.Path]: ...
+    @_builtins.property
+    def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___ContainerReply.Device]: ...
+    @_builtins.property
+    def annotations(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
     def cdi_names(self) -> _containers.RepeatedCompositeFieldContainer[Global___ContainerReply.CdiName]: ...
     def __init__(
         self,
         *,
         env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        mounts: _abc.Iterable[Global___ContainerReply.Path] | None = ...,
+        devices: _abc.Iterable[Global___ContainerReply.Device] | None = ...,
+        annotations: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         cdi_names: _abc.Iterable[Global___ContainerReply.CdiName] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cdi_names", b"cdi_names", "env", b"env"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["annotations", b"annotations", "cdi_names", b"cdi_names", "devices", b"devices", "env", b"env", "mounts", b"mounts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ContainerReply: _TypeAlias = ContainerReply  # noqa: Y015
+
+@_typing.final
+class PreferenceQuery(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Container(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        FREE_FIELD_NUMBER: _builtins.int
+        REQUIRED_FIELD_NUMBER: _builtins.int
+        COUNT_FIELD_NUMBER: _builtins.int
+        count: _builtins.int
+        @_builtins.property
+        def free(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+        @_builtins.property
+        def required(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+        def __init__(
+            self,
+            *,
+            free: _abc.Iterable[_builtins.str] | None = ...,
+            required: _abc.Iterable[_builtins.str] | None = ...,
+            count: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "free", b"free", "required", b"required"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    CONTAINERS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def containers(self) -> _containers.RepeatedCompositeFieldContainer[Global___PreferenceQuery.Container]: ...
+    def __init__(
+        self,
+        *,
+        containers: _abc.Iterable[Global___PreferenceQuery.Container] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["containers", b"containers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PreferenceQuery: _TypeAlias = PreferenceQuery  # noqa: Y015
+
+@_typing.final
+class PreferenceReply(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CONTAINERS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def containers(self) -> _containers.RepeatedCompositeFieldContainer[Global___TicketIds]: ...
+    def __init__(
+        self,
+        *,
+        containers: _abc.Iterable[Global___TicketIds] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["containers", b"containers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PreferenceReply: _TypeAlias = PreferenceReply  # noqa: Y015
 
 @_typing.final
 class AllocationReply(_message.Message):

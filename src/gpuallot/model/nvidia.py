@@ -2,20 +2,25 @@
 
 from collections.abc import Collection, Mapping
 from enum import StrEnum
-from typing import Annotated, Final
+from typing import Annotated, Final, Literal
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from gpuallot.model import names
-from gpuallot.model.cards import Decider, MigStrategy, Sharing
+from gpuallot.model.cards import Card, Decider, GPUNodeSpec, MigStrategy, Sharing
 from gpuallot.model.objects import Value
 from gpuallot.model.text import quoted
 
 CONFIG_LABEL: Final = "nvidia.com/device-plugin.config"
 DECIDER_LABEL: Final = f"{names.GROUP}/decider"
+CORDON_ANNOTATION: Final = "hami.io/device-cordon"
 TIME_SLICING: Final = "time-slicing"
 MPS: Final = "mps"
+REPLICA_MARK: Final = "::"
 CDI_PREFIX: Final = "cdi.k8s.io/"
+# Why the GPUNode of a node of `peers.keepNodes` is closed.
+KEPT: Final = "it stays with its old GPU manager"
 
 AbsolutePath = Annotated[str, Meta(pattern=r"^/[^\x00]*\Z")]
 
@@ -108,6 +113,37 @@ class PluginSettings(Value, frozen=True):
                 f"{key} needs a node whose kubelet decides; set nvidia.decider to kubelet, or "
                 f"label the node {DECIDER_LABEL}=kubelet"
             )
+
+
+class Setup(Value, frozen=True):
+    """How one node is served, by its labels, its annotations and the files that they pick."""
+
+    version: Literal[1]
+    decider: Decider = Decider.SCHEDULER
+    settings: PluginSettings = PluginSettings()
+    kept: bool = False
+    # The UUIDs in HAMi's annotation.
+    cordoned: tuple[str, ...] = ()
+
+    def laid_over(self, node: GPUNodeSpec) -> GPUNodeSpec:
+        cards = node.cards
+        if self.cordoned:
+            why = f"named in the Node's annotation {CORDON_ANNOTATION}"
+            cards = tuple(replace(c, cordon=why) if c.uuid in self.cordoned else c for c in cards)
+        return replace(node, cards=cards, decider=self.decider, sharing=self.settings.sharing)
+
+
+def devices_of(node: GPUNodeSpec) -> dict[str, dict[str, Card]]:
+    """By the resource and the ID under which NVIDIA's plugin offers each."""
+    sharing = {each.resource: each for each in node.sharing}
+    found: dict[str, dict[str, Card]] = {}
+    for card in node.cards:
+        resource, ids = card.resource, [card.uuid]
+        if shared := sharing.get(resource):
+            resource += names.SHARED_SUFFIX * shared.renamed
+            ids = [f"{card.uuid}{REPLICA_MARK}{n}" for n in range(shared.replicas)]
+        found.setdefault(resource, {}).update(dict.fromkeys(ids, card))
+    return found
 
 
 def decider_of(config: NvidiaConfig, labels: Mapping[str, str]) -> Decider:

@@ -9,9 +9,14 @@ from pathlib import Path
 from typing import Any, Final
 from urllib.request import urlopen
 
+import msgspec
+from msgspec.structs import replace
+
 from gpuallot.install import access, cluster_objects
 from gpuallot.model import names
+from gpuallot.model.cards import Decider, GPUNode, MigStrategy
 from gpuallot.model.config import Config
+from gpuallot.model.nvidia import devices_of
 from gpuallot.sandbox import SandboxError
 from gpuallot.sandbox.components import sandbox_config, write_files
 from gpuallot.sandbox.driver import install_driver, make_device_nodes, make_sysfs, start_kernel
@@ -34,7 +39,8 @@ def get(*what: str) -> Any:
 
 
 def start_cluster(settings: Settings) -> None:
-    config = sandbox_config(settings.config)
+    config = sandbox_config(_with_mig_strategy(settings))
+    alone = config.nvidia.decider is Decider.KUBELET
     _set_environment(config)
     write_files(settings, config)
     install_driver(settings.node, DRIVER_ROOT)
@@ -49,15 +55,26 @@ def start_cluster(settings: Settings) -> None:
     _start("kubelet", "controllers")
     url = f"https://127.0.0.1:{config.control.webhook_port}"
     objects = cluster_objects(config, url, (CLUSTER / "ca.crt").read_bytes())
-    run("kubectl", "create", "-f", "-", given="\n".join(map(json.dumps, objects)).encode())
-    _start("agent", "control", access.SCHEDULER, "scheduler")
+    wanted = (o for o in objects if not alone or o["kind"] != "MutatingWebhookConfiguration")
+    run("kubectl", "create", "-f", "-", given="\n".join(map(json.dumps, wanted)).encode())
+    _start("agent", "scheduler", *(() if alone else ("control", access.SCHEDULER)))
     _await("kubelet", lambda: run("kubectl", "wait", "--for=condition=Ready", f"node/{NODE}"))
     # The controller that would do this is off.
     run("kubectl", "patch", "node", NODE, "-p", '{"spec": {"taints": null}}')
-    _await("control", lambda: _fetch(f"http://127.0.0.1:{config.control.extender_port}/readyz"))
     _await("agent", _agent_is_ready)
     _await("controllers", lambda: get("serviceaccount", "default"))
-    _await("control", _admission_works)
+    if not alone:
+        _await("control", lambda: _fetch(f"http://127.0.0.1:{config.control.extender_port}/readyz"))
+        _await("control", _admission_works)
+
+
+def _with_mig_strategy(settings: Settings) -> Config:
+    """The simulated node's own, where the configuration has no say."""
+    nvidia, strategy = settings.config.nvidia, settings.node.mig_strategy
+    if nvidia.config or strategy is MigStrategy.NONE:
+        return settings.config
+    env = {"MIG_STRATEGY": strategy.value, **nvidia.env}
+    return replace(settings.config, nvidia=replace(nvidia, env=env))
 
 
 def _set_environment(config: Config) -> None:
@@ -106,7 +123,11 @@ def _agent_is_ready() -> bool:
     metrics = os.environ["GPUALLOT_METRICS_URL"]
     _fetch(metrics.replace("/metrics", "/readyz"))
     offered = get("node", NODE)["status"]["allocatable"]
-    registered = names.NVIDIA_GPU in offered and offered.get(names.TICKET, "0") != "0"
+    node = msgspec.convert(get("gpunode", NODE), GPUNode).spec
+    due = {name: any(c.healthy for c in each.values()) for name, each in devices_of(node).items()}
+    if node.decider is Decider.SCHEDULER:
+        due[names.TICKET] = True
+    registered = all(name in offered and (offered[name] != "0" or not due[name]) for name in due)
     return registered and "gpuallot_guard_connected 1" in _fetch(metrics)
 
 

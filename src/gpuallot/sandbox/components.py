@@ -31,6 +31,7 @@ _STOCK_PLACES: Final = (
     *("host_root", "kubelet_dir", "cdi_dir", "state_dir", "cgroup_root"),
     *("cri_socket", "nri_socket", "metrics_address"),
 )
+_STOCK_ADDRESSES: Final = "webhook_address", "webhook_port", "extender_port", "metrics_address"
 
 _CONTAINERD: Final = f"""\
 version = 2
@@ -63,10 +64,11 @@ def sandbox_config(config: Config) -> Config:
     agent = replace(
         config.agent, driver_root=str(DRIVER_ROOT), sysfs_root=str(SYSFS_ROOT), **places
     )
-    control = ControlConfig(
+    control = replace(
+        config.control,
         cert_file=f"{CLUSTER}/webhook.crt",
         key_file=f"{CLUSTER}/webhook.key",
-        metrics_port=config.control.metrics_port,
+        **{name: getattr(ControlConfig(), name) for name in _STOCK_ADDRESSES},
     )
     return replace(config, agent=agent, control=control)
 

@@ -6,16 +6,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Final
 
+import msgspec
 from rich.console import Console
 from rich.table import Table
 
 from gpuallot.files.manifests import read_objects
 from gpuallot.model import names
+from gpuallot.model.cards import Decider, GPUNode, GPUNodeSpec
 from gpuallot.model.grant import read_grant
+from gpuallot.model.nvidia import devices_of
 from gpuallot.model.text import printable
 from gpuallot.sandbox import SandboxError, examples
 from gpuallot.sandbox.cluster import get, run
 from gpuallot.sandbox.gpudirect import tour_lines
+from gpuallot.sandbox.images import BUSYBOX
 from gpuallot.sandbox.mounts import private_folder
 from gpuallot.sandbox.settings import NODE
 
@@ -30,13 +34,34 @@ def run_tour() -> None:
     _heading(f"{NODE} runs a real kubelet and containerd, with these simulated cards")
     rows = [[f"/dev/nvidia{c['minor']}", c["model"], f"{c['memoryMiB']} MiB"] for c in cards]
     _table(["device", "model", "memory"], rows)
-    _shares({card["uuid"]: index for index, card in enumerate(cards)})
-    _no_request()
-    _memory_limit()
-    _heading("4. GPUDirect without hostNetwork or privilege (examples/gpudirect.yaml)")
-    for line in tour_lines():
-        _console.print(printable(line))
+    indices = {card["uuid"]: index for index, card in enumerate(cards)}
+    node = msgspec.convert(get("gpunode", NODE), GPUNode).spec
+    if node.decider is Decider.KUBELET:
+        _agent_alone(node, indices)
+        _no_request()
+    else:
+        _shares(indices)
+        _no_request()
+        _memory_limit()
+        _heading("4. GPUDirect without hostNetwork or privilege (examples/gpudirect.yaml)")
+        for line in tour_lines():
+            _console.print(printable(line))
     _console.print("\nTo look around yourself: gpuallot demo -- bash")
+
+
+def _agent_alone(node: GPUNodeSpec, indices: dict[str, int]) -> None:
+    _heading("1. The agent alone, in place of NVIDIA's device plugin")
+    _console.print("No webhook or scheduler of ours runs. The kubelet decides among these:")
+    offered = devices_of(node)
+    _table(["resource", "devices"], [[name, str(len(ids))] for name, ids in offered.items()])
+    resource = next(iter(offered))
+    _console.print(f"\nThree pods each ask for {resource}: 1.")
+    main = {"name": "main", "image": BUSYBOX, "resources": {"limits": {resource: 1}}}
+    pods = []
+    for name in ("one", "two", "three"):
+        body = {"metadata": {"name": name}, "spec": {"containers": [main]}}
+        pods.append(_create_pod({"apiVersion": "v1", "kind": "Pod", **body}))
+    _show_grants(pods, indices)
 
 
 def _shares(indices: dict[str, int]) -> None:
@@ -97,11 +122,12 @@ def _show_grants(pods: Sequence[Any], indices: dict[str, int]) -> None:
 
 def _create(example: str) -> list[Any]:
     """One at a time, so that the order in the file decides who waits."""
-    pods = []
-    for document in read_objects(examples() / example):
-        run("kubectl", "create", "-f", "-", given=json.dumps(document.value).encode())
-        pods.append(_settled(document.value["metadata"]["name"], may_wait=True))
-    return pods
+    return [_create_pod(document.value) for document in read_objects(examples() / example)]
+
+
+def _create_pod(manifest: Any) -> Any:
+    run("kubectl", "create", "-f", "-", given=json.dumps(manifest).encode())
+    return _settled(manifest["metadata"]["name"], may_wait=True)
 
 
 def _settled(name: str, *, may_wait: bool) -> Any:

@@ -9,9 +9,10 @@ from msgspec import Struct
 
 from gpuallot.dialects import demand_or_none
 from gpuallot.model import names
-from gpuallot.model.cards import GPUNode
+from gpuallot.model.cards import Decider, GPUNode
 from gpuallot.model.finding import Finding, Level
 from gpuallot.model.ledger import Holding
+from gpuallot.model.nvidia import KEPT
 from gpuallot.model.text import counted
 from gpuallot.views.snapshot import Snapshot
 
@@ -88,6 +89,11 @@ def diagnose(cluster: Snapshot, probed: Iterable[Finding], unprobed: dict[str, s
     return Diagnosis(len(cluster.gpu_nodes or ()), checks, entries)
 
 
+def needs_control(cluster: Snapshot) -> bool:
+    served = [node.spec for node in cluster.gpu_nodes or () if node.spec.closed != KEPT]
+    return not served or any(spec.decider is Decider.SCHEDULER for spec in served)
+
+
 def _unseen(cluster: Snapshot) -> dict[str, str]:
     skipped = {}
     if not cluster.all_pods:
@@ -111,6 +117,9 @@ def _of_nodes(cluster: Snapshot) -> Iterator[tuple[str, Finding]]:
     read_log = "Read the log of the node's agent, and see that its pod runs."
     for node in cluster.gpu_nodes or ():
         found = list(reported.get(node.name, ()))
+        if node.spec.closed == KEPT and node.name in alive:
+            yield from ((node.name, each) for each in found)
+            continue
         if node.name not in alive:
             found = [Finding("agents", Level.FAULT, "the agent's Lease has lapsed", read_log)]
         elif node.spec.closed and node.spec.closed not in (each.problem for each in found):
@@ -157,7 +166,7 @@ def _of_spec(node: GPUNode) -> Iterator[Finding]:
 
 
 def _of_pods(cluster: Snapshot) -> Iterator[tuple[str, Finding]]:
-    served = {node.name for node in cluster.gpu_nodes or ()}
+    served = {node.name for node in cluster.gpu_nodes or () if node.spec.closed != KEPT}
     for pod in cluster.pods:
         made = pod.metadata.creation_timestamp
         old = made and cluster.now - datetime.fromisoformat(made).timestamp() > _PATIENCE_SECONDS
@@ -174,6 +183,6 @@ def _of_pods(cluster: Snapshot) -> Iterator[tuple[str, Finding]]:
             fix = "Run the release that wrote it, or delete the pod."
             yield pod.full_name, Finding("scheduler", Level.FAULT, problem, fix)
         elif not holding and runs_here and not pod.is_mirror and demand_or_none(pod):
-            problem = "running with a GPU request and no grant, as another plugin's pods do"
+            problem = "running with a GPU request and no grant, and not adopted"
             fix = "Create these pods again: gpuallot doesn't know which cards they hold."
             yield pod.full_name, Finding("leftovers", Level.FAULT, problem, fix)

@@ -51,10 +51,15 @@ class Probe:
         self._namespace = namespace
         self._now = now
 
-    async def run(self, *, installed: bool) -> None:
+    async def run(self, *, installed: bool, needs_control: bool = True) -> None:
         """Raises KubeError only where the server has stopped answering."""
         if not installed:
             self._fault("install", "the cluster doesn't know GPUNodes", "Install gpuallot.")
+        # A webhook that is registered all the same stands in the way of every GPU pod.
+        if not needs_control and not _ours(await self._configurations() or ()):
+            why = "not needed: on every node the kubelet decides"
+            self.skipped |= dict.fromkeys(("webhook", "certificate", "scheduler"), why)
+            return
         for kind in ("validatingadmissionpolicies", "validatingadmissionpolicybindings"):
             await self._policy(f"{paths.ADMISSION}/{kind}/gpuallot-grants")
         await self._registration()
@@ -95,7 +100,7 @@ class Probe:
         if (listed := await self._configurations()) is None:
             self.skipped["install"] = "webhook configurations can't be read"
             return
-        ours = [hook for each in listed for hook in each.webhooks if hook.name == _HOOK]
+        ours = _ours(listed)
         if not ours:
             self._fault("install", f"the webhook {_HOOK} is not registered", _APPLY)
         for hook in ours:
@@ -162,6 +167,10 @@ class Probe:
             fix = "See that control runs, and that the API server can reach its webhook's port."
             self._fault("webhook", f"no GPU pod can be created: {cause}", fix)
             self.skipped |= dict.fromkeys(("certificate", "scheduler"), "control doesn't answer")
+
+
+def _ours(listed: tuple[_Hooks, ...]) -> list[_Hook]:
+    return [hook for each in listed for hook in each.webhooks if hook.name == _HOOK]
 
 
 def _pod() -> dict[str, Any]:

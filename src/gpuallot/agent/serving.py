@@ -1,0 +1,140 @@
+"""The parts of the agent that face the kubelet and the runtime, and whether they take new pods."""
+
+import asyncio
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import Any, Final
+
+from gpuallot.agent import mps
+from gpuallot.agent.adopting import Adopter
+from gpuallot.agent.choosing import KubeletChoice
+from gpuallot.agent.eviction import Evictor
+from gpuallot.agent.guarding import Audit, Guard
+from gpuallot.agent.handover import Handover
+from gpuallot.agent.injecting import Injector
+from gpuallot.agent.inventory import Inventory
+from gpuallot.agent.ledger import NodeLedger
+from gpuallot.agent.offering import Offering
+from gpuallot.agent.pods import NodePods
+from gpuallot.agent.setup import NodeSetup
+from gpuallot.agent.switches import imex_problem
+from gpuallot.cdi.host import Host
+from gpuallot.cdi.store import guard_name
+from gpuallot.cri import CriError, Runtime
+from gpuallot.daemon import Changes
+from gpuallot.kube.client import Client
+from gpuallot.model import names
+from gpuallot.model.cards import Decider
+from gpuallot.model.config import Config, Visibility
+from gpuallot.nri.plugin import NriPlugin
+
+_RUNTIME_CHECK_SECONDS: Final = 10.0
+
+
+class Serving:
+    def __init__(
+        self,
+        config: Config,
+        node: str,
+        client: Client,
+        runtime: Runtime,
+        setup: NodeSetup,
+        inventory: Inventory,
+        pods: NodePods,
+        ledger: NodeLedger,
+        changes: Changes,
+    ) -> None:
+        settings = config.agent
+        plugin_dir = Path(settings.kubelet_dir) / "device-plugins"
+        self._runtime, self._setup, self._inventory = runtime, setup, inventory
+        self._store, self._changes = ledger.store, changes
+        self._host = Host(Path(settings.host_root))
+        self._has_cdi: bool | None = None
+        self._runtime_problem: str | None = "the agent has not reached the runtime yet"
+        self._runtime_answers = False
+        self._evictor = evictor = Evictor(client, node, pods, settings.evict_after_seconds)
+        injector = Injector(self._host, settings.injector_allows, lambda: inventory.driver)
+        self._adopter = adopter = Adopter(
+            plugin_dir, config.peers, setup, inventory, pods, ledger, runtime, changes
+        )
+        handover = Handover(
+            *(config, plugin_dir, client, runtime, inventory, pods, ledger, evictor, injector),
+            *(lambda: setup.current.settings, adopter.adopt, changes.notify),
+        )
+        choice = KubeletChoice(setup, inventory, config.policy, lambda: self._has_cdi)
+        self.offering = Offering(
+            *(plugin_dir, setup, pods, ledger, handover, choice),
+            *(lambda: adopter.unaccounted or self._unmet(), changes),
+        )
+        guard = Guard(
+            *(config.guard, self._store, pods, evictor, injector),
+            *(adopter.is_due, lambda: setup.current.decider is Decider.KUBELET),
+        )
+        self.audit = Audit(guard, runtime, client, node, pods, lambda: setup.guards)
+        self.nri = NriPlugin(
+            Path(settings.nri_socket),
+            guard.on_create,
+            self.audit.hurry,
+            {(names.VISIBLE_DEVICES, value): guard_name(value) for value in map(str, Visibility)},
+        )
+
+    def parts(self) -> list[Coroutine[Any, Any, None]]:
+        # Registration comes first: until then the kubelet fails the GPU pods that it admits.
+        return [
+            self.offering.run(),
+            self._keep_guarding(),
+            self._watch_runtime(),
+            self._adopter.run(),
+            self._evictor.run(),
+            self.audit.run(),
+        ]
+
+    @property
+    def runtime_problem(self) -> str | None:
+        """CDI that is off is none where the kubelet decides, unless the settings ask for it."""
+        setup = self._setup.current
+        needs_cdi = any(strategy.is_cdi for strategy in setup.settings.list_strategies)
+        spared = setup.decider is Decider.KUBELET and not needs_cdi and self._runtime_answers
+        return None if spared else self._runtime_problem
+
+    @property
+    def closed(self) -> str | None:
+        closed = self._setup.closed or self._inventory.problem or self.runtime_problem
+        if not closed and not self.offering.connected:
+            closed = "its agent is not registered with the kubelet"
+        return closed or self._unmet() or self._adopter.closed
+
+    def _unmet(self) -> str | None:
+        """What NVIDIA's settings need of this machine, and it lacks."""
+        settings, inventory = self._setup.current.settings, self._inventory
+        traits = [look.traits for look in inventory.watch.looks.values()]
+        problem = mps.problem(settings, inventory.node, traits, self._host)
+        return problem or imex_problem(settings, inventory.driver)
+
+    async def _keep_guarding(self) -> None:
+        changed = self._changes.listen()
+        async with asyncio.TaskGroup() as group:
+            while True:
+                while not self._setup.guards:
+                    await changed(None)
+                guarding = group.create_task(self.nri.run())
+                while self._setup.guards:
+                    await changed(None)
+                guarding.cancel()
+                self.nri.connected = False
+
+    async def _watch_runtime(self) -> None:
+        unmet = None
+        while True:
+            before = self.runtime_problem, unmet
+            try:
+                problem = await self._runtime.cdi_problem(self._store.folder)
+                self._has_cdi, self._runtime_answers = problem is None, True
+                # Again each time, in case the folder was wiped under us.
+                self._store.write_guard(map(str, Visibility))
+            except (CriError, OSError) as error:
+                problem, self._runtime_answers = str(error), False
+            self._runtime_problem, unmet = problem, self._unmet()
+            if (self.runtime_problem, unmet) != before:
+                self._changes.notify()
+            await asyncio.sleep(1 if self.runtime_problem or unmet else _RUNTIME_CHECK_SECONDS)

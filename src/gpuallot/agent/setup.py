@@ -1,0 +1,181 @@
+"""How this node is served, kept current with its labels and with NVIDIA's configuration.
+
+A change that can't be honoured is reported, and the last good setup stands meanwhile: one slip
+in a ConfigMap must not take every node's cards away.
+"""
+
+import asyncio
+import logging
+import os
+from pathlib import Path
+from typing import Final
+
+import msgspec
+from msgspec.structs import replace
+
+from gpuallot.agent.inventory import Inventory
+from gpuallot.daemon import Changes, wait_for
+from gpuallot.dialects.fields import comma_list
+from gpuallot.files.atomic import write_atomically
+from gpuallot.files.documents import InputError
+from gpuallot.files.nvidia import read_settings, settings_from_env, source_of, variables
+from gpuallot.model.cards import GPUNodeSpec
+from gpuallot.model.config import Config
+from gpuallot.model.labels import TIMESTAMP_LABEL, label_value
+from gpuallot.model.node import Node
+from gpuallot.model.nvidia import (
+    CORDON_ANNOTATION,
+    KEPT,
+    PluginSettings,
+    SettingError,
+    Setup,
+    decider_of,
+)
+from gpuallot.model.text import quoted
+
+_log = logging.getLogger(__name__)
+
+SETUP_FILE: Final = "setup.json"
+_REREAD_SECONDS: Final = 2.0
+# The node may have gone back to its old manager since the last run, and registering would
+# displace that one's plugin. With the API server away, the last run's word has to do.
+_LABELS_SECONDS: Final = 3.0
+
+
+def with_driver_root(config: Config) -> Config:
+    """Also checks all that doesn't depend on the node's labels. Raises InputError."""
+    env = variables(config.nvidia, os.environ)
+    source = source_of(config.nvidia, env)
+    by_label = source and source.is_dir()
+    settings = settings_from_env(env) if by_label else read_settings(config.nvidia, {}, os.environ)
+    if config.agent.driver_root or settings.driver_root == "/":
+        return config
+    return replace(config, agent=replace(config.agent, driver_root=settings.driver_root))
+
+
+def load_setup(state_dir: Path) -> Setup | None:
+    try:
+        return msgspec.json.decode((state_dir / SETUP_FILE).read_bytes(), type=Setup)
+    except FileNotFoundError:
+        pass
+    except (OSError, msgspec.DecodeError, UnicodeError) as error:
+        _log.warning("the saved setup was ignored: %s", error)
+    return None
+
+
+class NodeSetup:
+    def __init__(self, config: Config, inventory: Inventory, changes: Changes) -> None:
+        self._config = config
+        self._inventory = inventory
+        self._changes = changes
+        self._state_dir = Path(config.agent.state_dir)
+        # The last run's setup lets the plugins register before the API server has answered.
+        saved = load_setup(self._state_dir)
+        self.current = saved or Setup(1)
+        # A release before this file had only the default.
+        self._is_good = bool(saved or inventory.node.cards)
+        self._known = self._is_good and not config.peers.keep_nodes
+        # Why the configuration that the node should have is not in force.
+        self.problem: str | None = None
+        self.host: Node | None = None
+        self._due = asyncio.Event()
+
+    @property
+    def guards(self) -> bool:
+        return (self._known or not self._config.peers.keep_nodes) and not self.current.kept
+
+    @property
+    def serves(self) -> bool:
+        return self._known and self._is_good and not self.current.kept
+
+    @property
+    def closed(self) -> str | None:
+        if self.current.kept:
+            return KEPT
+        return None if self.serves else self.problem or "the agent has not read its Node yet"
+
+    @property
+    def node(self) -> GPUNodeSpec:
+        return self.current.laid_over(self._inventory.node)
+
+    def see_node(self, _old: Node | None, new: Node | None) -> None:
+        self.host = new or self.host
+        self._due.set()
+
+    def labels(self) -> dict[str, str | None]:
+        settings = self.current.settings
+        labels = self._inventory.labels(settings.sharing) if self.serves else {}
+        if labels and settings.machine_type_file:
+            labels["nvidia.com/gpu.machine"] = _machine_type(Path(settings.machine_type_file))
+        if labels and settings.no_timestamp:
+            labels[TIMESTAMP_LABEL] = None
+        return labels
+
+    async def run(self) -> None:
+        await wait_for(self._due, _LABELS_SECONDS)
+        self._known = self._known or self._is_good
+        self._changes.notify()
+        has_file = source_of(self._config.nvidia, variables(self._config.nvidia, os.environ))
+        while True:
+            self._due.clear()
+            if self.host:
+                self._refresh(self.host)
+            await wait_for(self._due, _REREAD_SECONDS * (1 if has_file or self.problem else 15))
+
+    def _refresh(self, host: Node) -> None:
+        labels, nvidia = host.metadata.labels, self._config.nvidia
+        setup = replace(
+            self.current,
+            kept=self._config.peers.keeps(labels),
+            cordoned=tuple(comma_list(host.metadata.annotations.get(CORDON_ANNOTATION, ""))),
+        )
+        before = self.current, self.problem, self.serves
+        try:
+            decider = decider_of(nvidia, labels)
+            settings = read_settings(nvidia, labels, os.environ)
+            settings.check(decider)
+            self._check_places(settings)
+        except (InputError, SettingError) as error:
+            self.problem = str(error)
+        else:
+            setup = replace(setup, decider=decider, settings=settings)
+            self.problem, self._is_good = None, True
+        self.current, self._known = setup, True
+        if (self.current, self.problem, self.serves) != before:
+            self._take_effect()
+
+    def _check_places(self, settings: PluginSettings) -> None:
+        agent, driver = self._config.agent, self._inventory.driver
+        root = driver.root if driver else agent.driver_root
+        for key, given, fix in (
+            ("nvidiaDriverRoot", settings.driver_root, "set agent.driverRoot to change that"),
+            ("nvidiaDevRoot", settings.dev_root or "/", "device nodes are there or in /dev"),
+        ):
+            if root and Path(given) not in (Path("/"), Path(root)):
+                raise SettingError(f"{key} is {quoted(given)}, and the driver is in {root}; {fix}")
+        ours = Path(agent.kubelet_dir, "device-plugins", "kubelet.sock")
+        if settings.kubelet_socket and Path(settings.kubelet_socket) != ours:
+            raise SettingError(f"KUBELET_SOCKET is not {ours}; set agent.kubeletDir instead")
+
+    def _take_effect(self) -> None:
+        setup = self.current
+        self._changes.notify()
+        if self.problem:
+            _log.error("NVIDIA's configuration is not in force: %s", self.problem)
+        else:
+            _log.info("set up decider=%s kept=%s", setup.decider, setup.kept)
+            for note in setup.settings.notes:
+                _log.info("a setting of NVIDIA's works differently: %s", note)
+        if self._is_good:
+            self._inventory.see_mig_strategy(setup.settings.mig_strategy)
+            try:
+                write_atomically(self._state_dir / SETUP_FILE, msgspec.json.encode(setup))
+            except OSError as error:
+                _log.warning("the setup was not saved: %s", error)
+
+
+def _machine_type(file: Path) -> str:
+    try:
+        return label_value(file.read_text(errors="replace")) or "unknown"
+    except OSError:
+        return "unknown"

@@ -1,0 +1,106 @@
+"""A node changes hands, or changes who decides, while its jobs run."""
+
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+from builders import GPU, TICKET, card_indices, pod, share, uuid
+from gpuallot.model.nvidia import DECIDER_LABEL, KEPT
+from harness import PODS, eventually, grant_of
+
+CORE, MEMORY = "tencent.com/vcuda-core", "tencent.com/vcuda-memory"
+WEBHOOKS = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations"
+VISIBLE = "NVIDIA_VISIBLE_DEVICES"
+
+
+@contextmanager
+def old_managers(cluster):
+    """The node is theirs, and our webhook is not there yet."""
+    ours = cluster.get(f"{WEBHOOKS}/gpuallot") | {"metadata": {"name": "gpuallot"}}
+    cluster.request("DELETE", f"{WEBHOOKS}/gpuallot")
+    cluster.label(old="yes")
+    eventually(lambda: cluster.gpu_node().get("closed") == KEPT)
+    tool = Path(__file__).parent / "tools/old_managers.py"
+    command = cluster.enter(sys.executable, str(tool), uuid(0), uuid(1))
+    try:
+        with subprocess.Popen(command, stdin=subprocess.PIPE):
+            cluster.offers({GPU: 1, TICKET: 0, CORE: 100, MEMORY: 64})
+            yield
+    finally:
+        cluster.label(old=None)
+        cluster.request("POST", WEBHOOKS, ours)
+
+
+def test_pods_of_other_plugins_are_adopted_and_keep_running(cluster):
+    cluster.use_cards(16384, 16384, 16384)
+    cluster.configure(peers={"keepNodes": {"old": "yes"}})
+    wrong = {"tencent.com/predicate-gpu-idx-0": "2"}
+    try:
+        with old_managers(cluster):
+            cluster.create(
+                pod("whole", {GPU: 1}, nodeName="node1"),
+                pod("part", {CORE: 60, MEMORY: 8}, annotations=wrong, nodeName="node1"),
+            )
+            before = {name: cluster.running(name) for name in ("whole", "part")}
+            assert cluster.environment(before["whole"])[VISIBLE] == uuid(0)
+            assert not any(map(grant_of, before.values()))
+            cluster.label(old=None)
+            eventually(lambda: "closed" not in cluster.gpu_node())
+        grants = {name: grant_of(cluster.pod(name))["containers"]["main"] for name in before}
+        assert grants == {
+            "whole": [{"uuid": uuid(0), "memoryMiB": 16384, "compute": 100, "whole": True}],
+            "part": [{"uuid": uuid(1), "memoryMiB": 2048, "compute": 60}],
+        }
+        cluster.offers({GPU: 3, TICKET: 96, CORE: 4096, MEMORY: 4096})
+        eventually(
+            lambda: (
+                cluster.create(pod("x", share(1)), dryRun="All")["spec"]["schedulerName"]
+                == "gpuallot"
+            )
+        )
+
+        cluster.create(pod("new", {CORE: 50, MEMORY: 8}))
+        assert cluster.cards_seen(cluster.running("new")) == [2]
+        cluster.create(pod("twice", {GPU: 1}))
+        cluster.unbound("twice")
+
+        cluster.restart("kubelet")
+        for name, old in before.items():
+            assert cluster.container_id(cluster.running(name)) == cluster.container_id(old)
+            cluster.sh(f"ctr -n k8s.io tasks kill -s KILL {cluster.container_id(old)}")
+        for card, (name, old) in enumerate(before.items()):
+            eventually(
+                lambda n=name, o=old: (
+                    cluster.container_id(cluster.running(n)) != cluster.container_id(o)
+                )
+            )
+            again = cluster.running(name)
+            assert cluster.cards_seen(again) == [card]
+            assert cluster.environment(again)[VISIBLE] == uuid(card)
+            assert not cluster.events(name, "GPUUnguarded")
+    finally:
+        # Left alone, the kubelet forgets a plugin after five minutes.
+        cluster.stop("kubelet")
+        cluster.path("/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint").unlink()
+        cluster.request("DELETE", PODS, params={"gracePeriodSeconds": 0})
+
+
+def test_the_decider_changes_and_no_card_is_given_twice(cluster):
+    cluster.use_cards(16384, 16384, 16384)
+    cluster.create(pod("share", share(1000)), pod("ticketed", {GPU: 1}))
+    taken = {cluster.cards_seen(cluster.running(name))[0] for name in ("share", "ticketed")}
+    try:
+        cluster.label(**{DECIDER_LABEL: "kubelet"})
+        # The ticket that a pod holds, and the one card that is free.
+        cluster.offers({GPU: 2, TICKET: 1})
+        chosen = cluster.run(pod("chosen", {GPU: 1}))
+        assert {*cluster.cards_seen(chosen)} == {0, 1, 2} - taken
+        assert card_indices(
+            eventually(lambda: grant_of(cluster.pod("chosen")))
+        ) == cluster.cards_seen(chosen)
+    finally:
+        cluster.label(**{DECIDER_LABEL: None})
+    cluster.await_ready()
+    cluster.run(pod("beside", share(1000)))
+    assert sorted(cluster.audit().values()) == [1, 1, 2]
