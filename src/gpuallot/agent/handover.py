@@ -26,16 +26,19 @@ from gpuallot.dialects.injector import read_injections
 from gpuallot.guard import Carried
 from gpuallot.kube.client import Client, KubeError
 from gpuallot.kube.pods import annotate
+from gpuallot.kube.quotas import read_allowances
 from gpuallot.kubelet.checkpoint import CheckpointError, Holder, read_checkpoint
 from gpuallot.kubelet.plugin import NotYetError, Reply
 from gpuallot.model import names
 from gpuallot.model.config import Config
 from gpuallot.model.demand import PodDemand
 from gpuallot.model.grant import Grant, UnreadableGrantError, read_grant
+from gpuallot.model.ledger import Holding
 from gpuallot.model.nvidia import CDI_PREFIX, PluginSettings
 from gpuallot.model.pod import Pod
 from gpuallot.placement.cards import choose_cards
 from gpuallot.placement.check import check_grant
+from gpuallot.placement.quota import over_quota
 from gpuallot.placement.refusal import Refusal
 
 _log = logging.getLogger(__name__)
@@ -43,7 +46,7 @@ _log = logging.getLogger(__name__)
 # The kubelet waits 10 s or more before it asks again, so a short wait here is the faster way.
 _PATIENCE_SECONDS: Final = 5.0
 _POLL_SECONDS: Final = 0.1
-# This write is made under the mutex, where it holds up every other container.
+# Such a call is made under the mutex, where it holds up every other container.
 _WRITE_SECONDS: Final = 3.0
 # The reply for a resource of another manager's, which only has to be counted.
 STAND_IN: Final = Reply({names.VISIBLE_DEVICES: "void"}, ())
@@ -211,11 +214,24 @@ class Handover:
         outcome = choose_cards(demand, self._ledger.without(pod.kubelet_uid, promised=True))
         if isinstance(outcome, Refusal):
             return outcome
+        if not pod.is_mirror:
+            await self._check_quota(pod, outcome.holding)
         try:
             await annotate(self._client, pod, names.GRANT, outcome.grant.to_text(), _WRITE_SECONDS)
         except KubeError as error:
             raise NotYetError(f"the grant can't be recorded on the pod: {error}") from error
         return outcome.grant
+
+    async def _check_quota(self, pod: Pod, holding: Holding) -> None:
+        """Another pod would be over it too, so this is no reason to evict."""
+        try:
+            async with asyncio.timeout(_WRITE_SECONDS):
+                allowed = await read_allowances(self._client, pod)
+        except (KubeError, TimeoutError) as error:
+            cause = str(error) or "the API server is slow"
+            raise NotYetError(f"the namespace's quota can't be read: {cause}") from error
+        if over := over_quota(holding, allowed):
+            raise NotYetError(str(over))
 
 
 def _needs_cdi(holder: Holder) -> bool:
