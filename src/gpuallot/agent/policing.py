@@ -33,12 +33,6 @@ _REPEAT_SECONDS: Final = 600.0
 _RETRY_SECONDS: Final = 30.0
 
 
-def _record_of(store: SpecStore, container: RunningContainer) -> Record | None:
-    return next(
-        (r for r in store.records(container.pod_uid) if r.container == container.name), None
-    )
-
-
 class OveruseCheck:
     """Compares each container's use with its grant, and reports or evicts."""
 
@@ -142,7 +136,7 @@ class DriverLimits:
         running = await self._runtime.running()
         self._done &= {container.id for container in running}
         for container in running:
-            record = _record_of(self._store, container)
+            record = self._store.record(container.pod_uid, container.name)
             shares = tuple(p for p in record.shares if p.uuid not in self._unable) if record else ()
             if shares and container.id not in self._done:
                 try:
