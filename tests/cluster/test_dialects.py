@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import msgspec
 import pytest
 
-from builders import GPU, TICKET, card_indices, pod
+from builders import GPU, TICKET, card_indices, pod, uuid
 from gpuallot.install.admission import webhooks
 from gpuallot.migrate.reading import DUMP
 from gpuallot.model.config import Config
@@ -111,6 +111,20 @@ def test_other_managers_pods_are_taken_over_or_left_alone(cluster):
         "kubectl --as system:serviceaccount:volcano-system:volcano-scheduler --as-group "
         f"system:masters create --raw '{PODS}/gang/binding?dryRun=All' -f $CLUSTER/binding.json"
     )
+
+
+def test_hamis_cordon_closes_a_card(cluster):
+    def cordon(value, closed):
+        patch = {"metadata": {"annotations": {"hami.io/device-cordon": value}}}
+        cluster.request("PATCH", "/api/v1/nodes/node1", patch)
+        eventually(lambda: ["cordon" in card for card in cluster.gpu_node()["cards"]] == closed)
+
+    cluster.use_cards(16384, 16384)
+    try:
+        cordon(f" {uuid(0)}, GPU-unknown", [True, False])
+        assert cluster.cards_seen(cluster.run(pod("p", {"nvidia.com/gpumem": 1000}))) == [1]
+    finally:
+        cordon(None, [False, False])
 
 
 def test_migrate_reads_a_cluster_as_it_reads_its_dump(shared_cluster):

@@ -186,7 +186,7 @@ CLAIMS = {
 # Claims about a running node, and the tests that hold them.
 ELSEWHERE = {
     "NVIDIA_VISIBLE_DEVICES": "test_the_webhook_rule_guards_without_nri_and_never_blocks",
-    "nvidia.com/device-plugin.config": "test_nvidias_plugin_alone_becomes_the_agent_alone",
+    "nvidia.com/device-plugin.config": "test_a_label_picks_an_entry_of_a_mounted_config_map",
     **dict.fromkeys(
         (f"nvidia.com/{family}.*" for family in ("gpu", "cuda", "mig", "mps", "gfd")),
         "test_the_most_numerous_model_names_the_node",
@@ -200,7 +200,7 @@ ELSEWHERE = {
         (f"limits.{hami.MEMORY}", f"limits.{hami.CORES}"),
         "test_quota_counts_granted_amounts_times_cards",
     ),
-    "hami.io/device-cordon": "test_a_cordon_outlives_the_agents_writes_and_labels_are_written_once",
+    "hami.io/device-cordon": "test_hamis_cordon_closes_a_card",
     "hami.io/node-nvidia-register": "test_each_node_is_put_down_to_its_manager",
 }
 SAMPLES = {
@@ -304,7 +304,9 @@ def test_a_setting_of_nvidias_plugin(name):
             parse_settings(*given)
         return
     settings = parse_settings(*given)
-    assert bool(settings.notes) == (row.verdict == "different")
+    # How MIG layouts differ depends on the cards, and the tests of MIG hold it.
+    differs = bool(settings.notes) or setting.field == "mig_strategy"
+    assert differs == (row.verdict == "different")
     assert (replace(settings, notes=()) != PluginSettings()) == bool(setting.field)
 
 

@@ -11,12 +11,13 @@ import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from builders import GPU, GRANT, TICKET, container, deployment, grant_text, pod
+from builders import GPU, GRANT, TICKET, container, deployment, gpu_node, grant_text, pod
 from gpuallot.files.config import read_config
 from gpuallot.files.nvidia import variables
 from gpuallot.migrate.reading import read_dump
 from gpuallot.migrate.report import make_report
 from gpuallot.migrate.text import config_lines, lines
+from gpuallot.model.nvidia import KEPT
 from harness import GPUALLOT
 from peers import env, node, plugin, report_of
 
@@ -50,6 +51,7 @@ def test_each_node_is_put_down_to_its_manager(tmp_path):
         node("tke", {"tencent.com/vcuda-core": "200", GPU: "0"}),
         node("ours", {GPU: "2", TICKET: "64"}),
         node("cpu", {"cpu": "8"}),
+        gpu_node(name="tke", closed=KEPT),
         node("misspelt", {GPU: "2"}) | {"kind": "node"},
         pod("whole", {GPU: 1}, nodeName="hami"),
         pod("share", {"tencent.com/vcuda-core": 60, "tencent.com/vcuda-memory": 25}),
@@ -88,6 +90,7 @@ def test_nvidias_plugin_alone_becomes_the_agent_alone(tmp_path):
             "DEFAULT_CONFIG": "plain",
         },
     }
+    assert told(alone).keys() == {"flags.migStrategy"}
     assert "webhook" not in "".join(lines(alone))
     beside = report_of(tmp_path, *objects, *nodes, *plugin("HAMi", selector={"gpu": "on"}))
     assert "decider" not in beside.config["nvidia"]

@@ -10,7 +10,9 @@ from gpuallot.files.nvidia import settings_from_env, settings_from_text
 from gpuallot.migrate.draft import Draft
 from gpuallot.migrate.estate import Estate
 from gpuallot.migrate.installs import SIDECAR, Install, Role
+from gpuallot.migrate.rows import MIG_LAYOUTS
 from gpuallot.migrate.table import Verdict
+from gpuallot.model.cards import MigStrategy
 from gpuallot.model.node import Node
 from gpuallot.model.nvidia import PluginSettings, SettingError, choose_entry
 from gpuallot.model.nvidia_settings import FILE_VARIABLES, VARIABLES
@@ -108,6 +110,8 @@ def _has_replicas(text: str, place: str, draft: Draft) -> bool:
 
 
 def _note_all(settings: PluginSettings, place: str, draft: Draft) -> None:
+    if settings.mig_strategy is not MigStrategy.NONE:
+        draft.note(Manager.NVIDIA, "flags.migStrategy", Verdict.DIFFERENT, MIG_LAYOUTS, place)
     for note in settings.notes:
         name, _, text = note.partition(": ")
         draft.note(Manager.NVIDIA, name, Verdict.DIFFERENT, text, place)

@@ -16,6 +16,7 @@ from gpuallot.migrate.settings import carry_settings
 from gpuallot.migrate.table import Kind, Verdict
 from gpuallot.model import names
 from gpuallot.model.cards import Decider
+from gpuallot.model.nvidia import KEPT
 
 _SCHEDULERS: Final = {Manager.VOLCANO: "volcano", Manager.KAI: "kai-scheduler"}
 
@@ -100,7 +101,7 @@ def _switched(estate: Estate) -> set[str]:
         for name, node in estate.nodes.items()
         if str(node.status.allocatable.get(names.TICKET, 0)) != "0"
     }
-    kept = {name for name, node in estate.nodes.items() if steps.KEEP in node.metadata.labels}
+    kept = {name for name, node in estate.gpu_nodes.items() if node.spec.closed == KEPT}
     return (ticketed | estate.gpu_nodes.keys()) - kept
 
 

@@ -10,6 +10,11 @@ from gpuallot.model.nvidia_settings import FILE_VARIABLES, SETTINGS
 _SAME, _DIFFERENT, _UNSUPPORTED = Verdict
 _RESOURCE, _ANNOTATION, _LABEL, _VARIABLE, _RECORD, _NODE, _QUOTA, _SETTING, _BEHAVIOUR = Kind
 
+MIG_LAYOUTS: Final = (
+    "a GPU in MIG mode is never offered whole, and a layout that would stop NVIDIA's plugin gives "
+    "unhealthy cards with the cause"
+)
+
 _ADOPTED: Final = "read to adopt running pods, and never written: the grant takes its place"
 _UNWRITTEN: Final = "neither read nor written: the grant and the GPUNode take their place"
 _NO_REPARTITION: Final = (
@@ -36,6 +41,8 @@ def _plugin_settings() -> Iterator[Row]:
         spellings = f"{each.key or ''} {each.variables}".strip()
         if each.kind is None:
             yield Row(_SETTING, spellings, _UNSUPPORTED, each.refusal)
+        elif each.key == "flags.migStrategy":
+            yield Row(_SETTING, spellings, _DIFFERENT, MIG_LAYOUTS)
         else:
             yield Row(
                 _SETTING, spellings, _DIFFERENT if each.note else _SAME, each.note or each.refusal
