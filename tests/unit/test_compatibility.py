@@ -1,12 +1,14 @@
 """Every row of the compatibility table is tried, and every name that the code reads has a row."""
 
 import ast
+import json
 import re
 import subprocess
 import sys
 from fnmatch import fnmatchcase
 from functools import reduce
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import msgspec
 import pytest
@@ -18,11 +20,13 @@ from gpuallot.control.admission import demand_warnings
 from gpuallot.dialects import BadDemandError, aliyun, hami, kai, records
 from gpuallot.migrate.rows import ROWS
 from gpuallot.migrate.table import Kind
+from gpuallot.model.config import Config
 from gpuallot.model.ledger import Ledger
 from gpuallot.model.nvidia import PluginSettings, SettingError
 from gpuallot.model.nvidia_settings import SETTINGS, VARIABLES, parse_settings
 from gpuallot.model.pod import Pod
 from gpuallot.placement.cards import choose_cards
+from gpuallot.replay.dumps import read_dump
 from peers import demand_of, env, node, plugin, report_of, stored
 
 ROOT = Path(__file__).parents[2]
@@ -101,6 +105,14 @@ def card_policies(key):
     ]
 
 
+def replayed(key):
+    registered = node("n", {}, annotations={key: f"{uuid(0)},10,16000,T4,true:"})
+    with TemporaryDirectory() as folder:
+        (file := Path(folder, "dump.json")).write_text(json.dumps([registered, pod("p", SHARE)]))
+        (machine,) = read_dump([file], Config()).machines
+    return [card.memory_mib for card in machine.spec.cards] == [16000]
+
+
 def both(value):
     return [container("main", value), container("other", value)]
 
@@ -165,6 +177,7 @@ CLAIMS = {
     ),
     "mps": lambda n: inert(n, "true"),
     "GPU_PORTION": lambda n: variable(n, annotations={"gpu-fraction": "0.5"}) == "1.00",
+    "volcano.sh/node-vgpu-register": replayed,
     "counting": lambda _: (
         stored(pod("p", {GPU: 2, **SHARE}))["spec"]["containers"][0]["resources"]["limits"][
             "gpuallot.io/cards"

@@ -72,6 +72,17 @@ def test_each_node_is_put_down_to_its_manager(tmp_path):
     assert (report.config["policy"], report.config["sharesPerCard"]) == ("pack", 10)
 
 
+def test_records_are_shown_and_a_damaged_one_is_named(tmp_path):
+    cores = {"tencent.com/vcuda-core": 200}
+    report = report_of(
+        tmp_path,
+        pod("a", cores, annotations={"tencent.com/predicate-gpu-idx-0": "2,3"}),
+        pod("b", {GPU: 1}, annotations={"hami.io/vgpu-devices-allocated": "GPU-0:;"}),
+    )
+    assert [card.minor for card in report.pods[0].recorded["main"]] == [2, 3]
+    assert told(report)["a record"].places == ["Pod default/b"]
+
+
 def test_nvidias_plugin_alone_becomes_the_agent_alone(tmp_path):
     flags = ["--mig-strategy", "mixed", "-driver-root=$(ROOT)", "--gds-enabled"]
     objects = nvidia({"plain": "", "sliced": SLICED}, args=flags, **env(ROOT="/run/nvidia/driver"))

@@ -56,7 +56,7 @@ class RecordedCard(Value, frozen=True):
     minor: int | None = None
     # Its place in NVML's order.
     index: int | None = None
-    memory_mib: int | None = None
+    memory_mib: int | None = msgspec.field(default=None, name="memoryMiB")
     compute: int | None = None
     # The container has a MIG instance of this GPU, and the record doesn't say which.
     partitioned: bool = False

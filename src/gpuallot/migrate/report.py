@@ -1,12 +1,12 @@
 """An estate in, the whole report out."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Final
 
 from msgspec import Struct
 
-from gpuallot.dialects.records import Manager
+from gpuallot.dialects.records import Manager, RecordedCard, reserves
 from gpuallot.migrate import plugin, steps, survey
 from gpuallot.migrate.draft import Draft
 from gpuallot.migrate.estate import Estate
@@ -35,6 +35,7 @@ class Tenant(Struct, frozen=True):
     node: str | None
     manager: Manager
     demand: str
+    recorded: dict[str, tuple[RecordedCard, ...]]
 
 
 class Change(Struct, frozen=True):
@@ -156,6 +157,9 @@ def _review(
     for workload in estate.workloads:
         if programs.isdisjoint((c.name, c.image) for c in workload.pod.spec.containers):
             survey.review(workload.pod, workload.title, draft)
+    reservations = defaultdict(list)
+    for pod in filter(reserves, estate.pods):
+        reservations[pod.spec.node_name].append(pod)
     for pod in estate.pods:
         if pod.grant_text or not programs.isdisjoint(
             (c.name, c.image) for c in pod.spec.containers
@@ -165,7 +169,9 @@ def _review(
         if manager := survey.dialect_of(pod):
             if manager is Manager.NVIDIA and Manager.HAMI in served.get(pod.spec.node_name, ()):
                 manager = Manager.HAMI
-            yield Tenant(pod.name, pod.namespace, pod.spec.node_name or None, manager, demand)
+            node = pod.spec.node_name
+            cards = survey.recorded(pod, manager, reservations[node], draft)
+            yield Tenant(pod.name, pod.namespace, node or None, manager, demand, cards)
 
 
 def _unseen(

@@ -15,7 +15,8 @@ MIG_LAYOUTS: Final = (
     "unhealthy cards with the cause"
 )
 
-_ADOPTED: Final = "read to adopt running pods, and never written: the grant takes its place"
+_ADOPTED: Final = "gives an adopted pod's amounts, and is never written: the grant takes its place"
+_SHOWN: Final = "shown by `migrate`, and never written; adoption goes by the container's devices"
 _UNWRITTEN: Final = "neither read nor written: the grant and the GPUNode take their place"
 _NO_REPARTITION: Final = (
     "gpuallot never repartitions a GPU; make the instances with nvidia-mig-parted, and ask for "
@@ -101,7 +102,7 @@ _HAMI: Final = (
         _UNSUPPORTED, _UNWRITTEN),
     Row(_NODE, "hami.io/device-cordon", _SAME),
     Row(_NODE, "hami.io/node-nvidia-register", _DIFFERENT,
-        "only `migrate` reads it; the GPUNode lists the cards"),
+        "only `migrate` and `replay` read it; the GPUNode lists the cards"),
     Row(_QUOTA, "limits.nvidia.com/gpumem limits.nvidia.com/gpucores", _DIFFERENT,
         "a pod over quota waits instead of being refused; scopes apply; memory counts MiB "
         "whatever `memoryFactor` is"),
@@ -171,7 +172,7 @@ _TKESTACK: Final = (
         "what gpu-manager would fail on the node, such as 150 cores, is refused at creation"),
     Row(_ANNOTATION, "tencent.com/vcuda-core-limit", _SAME),
     Row(_RECORD, "tencent.com/predicate-gpu-idx-*", _DIFFERENT,
-        "a hint in adoption, since it can name the wrong card; never written"),
+        f"it can name the wrong card: {_SHOWN}"),
     Row(_RECORD, "tencent.com/predicate-node tencent.com/predicate-time tencent.com/gpu-assigned",
         _UNSUPPORTED, _UNWRITTEN),
     Row(_SETTING, "--share-mode", _UNSUPPORTED, "shares are always offered", usual="true"),
@@ -195,7 +196,10 @@ _VOLCANO: Final = (
     Row(_ANNOTATION, "volcano.sh/vgpu-mode", _DIFFERENT, _ONLY_SHARES, usual="hami-core"),
     Row(_ANNOTATION, "volcano.sh/vgpu-podgroup-policy", _UNSUPPORTED,
         "groups are unknown here; `gpuallot.io/policy: spread` comes nearest"),
-    Row(_RECORD, "volcano.sh/vgpu-ids-new volcano.sh/gpu-index", _DIFFERENT, _ADOPTED),
+    Row(_RECORD, "volcano.sh/vgpu-ids-new", _DIFFERENT, _ADOPTED),
+    Row(_RECORD, "volcano.sh/gpu-index", _DIFFERENT, _SHOWN),
+    Row(_NODE, "volcano.sh/node-vgpu-register", _DIFFERENT,
+        "only `replay` reads it; the GPUNode lists the cards"),
     Row(_SETTING, "gpuMemoryFactor --gpu-memory-factor", _SAME, "", "peers.volcano.memoryFactor",
         "1"),
     Row(_SETTING, "deviceSplitCount --device-split-count", _SAME, "up to 256", "sharesPerCard"),
@@ -230,7 +234,7 @@ _ALIYUN: Final = (
         "it only tells Aliyun's extender a node's size; ask for `nvidia.com/gpu`"),
     Row(_VARIABLE, "ALIYUN_COM_GPU_MEM_CONTAINER ALIYUN_COM_GPU_MEM_POD ALIYUN_COM_GPU_MEM_DEV",
         _DIFFERENT, "all three are the container's own amount, which is the card that it sees"),
-    Row(_RECORD, "ALIYUN_COM_GPU_MEM_IDX", _DIFFERENT, _ADOPTED),
+    Row(_RECORD, "ALIYUN_COM_GPU_MEM_IDX", _DIFFERENT, _SHOWN),
     Row(_SETTING, "--memory-unit", _SAME, "", "peers.aliyun.memoryUnit", "GiB"),
     Row(_SETTING, "--mps", _UNSUPPORTED, _NO_MPS, usual="false"),
     Row(_SETTING, "--health-check", _DIFFERENT, "health is always watched", usual="true"),
@@ -244,7 +248,7 @@ _KAI: Final = (
     Row(_ANNOTATION, "mps", _UNSUPPORTED, _NO_MPS, usual="false"),
     Row(_VARIABLE, "GPU_PORTION", _DIFFERENT, "1.00, since a container sees its share as the card"),
     Row(_RECORD, "runai-gpu-group run.ai/reserve_for_gpu_index", _DIFFERENT,
-        "read to adopt running pods; a share needs no reservation pod"),
+        f"{_SHOWN}; a share needs no reservation pod"),
     Row(_BEHAVIOUR, "gangs and queues", _UNSUPPORTED,
         "with `kai-scheduler` in `peers.schedulerNames`, every GPU pod of KAI's is placed singly, "
         "outside its queues; without, KAI and the agent would each choose a card for a fraction"),

@@ -1,15 +1,23 @@
 """Which manager serves which node, which pods it has, and what they use that differs here."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Final
 
-from gpuallot.dialects import BadDemandError, aliyun, hami, kai, read_demand, tkestack, volcano
+from gpuallot.dialects import (
+    BadDemandError,
+    aliyun,
+    demand_or_none,
+    hami,
+    kai,
+    read_demand,
+    tkestack,
+    volcano,
+)
 from gpuallot.dialects.nvidia import holds_replicas, is_mig, is_replica
-from gpuallot.dialects.records import Manager, reserves
-from gpuallot.dialects.terms import with_terms
+from gpuallot.dialects.records import BadRecordError, Manager, RecordedCard, read_record, reserves
+from gpuallot.dialects.terms import adopted_terms, with_terms
 from gpuallot.migrate.draft import Draft
 from gpuallot.migrate.estate import FullPod
 from gpuallot.migrate.installs import Install, Role
@@ -76,10 +84,25 @@ def review(pod: FullPod, place: str, draft: Draft) -> str:
     return "; ".join(f"{name}: {each}" for name, each in wanted) or "replicas"
 
 
+def recorded(
+    pod: Pod, manager: Manager, reservations: Sequence[Pod], draft: Draft
+) -> dict[str, tuple[RecordedCard, ...]]:
+    """The cards that its manager says each container has."""
+    peers = draft.config.peers
+    demand = demand_or_none(adopted_terms(pod, peers))
+    holders = demand.containers if demand else ()
+    try:
+        record = read_record(pod, holders, reservations, peers.volcano.memory_factor)
+    except BadRecordError as error:
+        text = f"the pod would be adopted by its own figures, since {error}"
+        draft.note(manager, "a record", Verdict.DIFFERENT, text, f"Pod {pod.full_name}")
+        return {}
+    return record.containers if record else {}
+
+
 def _spelled(pod: FullPod, has_gpus: bool) -> Iterator[tuple[Kind, str, str]]:
     holders = {c.name for _, _, c in pod.containers() if holds_replicas(c)}
-    with suppress(BadDemandError):
-        holders.update(demand.containers if has_gpus and (demand := read_demand(pod)) else ())
+    holders.update(demand.containers if has_gpus and (demand := demand_or_none(pod)) else ())
     for program in (*pod.spec.init_containers, *pod.spec.containers):
         for name, amount in program.resources.spelled.items():
             if str(amount) != "0":
