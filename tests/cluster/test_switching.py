@@ -6,11 +6,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from builders import GPU, TICKET, card_indices, pod, share, uuid
-from gpuallot.model.nvidia import DECIDER_LABEL, KEPT
+from gpuallot.model.nvidia import CORDON_ANNOTATION, DECIDER_LABEL, KEPT
 from harness import PODS, eventually, grant_of
 
 CORE, MEMORY = "tencent.com/vcuda-core", "tencent.com/vcuda-memory"
 WEBHOOKS = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations"
+NODE = "/api/v1/nodes/node1"
 VISIBLE = "NVIDIA_VISIBLE_DEVICES"
 
 
@@ -104,3 +105,16 @@ def test_the_decider_changes_and_no_card_is_given_twice(cluster):
     cluster.await_ready()
     cluster.run(pod("beside", share(1000)))
     assert sorted(cluster.audit().values()) == [1, 1, 2]
+
+
+def test_hamis_cordon_closes_a_card(cluster):
+    cluster.use_cards(16384, 16384, 16384)
+
+    def cordon(uuids):
+        cluster.request("PATCH", NODE, {"metadata": {"annotations": {CORDON_ANNOTATION: uuids}}})
+
+    cordon(f"{uuid(0)}, {uuid(2)}")
+    try:
+        eventually(lambda: ["cordon" in c for c in cluster.gpu_node()["cards"]] == [1, 0, 1])
+    finally:
+        cordon(None)

@@ -56,6 +56,10 @@ def test_the_kubelet_decides_and_a_label_picks_the_settings(root, tmp_path):
             env = cluster.environment(replica)
             assert (env[VISIBLE], env["NVIDIA_GDRCOPY"]) == (uuid(1), "enabled")
             assert cluster.cards_seen(replica) == [1]
+        cluster.stop("kubelet")
+        cluster.start("kubelet")
+        # Once this runs, the kubelet has admitted its earlier pods again.
+        cluster.run(pod("later"))
         assert cluster.container_id(cluster.running("pair")) == cluster.container_id(pair)
         labels = cluster.get("/api/v1/nodes/node1")["metadata"]["labels"]
         assert labels["nvidia.com/gpu.sharing-strategy"] == "time-slicing"

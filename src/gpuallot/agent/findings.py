@@ -162,7 +162,7 @@ def _toolkit(host: Host, path: str, guard: GuardConfig, *, guarded: bool) -> Ite
                 *("runtime", Level.WARNING if covered else Level.FAULT),
                 f"NVIDIA's runtime lets any pod take GPUs through {means}"
                 + (" whenever the guard is away" if covered else ", and the guard is away"),
-                f"Set `{key} = false` at the top of {path}.",
+                f"Set `{key} = false` at the top of {path}, once no pod gets its cards that way.",
             )
     for name in filter(None, map(str.strip, toolkit.swarm_resource.split(",")[:16])):
         known = name.startswith("DOCKER_RESOURCE_") or name in guard.device_variables

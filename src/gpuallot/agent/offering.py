@@ -29,6 +29,8 @@ from gpuallot.model.quantity import parse_quantity
 
 # Of another manager's units: 1 TiB of tkestack's memory, or 40 of its cards.
 _STAND_INS: Final = 4096
+# Nothing tells of a change in the checkpoint, or of MPS's daemon.
+_RECHECK_SECONDS: Final = 5.0
 
 
 class Offering:
@@ -67,16 +69,21 @@ class Offering:
         changed = self._changes.listen()
         async with asyncio.TaskGroup() as group:
             while True:
-                offers = self._offers() if self._setup.serves else {}
-                for resource in self._plugins.keys() - offers.keys():
-                    del self._plugins[resource]
-                    self._tasks.pop(resource).cancel()
-                for resource, offer in offers.items():
-                    if resource not in self._plugins:
-                        self._plugins[resource] = plugin = self._plugin(resource)
-                        self._tasks[resource] = group.create_task(plugin.run())
-                    self._plugins[resource].offer(*offer)
-                await changed(None)
+                if not self._setup.serves:
+                    self._serve({}, group)
+                elif not self._setup.awaits_cards:
+                    self._serve(self._offers(), group)
+                await changed(_RECHECK_SECONDS)
+
+    def _serve(self, offers: dict[str, Offer], group: asyncio.TaskGroup) -> None:
+        for resource in self._plugins.keys() - offers.keys():
+            del self._plugins[resource]
+            self._tasks.pop(resource).cancel()
+        for resource, offer in offers.items():
+            if resource not in self._plugins:
+                self._plugins[resource] = plugin = self._plugin(resource)
+                self._tasks[resource] = group.create_task(plugin.run())
+            self._plugins[resource].offer(*offer)
 
     def _plugin(self, resource: str) -> DevicePlugin:
         allocate, chooser = self._handover.allocate, None
@@ -91,6 +98,9 @@ class Offering:
         node = self._setup.node
         holders = read_holders(self._dir, self._plugins.values())
         every = [holder for holder in holders if devices.counts_cards(holder.resource)]
+        if not node.cards:
+            # With nothing to offer in its place, another manager's plugin is not displaced.
+            every = [h for h in every if devices.is_ours(h) or h.resource in self._plugins]
         live = live_holders(every, self._pods)
         by_kubelet = node.decider is Decider.KUBELET
         offers = self._cards(node, live) if by_kubelet else self._tickets(node, live)

@@ -127,7 +127,8 @@ class Publisher:
         emptied = {n for n, amount in node.status.allocatable.items() if str(amount) == "0"}
         unserved = set() if spec.closed == KEPT else (served | emptied) - set(self._offered())
         leftovers = tuple(name for name in FOREIGN_RESOURCES if name in unserved)
-        spec = replace(spec, leftovers=leftovers, miswired=self._miswiring(node, spec))
+        if spec.closed != KEPT:
+            spec = replace(spec, leftovers=leftovers, miswired=self._miswiring(node, spec))
         seen = next(iter(self._gpu_nodes.items.values()), None)
         owners = [owner.uid for owner in seen.metadata.owner_references] if seen else []
         current = seen and (seen.spec, seen.status) == (spec, GPUNodeStatus.of(spec))

@@ -91,7 +91,7 @@ class Serving:
 
     @property
     def runtime_problem(self) -> str | None:
-        """CDI that is off is none where the kubelet decides, unless the settings ask for it."""
+        """Where the kubelet decides, CDI may be off unless the settings ask for it."""
         setup = self._setup.current
         needs_cdi = any(strategy.is_cdi for strategy in setup.settings.list_strategies)
         spared = setup.decider is Decider.KUBELET and not needs_cdi and self._runtime_answers
@@ -124,9 +124,8 @@ class Serving:
                 self.nri.connected = False
 
     async def _watch_runtime(self) -> None:
-        unmet = None
         while True:
-            before = self.runtime_problem, unmet
+            before = self.runtime_problem
             try:
                 problem = await self._runtime.cdi_problem(self._store.folder)
                 self._has_cdi, self._runtime_answers = problem is None, True
@@ -134,7 +133,7 @@ class Serving:
                 self._store.write_guard(map(str, Visibility))
             except (CriError, OSError) as error:
                 problem, self._runtime_answers = str(error), False
-            self._runtime_problem, unmet = problem, self._unmet()
-            if (self.runtime_problem, unmet) != before:
+            self._runtime_problem = problem
+            if self.runtime_problem != before:
                 self._changes.notify()
-            await asyncio.sleep(1 if self.runtime_problem or unmet else _RUNTIME_CHECK_SECONDS)
+            await asyncio.sleep(1 if self.runtime_problem else _RUNTIME_CHECK_SECONDS)

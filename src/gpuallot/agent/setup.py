@@ -82,7 +82,7 @@ class NodeSetup:
 
     @property
     def guards(self) -> bool:
-        return (self._known or not self._config.peers.keep_nodes) and not self.current.kept
+        return self.serves if self._known else not self._config.peers.keep_nodes
 
     @property
     def serves(self) -> bool:
@@ -97,6 +97,12 @@ class NodeSetup:
     @property
     def node(self) -> GPUNodeSpec:
         return self.current.laid_over(self._inventory.node)
+
+    @property
+    def awaits_cards(self) -> bool:
+        """Whether the cards are about to be listed under another MIG strategy."""
+        wanted, inventory = self.current.settings.mig_strategy, self._inventory
+        return inventory.driver is not None and inventory.node.mig_strategy is not wanted
 
     def see_node(self, _old: Node | None, new: Node | None) -> None:
         self.host = new or self.host
