@@ -1,6 +1,9 @@
+from datetime import UTC, datetime
+
 import pytest
 
-from harness import sandbox
+from builders import GPU, TICKET, gpu_node
+from harness import PATHS, sandbox
 
 
 @pytest.fixture(scope="package")
@@ -13,3 +16,24 @@ def shared_cluster(root, tmp_path_factory):
 def cluster(shared_cluster):
     yield shared_cluster
     shared_cluster.clear()
+
+
+@pytest.fixture
+def add_node(cluster):
+    """Nodes with no kubelet: pods are bound to them and stay Pending."""
+    labels = {"test": "other"}
+
+    def add(name, *cards, lease_seconds=3600, cpu=8, **spec):
+        room = {"cpu": cpu, "memory": "8Gi", "pods": "110", GPU: len(cards), TICKET: 32}
+        metadata = {"name": name, "labels": labels | {"name": name}}
+        cluster.create({"kind": "Node", "metadata": metadata, "status": {"allocatable": room}})
+        cluster.request("PATCH", f"/api/v1/nodes/{name}", {"spec": {"taints": None}})
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+        lease = {"renewTime": now, "leaseDurationSeconds": lease_seconds}
+        agent = {"name": name, "labels": labels | {"gpuallot.io/agent": "true"}}
+        cluster.create({"kind": "Lease", "metadata": agent, "spec": lease})
+        cluster.create(gpu_node(*cards, **spec) | {"metadata": metadata})
+
+    yield add
+    for kind in ("Node", "GPUNode", "Lease"):
+        cluster.request("DELETE", PATHS[kind], params={"labelSelector": "test=other"})

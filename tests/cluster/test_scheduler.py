@@ -4,37 +4,13 @@ import json
 import subprocess
 import sys
 from contextlib import contextmanager
-from datetime import UTC, datetime
 from pathlib import Path
 
-import pytest
-
-from builders import GPU, TICKET, gpu_node, grant_text, pod, share
-from harness import GPU_NODES, PATHS, PODS, eventually, grant_of
+from builders import GPU, grant_text, pod, share
+from harness import GPU_NODES, PATHS, PODS, eventually, grant_of, samples_of
 
 WOKEN = "gpuallot.io/woken-at"
 OTHERS = {"nodeSelector": {"test": "other"}}
-
-
-@pytest.fixture
-def add_node(cluster):
-    """Nodes with no kubelet: pods are bound to them and stay Pending."""
-    labels = {"test": "other"}
-
-    def add(name, *cards, lease_seconds=3600, **spec):
-        room = {"cpu": "8", "memory": "8Gi", "pods": "110", GPU: len(cards), TICKET: 32}
-        metadata = {"name": name, "labels": labels | {"name": name}}
-        cluster.create({"kind": "Node", "metadata": metadata, "status": {"allocatable": room}})
-        cluster.request("PATCH", f"/api/v1/nodes/{name}", {"spec": {"taints": None}})
-        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
-        lease = {"renewTime": now, "leaseDurationSeconds": lease_seconds}
-        agent = {"name": name, "labels": labels | {"gpuallot.io/agent": "true"}}
-        cluster.create({"kind": "Lease", "metadata": agent, "spec": lease})
-        cluster.create(gpu_node(*cards, **spec) | {"metadata": metadata})
-
-    yield add
-    for kind in ("Node", "GPUNode", "Lease"):
-        cluster.request("DELETE", PATHS[kind], params={"labelSelector": "test=other"})
 
 
 def node_of(cluster, manifest):
@@ -71,6 +47,37 @@ def test_the_one_fitting_node_of_many_is_found_and_refusals_stay_short(cluster, 
     reason = cluster.unbound("too-many", "218 too little free GPU memory")
     assert "small-219" in reason
     assert len(reason) < 1024
+
+
+def test_a_burst_is_packed_with_no_failed_bind(cluster, add_node):
+    def failed():
+        page = cluster.fetch("127.0.0.1:9395/metrics")
+        return samples_of(page, "gpuallot_bindings_total", outcome="refused")
+
+    for n in range(12):
+        add_node(f"n{n}", 10000)
+    before = failed()
+    cluster.stop("gpuallot-scheduler")
+    cluster.create(*(pod(f"p{n}", share(5000), **OTHERS) for n in range(20)))
+    cluster.start("gpuallot-scheduler")
+    eventually(lambda: all(map(grant_of, cluster.pods())))
+    assert len({each["spec"]["nodeName"] for each in cluster.pods()}) == 10
+    assert failed() == before
+
+
+def test_a_routed_pod_without_gpus_keeps_off_the_cpu_that_cards_need(cluster, add_node):
+    def plain(name):
+        return pod(name, {"cpu": 6}, schedulerName="gpuallot", **OTHERS)
+
+    add_node("lean", *[10000] * 4, cpu=16)
+    add_node("rich", 10000, cpu=12)
+    assert node_of(cluster, pod("gpu", {GPU: 1, "cpu": 4}, nodeSelector={"name": "rich"}))
+    # So that it forgets the pods of other tests.
+    cluster.restart("control")
+    # The stock scheduler would take "lean", which is emptier.
+    assert node_of(cluster, plain("first")) == "rich"
+    add_node("no-cards", cpu=7)
+    assert node_of(cluster, plain("second")) == "no-cards"
 
 
 def test_only_pods_that_now_fit_are_woken(cluster, add_node):

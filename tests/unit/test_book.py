@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import strategies
-from builders import GRANT, gpu_node, pod, quota, share
+from builders import GPU, GRANT, gpu_node, pod, quota, share
 from gpuallot.control.book import Book
 from gpuallot.control.waking import Round, Waiting
 from gpuallot.dialects import read_demand
@@ -50,12 +50,12 @@ class Cluster(RuleBasedStateMachine):
         if manifest:
             self.stored[uid] = manifest
 
-    @rule(manifest=strategies.pods(), node=st.sampled_from(NODES))
+    @rule(manifest=strategies.pods(), node=st.sampled_from([*NODES, *NODES, None]))
     def arrive(self, manifest, node):
         uid = f"uid-{len(self.created)}"
         self.created.append(with_uid(manifest, uid))
         self.store(uid, self.created[-1])
-        self.bind(-1, node)
+        self.bind(-1, node) if node else self.filter(-1)
 
     @precondition(lambda self: self.created)
     @rule(pick=picks, node=st.sampled_from(NODES))
@@ -67,6 +67,16 @@ class Cluster(RuleBasedStateMachine):
             self.in_flight.append(
                 (self.book.bookings[asks.uid], placed.grant.to_text(), sent_before)
             )
+
+    @precondition(lambda self: self.created)
+    @rule(pick=picks)
+    def filter(self, pick):
+        asks = typed(self.created[pick % len(self.created)])
+        demand = read_demand(asks)
+        for node in (
+            () if self.book.is_placed(asks.uid) else self.book.rank(asks, demand, NODES).best()
+        ):
+            self.book.hold(asks, self.book.offer(asks, demand, node), 0)
 
     @precondition(lambda self: self.in_flight)
     @rule(pick=picks, fate=st.sampled_from(["answered", "answered", "answer lost", "request lost"]))
@@ -98,6 +108,8 @@ class Cluster(RuleBasedStateMachine):
 
     @rule()
     def settle(self):
+        for uid in list(self.book.holds):
+            self.book.release(uid)
         sending = {booking.pod.uid for booking, _, _ in self.in_flight}
         for uid, booking in list(self.book.bookings.items()):
             if uid not in sending and "nodeName" not in self.stored.get(uid, {}).get("spec", ()):
@@ -109,6 +121,7 @@ class Cluster(RuleBasedStateMachine):
 
     def rebuilt(self):
         book = open_book(*self.nodes.values())
+        book.see_quota(None, msgspec.convert(quota({f"requests.{GPU}": "12"}), ResourceQuota))
         for manifest in self.stored.values():
             book.see_pod(None, typed(manifest))
         return book
@@ -131,6 +144,9 @@ class Cluster(RuleBasedStateMachine):
             self.settle()
             fresh = self.rebuilt()
             assert [self.book.ledger(n) for n in NODES] == [fresh.ledger(n) for n in NODES]
+            assert self.book.priorities == fresh.priorities
+            ours, theirs = (book.allowed(typed(pod("p"))) for book in (self.book, fresh))
+            assert ours == theirs
 
 
 TestCluster = Cluster.TestCase

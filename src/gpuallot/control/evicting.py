@@ -86,6 +86,16 @@ class Evictor:
             self._preemption.evicted[victim.uid] = time.monotonic() + _GRACE_SECONDS
         return {best.offer.node: [*going, *(victim.uid for victim in best.victims)]}
 
+    def resume(self) -> None:
+        """After a restart: hold again the room that victims are leaving for a nominated pod."""
+        for waiter in self._waiting.line():
+            node = waiter.pod.status.nominated_node_name
+            leaving = self._preemption.leaving(node)
+            if node and (
+                offer := self._book.offer_without(waiter.pod, waiter.demand, node, leaving)
+            ):
+                self._hold(waiter.pod, Clearance(offer, [], []))
+
     async def run(self) -> None:
         changed = self._changes.listen()
         while True:

@@ -143,6 +143,7 @@ class Control:
             await informer.synced.wait()
         # Otherwise the first pod would wait for this.
         self._book.placer().prices()
+        self._evictor.resume()
         self._ready.set()
         client, book, changes = self._client, self._book, self._changes
         async with asyncio.TaskGroup() as group:

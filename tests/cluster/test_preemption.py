@@ -1,0 +1,126 @@
+"""Quota, and room made for urgent pods, behind the real kube-scheduler and Eviction API."""
+
+from contextlib import suppress
+
+import pytest
+
+from builders import GPU, card_indices, pod, quota, share
+from harness import PATHS, PODS, RefusedError, eventually, grant_of
+
+CLASSES = "/apis/scheduling.k8s.io/v1/priorityclasses"
+BUDGETS = "/apis/policy/v1/namespaces/default/poddisruptionbudgets"
+OTHERS = {"nodeSelector": {"test": "other"}}
+HIGH = {"priorityClassName": "high"}
+
+
+@pytest.fixture(autouse=True)
+def classes(cluster):
+    for name, value, policy in (("middle", 5, None), ("high", 9, None), ("polite", 99, "Never")):
+        body = {"metadata": {"name": name}, "value": value, "preemptionPolicy": policy}
+        with suppress(RefusedError):
+            cluster.request("POST", CLASSES, body)
+    yield
+    cluster.request("DELETE", BUDGETS)
+
+
+def bound(cluster, manifest):
+    name = cluster.create(manifest)["metadata"]["name"]
+    return eventually(lambda: grant_of(cluster.pod(name)))
+
+
+def terminating(cluster):
+    return sorted(
+        p["metadata"]["name"] for p in cluster.pods() if "deletionTimestamp" in p["metadata"]
+    )
+
+
+def test_quota_counts_cards_times_amounts_and_shows_its_use(cluster):
+    """Failure kind 7."""
+    hard = {"limits.gpuallot.io/memory": "4096Mi", "limits.gpuallot.io/compute": "50"}
+
+    def used():
+        return cluster.get(f"{PATHS['ResourceQuota'].format('default')}/gpus")["status"].get("used")
+
+    cluster.use_cards(16384, 16384)
+    cluster.create(quota(hard))
+    eventually(used)
+    cluster.run(pod("first", share(2048, 20, cards=2)))
+    eventually(lambda: used() == dict(zip(hard, ("4Gi", "40"), strict=True)))
+    cluster.create(pod("further", {"nvidia.com/gpumem": 1024}))
+    cluster.unbound("further", 'quota "gpus" allows 4096 MiB with 4096 MiB used')
+    cluster.create(pod("pinned", share(4000), nodeName="node1"))
+    cluster.held("pinned", 'quota "gpus" allows 4096 MiB')
+    cluster.delete("pinned", gracePeriodSeconds=0)
+    cluster.delete("first")
+    cluster.running("further")
+    eventually(lambda: used() == dict(zip(hard, ("1Gi", "0"), strict=True)))
+
+
+def test_the_cards_of_a_share_count_against_a_quota_of_whole_cards(cluster, add_node):
+    add_node("a", 10000, 10000)
+    cluster.create(quota({f"requests.{GPU}": "2"}))
+    eventually(lambda: cluster.get(PATHS["ResourceQuota"].format("default"))["items"][0]["status"])
+    bound(cluster, pod("two", {GPU: 2, "nvidia.com/gpumem": 100}, **OTHERS))
+    cluster.create(pod("third", share(100), **OTHERS))
+    cluster.unbound("third", f"needs 1 of requests.{GPU}")
+
+
+def test_an_urgent_pod_evicts_the_two_shares_of_one_card_that_no_budget_guards(cluster):
+    """Failure kind 20."""
+    cluster.use_cards(16384, 16384)
+    lows = [pod(f"low{n}", share(8192)) for n in range(4)]
+    lows[3]["metadata"]["labels"] = {"guarded": "yes"}
+    cluster.create(*lows)
+    cards = {n: card_indices(grant_of(cluster.running(f"low{n}"))) for n in range(4)}
+    selector = {"matchLabels": {"guarded": "yes"}}
+    spec = {"minAvailable": 1, "selector": selector}
+    cluster.request("POST", BUDGETS, {"metadata": {"name": "guard"}, "spec": spec})
+    cluster.create(pod("polite", share(16384), priorityClassName="polite"))
+    cluster.unbound("polite")
+    assert terminating(cluster) == []
+    cluster.delete("polite")
+
+    assert card_indices(grant_of(cluster.run(pod("high", share(16384), **HIGH)))) != cards[3]
+    spared = [f"low{n}" for n in range(4) if cards[n] == cards[3]]
+    assert sorted(each["metadata"]["name"] for each in cluster.pods()) == ["high", *spared]
+    victim = next(f"low{n}" for n in range(4) if cards[n] != cards[3])
+    assert "whose priority is 9" in cluster.events(victim, "Preempted")[0]
+    cluster.audit()
+
+    cluster.create(pod("second", share(16384), **HIGH))
+    cluster.unbound("second")
+    assert terminating(cluster) == []
+    cluster.request("DELETE", BUDGETS)
+    assert card_indices(eventually(lambda: grant_of(cluster.pod("second")))) == cards[3]
+
+
+def test_room_is_held_while_the_victims_go_and_through_a_restart(cluster, add_node):
+    """With no kubelet, an evicted pod lingers until the test removes it."""
+    for node, priority in (("a", "middle"), ("b", None)):
+        add_node(node, 10000)
+        for n in range(2 if priority is None else 1):
+            place = {"nodeSelector": {"name": node}, "priorityClassName": priority}
+            bound(cluster, pod(f"{node}{n}", share(4000), **place))
+    cluster.create(pod("high", {GPU: 1}, **OTHERS, **HIGH))
+    eventually(lambda: terminating(cluster) == ["b0", "b1"])
+    eventually(lambda: cluster.pod("high")["status"].get("nominatedNodeName") == "b")
+    cluster.restart("control")
+    cluster.delete("b0", gracePeriodSeconds=0)
+    cluster.create(pod("quick", share(1000), nodeSelector={"name": "b"}))
+    cluster.unbound("quick", "granted whole")
+    cluster.delete("b1", gracePeriodSeconds=0)
+    assert eventually(lambda: cluster.pod("high")["spec"].get("nodeName")) == "b"
+    assert terminating(cluster) == []
+
+
+def test_a_pod_that_lacks_both_cpu_and_cards_gets_both(cluster, add_node):
+    add_node("a", 10000)
+    bound(cluster, pod("on-card", share(8000), **OTHERS))
+    bound(cluster, pod("harmless", share(1000), **OTHERS))
+    cluster.create(pod("on-cpu", {"cpu": 7}, nodeName="a"))
+    cluster.create(pod("high", share(8000) | {"cpu": 4}, **OTHERS, **HIGH))
+    eventually(lambda: terminating(cluster) == ["on-card", "on-cpu"])
+    for name in ("on-card", "on-cpu"):
+        cluster.request("DELETE", f"{PODS}/{name}", params={"gracePeriodSeconds": 0})
+    eventually(lambda: grant_of(cluster.pod("high")))
+    assert terminating(cluster) == []

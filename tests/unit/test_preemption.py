@@ -1,0 +1,172 @@
+"""Who is evicted for whom, checked against trying every set; and the room that is held."""
+
+from collections import Counter
+from itertools import combinations
+
+import msgspec
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import strategies
+from builders import GPU, GRANT, gpu_node, grant_text, pod, quota, share, typed_node, typed_pod
+from gpuallot.control.book import Book
+from gpuallot.control.preemption import Preemption
+from gpuallot.dialects import read_demand
+from gpuallot.model.budget import Budget
+from gpuallot.model.cards import GPUNode
+from gpuallot.model.demand import Policy
+from gpuallot.model.ledger import Ledger
+from gpuallot.model.pod import Pod
+from gpuallot.model.quota import ResourceQuota
+from gpuallot.placement.cards import Placement, choose_cards
+from gpuallot.placement.victims import Candidate, choose_victims
+
+residents = st.tuples(strategies.limits, st.integers(0, 2), st.sampled_from([None, None, "b"]))
+
+
+def settle(node, listed):
+    empty, candidates = Ledger(node), []
+    for limits, priority, budget in listed:
+        held = empty.plus(*(c.holding for c in candidates))
+        if isinstance(placed := choose_cards(read_demand(typed_pod("r", limits)), held), Placement):
+            candidates.append(Candidate(f"{len(candidates)}", priority, placed.holding, budget))
+    return empty, candidates[:7]
+
+
+def works(demand, empty, candidates, victims, allowed):
+    kept = empty.plus(*(c.holding for c in candidates if c not in victims))
+    within = Counter(victim.budget for victim in victims)["b"] <= allowed
+    return within and isinstance(choose_cards(demand, kept), Placement)
+
+
+def harm(victims):
+    return max((victim.priority for victim in victims), default=-1), len(victims)
+
+
+@settings(max_examples=150)
+@given(st.lists(residents, min_size=4, max_size=12), strategies.limits, st.integers(0, 2))
+def test_no_other_set_of_victims_has_lower_priority_or_is_smaller(listed, limits, allowed):
+    empty, candidates = settle(typed_node(16384, 16384, 11019).spec, listed)
+    demand = read_demand(typed_pod("p", limits))
+    sets = (s for size in range(len(candidates) + 1) for s in combinations(candidates, size))
+    possible = [harm(s) for s in sets if works(demand, empty, candidates, s, allowed)]
+    victims = choose_victims(demand, empty, candidates, {"b": allowed})
+    assert (victims if victims is None else harm(victims)) == min(possible, default=None)
+    assert victims is None or works(demand, empty, candidates, victims, allowed)
+
+
+@settings(max_examples=60)
+@given(st.lists(residents, min_size=4, max_size=12), strategies.pods())
+def test_for_a_pod_of_several_containers_every_victim_is_needed(listed, manifest):
+    empty, candidates = settle(typed_node(24576, 24576, 16384).spec, listed)
+    demand = read_demand(msgspec.convert(manifest, Pod))
+    victims = choose_victims(demand, empty, candidates, {"b": 99})
+    assert (victims is not None) == works(demand, empty, candidates, candidates, 99)
+    for spared in victims or ():
+        assert works(demand, empty, candidates, victims, 99)
+        assert not works(demand, empty, candidates, [v for v in victims if v is not spared], 99)
+
+
+def named(name, limits, priority, metadata=(), phase="Running", **spec):
+    manifest = pod(name, limits, priority=priority, **spec) | {"status": {"phase": phase}}
+    manifest["metadata"] |= {"uid": name, "labels": {"app": name[0]}} | dict(metadata)
+    return msgspec.convert(manifest, Pod)
+
+
+def resident(name, card, mib, priority=0, **more):
+    annotations = {GRANT: grant_text(main=[(card, mib, 0)])}
+    return named(name, share(mib), priority, annotations=annotations, nodeName="node1", **more)
+
+
+def budget(name, allowed, selector):
+    body = {"spec": {"selector": selector}, "status": {"disruptionsAllowed": allowed}}
+    return msgspec.convert(body | {"metadata": {"name": name, "uid": name}}, Budget)
+
+
+def cluster(*pods, budgets=()):
+    book = Book(Policy.FIT)
+    book.see_node(None, msgspec.convert(gpu_node(10000, 10000), GPUNode))
+    book.see_agent("node1", alive=True)
+    for each in pods:
+        book.see_pod(None, each)
+    preemption = Preemption(book)
+    for each in budgets:
+        preemption.see_budget(None, each)
+    return book, preemption
+
+
+def victims(preemption, asks):
+    found = preemption.clear(asks, read_demand(asks), "node1")
+    return found and sorted(victim.name for victim in found.victims)
+
+
+URGENT = named("urgent", {GPU: 1}, 10)
+A = {"matchLabels": {"app": "a"}}
+NOT_B = {"matchExpressions": [{"key": "app", "operator": "NotIn", "values": ["b"]}]}
+
+
+@pytest.mark.parametrize(
+    ("first", "budgets", "expected"),
+    [
+        ({}, [], ["a1"]),
+        ({"priority": 1}, [], ["b1", "b2"]),
+        ({"priority": 10}, [], ["b1", "b2"]),
+        ({"priority": 99, "metadata": {"deletionTimestamp": "2030-01-01T00:00:00Z"}}, [], []),
+        ({"metadata": {"ownerReferences": [{"kind": "DaemonSet"}]}}, [], ["b1", "b2"]),
+        ({}, [budget("x", 0, A)], ["b1", "b2"]),
+        ({}, [budget("x", 0, NOT_B)], ["b1", "b2"]),
+        ({}, [budget("x", 0, None)], ["a1"]),
+        ({}, [budget("x", 0, {})], None),
+        ({"phase": "Pending"}, [budget("x", 0, A)], ["a1"]),
+        ({}, [budget("x", 5, A), budget("y", 5, NOT_B)], ["b1", "b2"]),
+        ({"priority": 10}, [budget("x", 1, {})], None),
+    ],
+)
+def test_priorities_and_budgets_decide_the_victims(first, budgets, expected):
+    others = resident("b1", 1, 100), resident("b2", 1, 100)
+    _, preemption = cluster(resident("a1", 0, 100, **first), *others, budgets=budgets)
+    assert victims(preemption, URGENT) == expected
+
+
+def test_a_second_pod_gets_other_victims_and_what_is_left_of_the_budget():
+    pods = resident("a1", 0, 100), resident("a2", 1, 100)
+    for allowed, expected in ((2, ["a2"]), (1, None)):
+        book, preemption = cluster(*pods, budgets=[budget("x", allowed, A)])
+        first = preemption.clear(URGENT, read_demand(URGENT), "node1")
+        book.hold(URGENT, first.offer, 0, nominated=True)
+        preemption.note_evicted(pods[0], 0)
+        assert victims(preemption, named("second", {GPU: 1}, 10)) == expected
+
+
+def test_held_room_goes_to_its_pod_alone_unless_a_more_urgent_one_needs_it():
+    leaving = resident("a1", 0, 100)
+    book, preemption = cluster(leaving, resident("b1", 1, 10000, priority=99))
+    book.hold(
+        URGENT, preemption.clear(URGENT, read_demand(URGENT), "node1").offer, 0, nominated=True
+    )
+    book.see_pod(leaving, None)
+    for asks, fitting in ((named("small", share(1), 10), []), (URGENT, ["node1"])):
+        assert book.rank(asks, read_demand(asks), ["node1"]).fitting() == fitting
+    dire = named("dire", {GPU: 1}, 20)
+    assert preemption.clear(dire, read_demand(dire), "node1")[1:] == ([], ["urgent"])
+    version = book.version
+    book.release("urgent")
+    assert book.improved_since(version, "default") == ["node1"]
+
+
+def test_a_pod_over_quota_evicts_nobody():
+    book, preemption = cluster(resident("a1", 0, 6000), resident("b1", 1, 6000))
+    hard = {"limits.gpuallot.io/memory": "16000Mi"}
+    book.see_quota(None, msgspec.convert(quota(hard), ResourceQuota))
+    assert victims(preemption, URGENT) is None
+
+
+def test_a_pod_that_never_preempts_outranks_nobody():
+    _, preemption = cluster(resident("a1", 0, 100))
+    polite, equal = named("p", {GPU: 1}, 10, preemptionPolicy="Never"), named("e", {GPU: 1}, 0)
+    assert [preemption.outranks_any(each) for each in (URGENT, polite, equal)] == [
+        True,
+        False,
+        False,
+    ]
