@@ -135,6 +135,27 @@ def test_a_placed_pod_is_told_of_its_links():
     ]
 
 
+def test_a_placed_pod_is_told_what_its_card_strands_and_what_others_would():
+    def placed(name, node, card, mib):
+        annotations = {GRANT: grant_text(main=[(card, mib, 0)])}
+        manifest = pod(name, share(mib), annotations=annotations, nodeName=node)
+        return msgspec.convert(manifest | {"metadata": manifest["metadata"] | {"uid": name}}, Pod)
+
+    nodes = [typed_node(10000, 10000), typed_node(10000, name="other")]
+    ours = placed("ours", "node1", 1, 4000)
+    about = explain(
+        ours, None, cluster(nodes, [ours, placed("first", "node1", 0, 6000)]), Policy.FIT
+    )
+    granted, here, there = about.strands
+    assert [(c.node, c.cards) for c in about.strands] == [
+        ("node1", [1]),
+        ("node1", [0]),
+        ("other", [0]),
+    ]
+    assert here.holes < granted.holes == there.holes
+    assert f"{granted}. Other choices: {here}; {there}." in about.remarks[0]
+
+
 def used(node, *containers, findings=()):
     card = {"uuid": uuid(0), "memoryMiB": sum(c["memoryMiB"] for c in containers), "compute": 30}
     card["containers"] = [{"namespace": "default", "container": "main"} | c for c in containers]
