@@ -104,6 +104,9 @@ def test_room_is_held_while_the_victims_go_and_through_a_restart(cluster, add_no
     cluster.create(pod("high", {GPU: 1}, **OTHERS, **HIGH))
     eventually(lambda: terminating(cluster) == ["b0", "b1"])
     eventually(lambda: cluster.pod("high")["status"].get("nominatedNodeName") == "b")
+    # The scheduler tries it again, and lets the nomination stand.
+    cluster.unbound("high", "terminating pod on the nominated node")
+    assert cluster.pod("high")["status"]["nominatedNodeName"] == "b"
     cluster.restart("control")
     cluster.delete("b0", gracePeriodSeconds=0)
     cluster.create(pod("quick", share(1000), nodeSelector={"name": "b"}))

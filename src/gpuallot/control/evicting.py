@@ -15,7 +15,7 @@ from gpuallot.control.preemption import Clearance, Preemption
 from gpuallot.control.waking import Waiter, Waiting
 from gpuallot.daemon import Changes
 from gpuallot.kube.client import Client, KubeError
-from gpuallot.kube.pods import evict, nominate, tell
+from gpuallot.kube.pods import NOMINATED, evict, mark_preempted, nominate, tell
 from gpuallot.model.budget import Budget
 from gpuallot.model.demand import PodDemand
 from gpuallot.model.pod import Pod
@@ -88,18 +88,17 @@ class Evictor:
 
     def resume(self) -> None:
         """After a restart: hold again the room that victims are leaving for a nominated pod."""
-        for waiter in self._waiting.line():
-            node = waiter.pod.status.nominated_node_name
+        for waiter in sorted(self._waiting.all(), key=lambda waiter: -waiter.pod.spec.priority):
+            pod = waiter.pod
+            node = pod.status.nominated_node_name or pod.metadata.annotations.get(NOMINATED, "")
             leaving = self._preemption.leaving(node)
-            if node and (
-                offer := self._book.offer_without(waiter.pod, waiter.demand, node, leaving)
-            ):
-                self._hold(waiter.pod, Clearance(offer, [], []))
+            if node and (offer := self._book.offer_without(pod, waiter.demand, node, leaving)):
+                self._hold(pod, Clearance(offer, [], []))
 
     async def run(self) -> None:
         changed = self._changes.listen()
         while True:
-            await self._review_holds()
+            self._review_holds()
             hopeless: set[Hashable] = set()
             for waiter in self._waiting.take_refused():
                 if self._enabled and self._preemption.outranks_any(waiter.pod):
@@ -164,24 +163,29 @@ class Evictor:
         # Evicting some and failing on the rest would cost their work and gain nothing.
         for victim in clearance.victims:
             await evict(self._client, victim, dry_run=True)
-        await nominate(self._client, pod, node)
         for victim in clearance.victims:
             await evict(self._client, victim)
             self._preemption.note_evicted(victim, time.monotonic() + _GRACE_SECONDS)
             self._decisions.preemptions.inc()
         for victim in clearance.victims:
-            # Its owner may not be allowed to know the other namespace's names.
+            # By UID, since its owner may not be allowed to know the other namespace's names.
             why = (
                 f"Evicted from its cards on {node} for pod {pod.uid}, whose priority is "
                 f"{pod.spec.priority}; this pod's is {victim.spec.priority}."
             )
             await tell(self._client, victim, node, "Preempted", why, False, "gpuallot-control")
+            # It may be gone already.
+            with suppress(KubeError):
+                await mark_preempted(self._client, victim, why)
+        # The room is paid for by now, so it stays held even if this fails.
+        with suppress(KubeError):
+            if clearance.victims:
+                await nominate(self._client, pod, node)
 
-    async def _review_holds(self) -> None:
+    def _review_holds(self) -> None:
         """A nomination lasts while its victims are on their way out, and a little longer."""
         book, preemption, now = self._book, self._preemption, time.monotonic()
         preemption.evicted = {uid: at for uid, at in preemption.evicted.items() if at > now}
-        unmarked = []
         for uid, hold in [(uid, hold) for uid, hold in book.holds.items() if hold.nominated]:
             pod, node, _ = hold.tenant
             waiter = self._waiting.get(uid)
@@ -192,9 +196,3 @@ class Evictor:
                 self._waiting.untried(uid)
             elif not book.fits_without(pod, waiter.demand, node, ()):
                 book.holds[uid] = hold._replace(until=now + _GRACE_SECONDS)
-                # The scheduler clears it whenever it finds no victim of its own.
-                if waiter.pod.turned_down and not waiter.pod.status.nominated_node_name:
-                    unmarked.append((pod, node))
-        for pod, node in unmarked:
-            with suppress(KubeError):
-                await nominate(self._client, pod, node)

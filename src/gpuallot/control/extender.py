@@ -141,8 +141,15 @@ class Extender:
             else msgspec.Raw(msgspec.json.encode(fitting))
         )
         self._filtered = pod.uid, passed, scores
-        # Unresolvable, since stock preemption can't see cards and would search in vain.
-        return {"NodeNames": passed, "FailedAndUnresolvableNodes": reasons}
+        # Unresolvable, since stock preemption can't see cards and would search in vain. But the
+        # scheduler drops the nomination of such a node, and with it the CPU and RAM held there.
+        nominated = pod.status.nominated_node_name
+        soon = (
+            {nominated: reasons.pop(nominated)}
+            if nominated in reasons and pod.uid in self._book.holds
+            else {}
+        )
+        return {"NodeNames": passed, "FailedNodes": soon, "FailedAndUnresolvableNodes": reasons}
 
     def _shortlist(self, pod: Pod, nodes: list[str]) -> _Shortlist:
         book, demand = self._book, read_demand(pod, self._book.policy)

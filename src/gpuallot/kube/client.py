@@ -107,6 +107,10 @@ class Client:
     async def merge(self, path: str, body: Any, seconds: float = TIMEOUT_SECONDS) -> bytes:
         return await self._send("PATCH", path, body, "application/merge-patch+json", None, seconds)
 
+    async def merge_lists(self, path: str, body: Any) -> bytes:
+        """Like `merge`, but a list keeps the entries that the body doesn't name."""
+        return await self._send("PATCH", path, body, "application/strategic-merge-patch+json")
+
     async def apply(self, path: str, body: Any) -> bytes:
         """Create or update, dropping the fields that we set before and no longer do."""
         params = {"fieldManager": "gpuallot", "force": "true"}

@@ -8,7 +8,10 @@ import msgspec
 
 from gpuallot.kube import paths
 from gpuallot.kube.client import TIMEOUT_SECONDS, Client, KubeError
+from gpuallot.model import names
 from gpuallot.model.pod import Pod
+
+NOMINATED: Final = f"{names.GROUP}/nominated-node"
 
 _log = logging.getLogger(__name__)
 _MAX_EVENT_CHARACTERS: Final = 1000
@@ -49,9 +52,23 @@ async def annotate(
 
 
 async def nominate(client: Client, pod: Pod, node: str) -> None:
-    """kube-scheduler then keeps the pod's CPU and RAM free there, and tries that node first."""
-    patch = {"metadata": {"uid": pod.uid}, "status": {"nominatedNodeName": node}}
+    """kube-scheduler then keeps the pod's CPU and RAM free there, and tries that node first.
+
+    It clears the field whenever control is away, so an annotation keeps a copy.
+    """
+    metadata = {"uid": pod.uid, "annotations": {NOMINATED: node}}
+    patch = {"metadata": metadata, "status": {"nominatedNodeName": node}}
     await client.merge(f"{paths.pod(pod)}/status", patch)
+
+
+async def mark_preempted(client: Client, pod: Pod, message: str) -> None:
+    """kube-scheduler keeps a nomination only while a pod with this reason leaves the node."""
+    condition = {"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler"}
+    patch = {
+        "metadata": {"uid": pod.uid},
+        "status": {"conditions": [condition | {"message": message}]},
+    }
+    await client.merge_lists(f"{paths.pod(pod)}/status", patch)
 
 
 async def evict(client: Client, pod: Pod, *, dry_run: bool = False) -> None:
