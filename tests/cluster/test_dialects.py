@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import msgspec
 import pytest
 
-from builders import GPU, TICKET, card_indices, pod, uuid
+from builders import GPU, GRANT, TICKET, card_indices, pod, uuid
 from gpuallot.install.admission import webhooks
 from gpuallot.migrate.reading import DUMP
 from gpuallot.model.config import Config
@@ -100,6 +100,17 @@ def test_other_managers_pods_are_taken_over_or_left_alone(cluster):
     ):
         with pytest.raises(RefusedError, match="part of the GPU demand"):
             cluster.request("PATCH", f"{PODS}/{name}", {"metadata": {"annotations": change}})
+
+    # The agent may write terms, but only with the grant of a pod that it adopts.
+    cluster.create(pod("adopted", {GPU: 1}, schedulerName="nobody"))
+    headers = {
+        "Content-Type": "application/merge-patch+json",
+        "Impersonate-User": "system:serviceaccount:gpuallot:gpuallot-agent",
+    }
+    for change, allowed in (({TERMS: "x"}, False), ({TERMS: "x", GRANT: "x"}, True)):
+        body = {"metadata": {"annotations": change}}
+        answer = cluster.http.patch(f"{PODS}/adopted?dryRun=All", json=body, headers=headers)
+        assert answer.is_success if allowed else "part of the GPU demand" in answer.text
 
     # Volcano's scheduler repeats a pod's annotations in its Binding.
     spread = {"gpuallot.io/policy": "spread"}
