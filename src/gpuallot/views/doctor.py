@@ -91,7 +91,7 @@ def diagnose(cluster: Snapshot, probed: Iterable[Finding], unprobed: dict[str, s
 
 def needs_control(cluster: Snapshot) -> bool:
     served = [node.spec for node in cluster.gpu_nodes or () if node.spec.closed != KEPT]
-    return not served or any(spec.decider is Decider.SCHEDULER for spec in served)
+    return not cluster.gpu_nodes or any(spec.decider is Decider.SCHEDULER for spec in served)
 
 
 def _unseen(cluster: Snapshot) -> dict[str, str]:

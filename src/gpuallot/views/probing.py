@@ -57,7 +57,7 @@ class Probe:
             self._fault("install", "the cluster doesn't know GPUNodes", "Install gpuallot.")
         # A webhook that is registered all the same stands in the way of every GPU pod.
         if not needs_control and not _ours(await self._configurations() or ()):
-            why = "not needed: on every node the kubelet decides"
+            why = "no node needs control"
             self.skipped |= dict.fromkeys(("webhook", "certificate", "scheduler"), why)
             return
         for kind in ("validatingadmissionpolicies", "validatingadmissionpolicybindings"):

@@ -5,6 +5,7 @@ The arguments are the UUIDs of cards 0 and 1. The first plugin has card 0, and t
 
 import asyncio
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from gpuallot.kubelet.plugin import DevicePlugin, Reply
@@ -30,9 +31,12 @@ async def main():
         serve("nvidia.com/gpu", [sys.argv[1]], card=0),
         serve("tencent.com/vcuda-core", [f"core-{n}" for n in range(100)], card=1),
         serve("tencent.com/vcuda-memory", [f"memory-{n}" for n in range(64)]),
+        return_exceptions=True,
     )
     await asyncio.to_thread(sys.stdin.read)
     serving.cancel()
+    with suppress(asyncio.CancelledError):
+        await serving
 
 
 asyncio.run(main())
