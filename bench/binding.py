@@ -19,8 +19,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from targets import Targets
 
 # Nodes, and pods in each round.
-SIZES = {1000: 1500, 5000: 500}
-ROUNDS = 2
+SIZES = eval(__import__("os").environ.get("XS", "{1000: 1500, 5000: 500}"))
+ROUNDS = int(__import__("os").environ.get("XR", 2))
 OURS = ("control", "gpuallot-scheduler")
 
 

@@ -25,7 +25,7 @@ def test_policies_rank_nodes_and_a_soft_affinity_still_counts(cluster, add_node)
     for name in ("a", "b", "c"):
         add_node(name, 10000)
     assert node_of(cluster, pod("on-a", share(1000), nodeSelector={"name": "a"})) == "a"
-    assert node_of(cluster, pod("on-b", share(4000), nodeSelector={"name": "b"})) == "b"
+    assert node_of(cluster, pod("on-b", share(3500), nodeSelector={"name": "b"})) == "b"
     assert node_of(cluster, pod("on-c", share(100), nodeSelector={"name": "c"})) == "c"
     assert node_of(cluster, asking("packed", "pack")) == "b"
     assert node_of(cluster, asking("spread", "spread")) == "c"
@@ -34,6 +34,19 @@ def test_policies_rank_nodes_and_a_soft_affinity_still_counts(cluster, add_node)
     preferred = [{"weight": 1, "preference": term}]
     affinity = {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}}
     assert node_of(cluster, asking("partial", "pack", affinity=affinity)) == "a"
+    # So do another pod's wishes about this one, and a node's.
+    term = {"labelSelector": {"matchLabels": {"app": "noisy"}}, "topologyKey": "name"}
+    preferred = [{"weight": 1, "podAffinityTerm": term}]
+    affinity = {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}}
+    assert node_of(cluster, pod("quiet", share(1), nodeSelector={"name": "b"}, affinity=affinity))
+    noisy = asking("noisy", "pack")
+    noisy["metadata"]["labels"] = {"app": "noisy"}
+    assert node_of(cluster, noisy) == "a"
+    taint = {"key": "leaving", "effect": "PreferNoSchedule"}
+    cluster.request("PATCH", "/api/v1/nodes/b", {"spec": {"taints": [taint]}})
+    probe = {"Pod": asking("probe", "pack"), "NodeNames": ["a", "b", "c"]}
+    eventually(lambda: len(extender(cluster, "choose", probe)["NodeNames"]) == 3)
+    assert node_of(cluster, asking("wary", "pack")) == "a"
 
 
 def test_the_one_fitting_node_of_many_is_found_and_refusals_stay_short(cluster, add_node):

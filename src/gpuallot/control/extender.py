@@ -13,6 +13,7 @@ from aiohttp import web
 from gpuallot.control.book import Book, Booking
 from gpuallot.control.evicting import Evictor, Proposal
 from gpuallot.control.metrics import Decisions
+from gpuallot.control.preferences import Preferences
 from gpuallot.control.waking import Waiting
 from gpuallot.daemon import Changes
 from gpuallot.dialects import BadDemandError, demand_or_none, read_demand
@@ -90,7 +91,9 @@ class Extender:
         changes: Changes,
         decisions: Decisions | None = None,
         evictor: Evictor | None = None,
+        preferences: Preferences | None = None,
     ) -> None:
+        self._preferences = preferences
         self._decisions = decisions or Decisions()
         self._evictor = evictor or Evictor(
             client, book, waiting, pods.items, changes, self._decisions, enabled=False
@@ -106,15 +109,20 @@ class Extender:
     def routes(self) -> list[web.RouteDef]:
         return [
             self._route("/filter", _Candidates, self._filter),
+            # The scheduler's filter: the same, but with the best node alone where that is safe.
+            self._route("/choose", _Candidates, partial(self._filter, narrow=True), "filter"),
             self._route("/prioritize", _Candidates, self._prioritize),
             self._route("/preempt", _Preemption, self._preempt),
             self._route("/bind", _BindRequest, self._bind),
         ]
 
     def _route(
-        self, path: str, kind: type[_T], answer: Callable[[_T], Awaitable[Any]]
+        self, path: str, kind: type[_T], answer: Callable[[_T], Awaitable[Any]], step: str = ""
     ) -> web.RouteDef:
-        decoder, seconds = msgspec.json.Decoder(kind), self._decisions.seconds.labels(path[1:])
+        decoder, seconds = (
+            msgspec.json.Decoder(kind),
+            self._decisions.seconds.labels(step or path[1:]),
+        )
 
         async def handle(request: web.Request) -> web.Response:
             try:
@@ -129,10 +137,10 @@ class Extender:
 
         return web.post(path, handle)
 
-    async def _filter(self, candidates: _Candidates) -> dict[str, Any]:
+    async def _filter(self, candidates: _Candidates, *, narrow: bool = False) -> dict[str, Any]:
         pod, nodes = candidates.pod, _NAMES.decode(candidates.nodes)
         try:
-            fitting, scores, reasons = self._shortlist(pod, nodes)
+            fitting, scores, reasons = self._shortlist(pod, nodes, narrow)
         except BadDemandError as error:
             fitting, scores, reasons = [], [], dict.fromkeys(nodes, str(error))
         passed = (
@@ -151,14 +159,14 @@ class Extender:
         )
         return {"NodeNames": passed, "FailedNodes": soon, "FailedAndUnresolvableNodes": reasons}
 
-    def _shortlist(self, pod: Pod, nodes: list[str]) -> _Shortlist:
+    def _shortlist(self, pod: Pod, nodes: list[str], narrow: bool) -> _Shortlist:
         book, demand = self._book, read_demand(pod, self._book.policy)
         if demand and book.is_placed(pod.uid):
             decision = book.decide(pod, demand, nodes)
             booked = [offer.node for offer in decision.offers]
             return _Shortlist(booked, [], {} if booked else reasons_by_node(decision.refusals))
         ranking = book.rank(pod, demand, nodes)
-        best = ranking.best(len(_SCORES))
+        best = ranking.best()
         if demand and not best:
             self._waiting.tried(pod.uid, nodes)
             self._changes.notify()
@@ -166,7 +174,14 @@ class Extender:
         if demand and pod.uid and isinstance(offer := book.offer(pod, demand, best[0]), Offer):
             # The next pod's filter comes before this one's bind, and would want the same cards.
             book.hold(pod, offer, time.monotonic() + _EXPECTED_SECONDS)
-        scores = list(map(_Score, best, _SCORES))
+        if (
+            demand
+            and narrow
+            and self._preferences
+            and not self._preferences.may_overrule(pod, best[0])
+        ):
+            return _Shortlist(best, [], {})
+        scores = list(map(_Score, ranking.best(len(_SCORES)), _SCORES))
         # A pod without GPUs strands nothing on a node without cards, so those are all as good.
         if not demand and (plain := ranking.without_cards()):
             scores = [_Score(node, _TOP_SCORE) for node in plain]

@@ -15,6 +15,7 @@ from gpuallot.control.evicting import Evictor
 from gpuallot.control.extender import Extender
 from gpuallot.control.liveness import Liveness
 from gpuallot.control.metrics import ControlMetrics, Decisions
+from gpuallot.control.preferences import Preferences
 from gpuallot.control.quotas import keep_quotas_current
 from gpuallot.control.reasons import Reasons
 from gpuallot.control.slim import slim_node, slim_pod
@@ -51,6 +52,7 @@ class Control:
         self._changes = Changes()
         self._book = Book(config.policy)
         self._waiting = Waiting(self._book)
+        self._preferences = Preferences()
         self._liveness = Liveness(self._see_agent)
         unfinished = {"fieldSelector": paths.UNFINISHED}
         agents = {"labelSelector": names.AGENT_LABEL}
@@ -78,8 +80,10 @@ class Control:
         self._ready = asyncio.Event()
         self._reasons = Reasons(self._book, self._waiting)
         self._extender = Extender(
-            *(client, self._book, self._waiting, pods),
-            *(self._not_ready, self._changes, self._decisions, self._evictor),
+            *(client, self._book, self._waiting, pods, self._not_ready, self._changes),
+            decisions=self._decisions,
+            evictor=self._evictor,
+            preferences=self._preferences,
         )
 
     async def run(self) -> None:
@@ -153,6 +157,7 @@ class Control:
             group.create_task(self._reasons.run())
 
     def _see_pod(self, old: Pod | None, new: Pod | None) -> None:
+        self._preferences.see_pod(old, new)
         if any(pod and concerns_gpus(pod) for pod in (new, old)):
             self._book.see_pod(old, new)
             self._waiting.see_pod(old, new)
@@ -162,6 +167,7 @@ class Control:
 
     def _see_host(self, old: Node | None, new: Node | None) -> None:
         self._book.hosting.see_node(old, new)
+        self._preferences.see_node(old, new)
         if old:
             self._node_labels.pop(old.name, None)
         if new:

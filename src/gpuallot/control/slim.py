@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from gpuallot.model.node import Node, NodeStatus
 from gpuallot.model.objects import Metadata, Owner
-from gpuallot.model.pod import Affinity, Pod, PodSpec, PodStatus
+from gpuallot.model.pod import NodeAffinity, Pod, PodSpec, PodStatus
 
 _LAST_APPLIED: Final = "kubectl.kubernetes.io/last-applied-configuration"
 
@@ -21,7 +21,8 @@ def slim_pod(pod: Pod) -> Pod:
     spec, metadata = pod.spec, pod.metadata
     if not spec.node_name:
         return pod
-    anywhere = replace(spec, node_name="", node_selector={}, affinity=Affinity(), tolerations=())
+    affinity = replace(spec.affinity, node_affinity=NodeAffinity())
+    anywhere = replace(spec, node_name="", node_selector={}, affinity=affinity, tolerations=())
     alike = anywhere, metadata.labels, metadata.owner_references
     anywhere, labels, owners = _shared(msgspec.msgpack.encode(alike))
     kept = Metadata(
@@ -48,5 +49,5 @@ def slim_node(node: Node) -> Node:
     stated, metadata = node.status.allocatable, node.metadata
     status = NodeStatus(allocatable={n: stated[n] for n in ("cpu", "memory") if n in stated})
     return Node(
-        status=status, metadata=Metadata(node.name, uid=metadata.uid, labels=metadata.labels)
+        node.spec, status, metadata=Metadata(node.name, uid=metadata.uid, labels=metadata.labels)
     )

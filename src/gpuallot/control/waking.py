@@ -49,6 +49,8 @@ class Waiting:
     def __init__(self, book: Book) -> None:
         self._book = book
         self._waiters: dict[str, Waiter] = {}
+        # Apart, so that a burst of new pods isn't walked at each change.
+        self._turned_down: dict[str, Waiter] = {}
         # Those for which preemption has not been tried since their last refusal, by UID.
         self.refused: set[str] = set()
 
@@ -57,9 +59,14 @@ class Waiting:
             if waiter := self._waiters.get(new.uid):
                 waiter.pod = new
             elif demand := demand_or_none(new, self._book.policy):
-                self._waiters[new.uid] = Waiter(new, demand)
+                waiter = self._waiters[new.uid] = Waiter(new, demand)
+            if waiter and new.turned_down:
+                self._turned_down[new.uid] = waiter
+            else:
+                self._turned_down.pop(new.uid, None)
         elif old:
             self._waiters.pop(old.uid, None)
+            self._turned_down.pop(old.uid, None)
             self.refused.discard(old.uid)
 
     def tried(self, uid: str, nodes: Iterable[str]) -> None:
@@ -89,10 +96,8 @@ class Waiting:
         book = self._book
         line = [
             waiter
-            for uid, waiter in self._waiters.items()
-            if waiter.tried_at < book.version
-            and waiter.pod.turned_down
-            and uid not in book.bookings
+            for uid, waiter in self._turned_down.items()
+            if waiter.tried_at < book.version and uid not in book.bookings
         ]
         return sorted(line, key=_urgency)
 

@@ -29,7 +29,7 @@ def scheduler_config(config: Config) -> dict[str, Any]:
     # No managedResources: that would overwrite ignoredResources.
     extender = {
         "urlPrefix": f"http://127.0.0.1:{config.control.extender_port}",
-        "filterVerb": "filter",
+        "filterVerb": "choose",
         "prioritizeVerb": "prioritize",
         "preemptVerb": "preempt",
         "bindVerb": "bind",

@@ -1,12 +1,7 @@
 """A PodDisruptionBudget, as far as gpuallot reads it."""
 
-from gpuallot.model.objects import Object, Requirement, Value, holds
+from gpuallot.model.objects import LabelSelector, Object, Value
 from gpuallot.model.pod import Pod
-
-
-class LabelSelector(Value, frozen=True):
-    match_labels: dict[str, str] = {}
-    match_expressions: tuple[Requirement, ...] = ()
 
 
 class BudgetSpec(Value, frozen=True):
@@ -24,13 +19,10 @@ class Budget(Object, frozen=True):
 
     def guards(self, pod: Pod) -> bool:
         """The API server evicts a Pending pod whatever the budgets say."""
-        selector, labels = self.spec.selector, pod.metadata.labels
+        selector = self.spec.selector
         return (
             selector is not None
             and pod.namespace == self.metadata.namespace
             and pod.status.phase != "Pending"
-            and selector.match_labels.items() <= labels.items()
-            and all(
-                holds(r.operator, r.values, labels.get(r.key)) for r in selector.match_expressions
-            )
+            and selector.selects(pod.metadata.labels)
         )

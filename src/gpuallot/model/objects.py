@@ -65,6 +65,17 @@ def holds(operator: str, values: tuple[str, ...], value: str | None) -> bool:
     }.get(operator, False)
 
 
+class LabelSelector(Value, frozen=True):
+    match_labels: dict[str, str] = {}
+    match_expressions: tuple[Requirement, ...] = ()
+
+    def selects(self, labels: dict[str, str]) -> bool:
+        return self.match_labels.items() <= labels.items() and all(
+            holds(term.operator, term.values, labels.get(term.key))
+            for term in self.match_expressions
+        )
+
+
 class LeaseSpec(Value, frozen=True):
     renew_time: str | None = None
     lease_duration_seconds: int = 0

@@ -2,16 +2,19 @@
 
 from collections.abc import Callable, Iterator
 from fractions import Fraction
-from typing import TypeAlias
+from typing import Final, TypeAlias
 
 from msgspec import field
 
 from gpuallot.model import names
-from gpuallot.model.objects import Object, Requirement, Value
+from gpuallot.model.objects import LabelSelector, Object, Requirement, Value
 from gpuallot.model.quantity import Quantity
 
 # Each stage names containers that run at the same time; the last is the pod's steady state.
 Stages: TypeAlias = tuple[tuple[str, ...], ...]
+
+_REQUIRED: Final = "requiredDuringSchedulingIgnoredDuringExecution"
+_PREFERRED: Final = "preferredDuringSchedulingIgnoredDuringExecution"
 
 
 class Resources(Value, frozen=True):
@@ -46,14 +49,34 @@ class NodeSelector(Value, frozen=True):
     node_selector_terms: tuple[NodeSelectorTerm, ...] = ()
 
 
+class PodAffinityTerm(Value, frozen=True):
+    label_selector: LabelSelector | None = None
+
+
+class Preference(Value, frozen=True):
+    """Of one for nodes, we read only that it is there."""
+
+    pod_affinity_term: PodAffinityTerm = PodAffinityTerm()
+
+
 class NodeAffinity(Value, frozen=True):
-    required: NodeSelector | None = field(
-        default=None, name="requiredDuringSchedulingIgnoredDuringExecution"
-    )
+    required: NodeSelector | None = field(default=None, name=_REQUIRED)
+    preferred: tuple[Preference, ...] = field(default=(), name=_PREFERRED)
+
+
+class PodAffinity(Value, frozen=True):
+    required: tuple[PodAffinityTerm, ...] = field(default=(), name=_REQUIRED)
+    preferred: tuple[Preference, ...] = field(default=(), name=_PREFERRED)
 
 
 class Affinity(Value, frozen=True):
     node_affinity: NodeAffinity = NodeAffinity()
+    pod_affinity: PodAffinity = PodAffinity()
+    pod_anti_affinity: PodAffinity = PodAffinity()
+
+
+class SpreadConstraint(Value, frozen=True):
+    when_unsatisfiable: str = ""
 
 
 class PodSpec(Value, frozen=True):
@@ -70,6 +93,7 @@ class PodSpec(Value, frozen=True):
     overhead: dict[str, Quantity] = {}
     resources: Resources = Resources()
     preemption_policy: str = "PreemptLowerPriority"
+    topology_spread_constraints: tuple[SpreadConstraint, ...] = ()
 
 
 class Condition(Value, frozen=True):

@@ -1,0 +1,58 @@
+"""Whether kube-scheduler's own scores could favour another node than the one that we rank first.
+
+For most pods they can't. Such a pod is then offered that node alone, which spares the scheduler
+scoring thousands of others to the same end.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import msgspec
+
+from gpuallot.model.node import Node
+from gpuallot.model.objects import LabelSelector
+from gpuallot.model.pod import Pod
+
+
+class Preferences:
+    def __init__(self) -> None:
+        # Those by which pods draw other pods to them, or keep them away.
+        self._selectors: dict[bytes, LabelSelector] = {}
+        self._uses: Counter[bytes] = Counter()
+        self._shunned: set[str] = set()
+
+    def see_pod(self, old: Pod | None, new: Pod | None) -> None:
+        for selector in _scored_selectors(new) if new else ():
+            self._selectors[key := msgspec.msgpack.encode(selector)] = selector
+            self._uses[key] += 1
+        for key in map(msgspec.msgpack.encode, _scored_selectors(old) if old else ()):
+            self._uses[key] -= 1
+            if not self._uses[key]:
+                del self._uses[key], self._selectors[key]
+
+    def see_node(self, old: Node | None, new: Node | None) -> None:
+        if old:
+            self._shunned.discard(old.name)
+        if new and any(taint.effect == "PreferNoSchedule" for taint in new.spec.taints):
+            self._shunned.add(new.name)
+
+    def may_overrule(self, pod: Pod, node: str) -> bool:
+        """Errs towards yes: namespaces and tolerations are not looked at."""
+        spec, affinity, labels = pod.spec, pod.spec.affinity, pod.metadata.labels
+        return bool(
+            node in self._shunned
+            or affinity.node_affinity.preferred
+            or affinity.pod_affinity.preferred
+            or affinity.pod_anti_affinity.preferred
+            or any(
+                c.when_unsatisfiable == "ScheduleAnyway" for c in spec.topology_spread_constraints
+            )
+            or any(selector.selects(labels) for selector in self._selectors.values())
+        )
+
+
+def _scored_selectors(pod: Pod) -> Iterator[LabelSelector]:
+    """A required affinity also scores in favour of the pods that it selects."""
+    towards, away = pod.spec.affinity.pod_affinity, pod.spec.affinity.pod_anti_affinity
+    preferred = (each.pod_affinity_term for each in (*towards.preferred, *away.preferred))
+    return (term.label_selector for term in (*towards.required, *preferred) if term.label_selector)
