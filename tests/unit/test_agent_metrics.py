@@ -130,6 +130,13 @@ def test_a_card_is_granted_once_over_unless_it_is_overcommitted():
         assert [value for _, value in found] == values
 
 
+def test_the_agent_says_who_decides():
+    ledger = Ledger(typed_node(16384, decider="kubelet").spec)
+    for kept, mode in ((lambda: False, "kubelet"), (lambda: True, "kept")):
+        text = AgentMetrics(lambda: ledger, bool, int, kept=kept).render().decode()
+        assert samples_of(text, "gpuallot_agent_mode") == [({"mode": mode}, 1)]
+
+
 def test_compute_instances_of_one_gpu_instance_have_series_of_their_own():
     halves = [instance(0, n, "1c.2g.20gb", gpuInstance=5, computeInstance=n) for n in (0, 1)]
     node, config = typed_node(*halves).spec, MetricsConfig(also=tuple(MetricNames))

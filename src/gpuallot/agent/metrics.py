@@ -34,7 +34,9 @@ class AgentMetrics(Collector):
         guard_connected: Callable[[], bool],
         unguarded: Callable[[], int],
         more: Callable[[], bytes] = bytes,
+        kept: Callable[[], bool] = bool,
     ) -> None:
+        self._kept = kept
         self._more = more
         self._ledger = ledger
         self._guard_connected = guard_connected
@@ -74,6 +76,13 @@ class AgentMetrics(Collector):
             room.add_metric([card.uuid], card.bookable_mib * MIB)
             time.add_metric([card.uuid], card.bookable_compute / 100)
         yield from (size, memory, compute, room, time)
+        mode = GaugeMetricFamily(
+            "gpuallot_agent_mode",
+            "Who decides here, or `kept` by the old manager.",
+            labels=["mode"],
+        )
+        mode.add_metric(["kept" if self._kept() else ledger.node.decider.value], 1)
+        yield mode
         yield GaugeMetricFamily(
             "gpuallot_guard_connected", "1 while NRI calls the guard.", self._guard_connected()
         )

@@ -3,7 +3,10 @@ groups:
 - name: gpuallot-control
   rules:
   - alert: GPUAllotControlDown
-    expr: absent(gpuallot_control_ready == 1)
+    # A cluster has no control until our scheduler decides for some node.
+    expr: |
+      absent(gpuallot_control_ready == 1)
+        unless (count(gpuallot_agent_mode) unless count(gpuallot_agent_mode{mode="scheduler"}))
     for: 5m
     labels: {severity: critical}
     annotations:
@@ -71,7 +74,8 @@ groups:
   - alert: GPUAllotCardUnhealthy
     # Cordoning a card acknowledges this.
     expr: |
-      (gpuallot_card_healthy == 0 unless on (uuid) gpuallot_card_cordoned == 1)
+      (gpuallot_card_healthy == 0 unless on (uuid) gpuallot_card_cordoned == 1
+        unless on (instance) gpuallot_agent_mode{mode="kept"})
         * on (uuid) group_left (node, gpu) topk by (uuid) (1, gpuallot_card_info)
     for: 2m
     labels: {severity: warning}
@@ -79,14 +83,16 @@ groups:
       summary: Card {{ $labels.gpu }} of {{ $labels.node }} is unhealthy.
       description: '`gpuallot doctor` says whether it needs a reset, a reboot or service.'
   - alert: GPUAllotGuardAway
-    expr: gpuallot_guard_connected == 0
+    expr: gpuallot_guard_connected == 0 unless on (instance) gpuallot_agent_mode{mode="kept"}
     for: 5m
     labels: {severity: warning}
     annotations:
       summary: The guard of {{ $labels.instance }} is not connected to NRI.
       description: Under NVIDIA's runtime, containers there may get cards with no grant.
   - alert: GPUAllotUseWithoutGrant
-    expr: sum by (namespace, pod, container) (gpuallot_container_ungranted_memory_bytes) > 0
+    expr: |
+      sum by (namespace, pod, container) (gpuallot_container_ungranted_memory_bytes
+        unless on (instance) gpuallot_agent_mode{mode="kept"}) > 0
     for: 10m
     labels: {severity: warning}
     annotations:
