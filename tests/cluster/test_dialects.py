@@ -15,6 +15,7 @@ from peers import plugin
 
 WEBHOOKS = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/gpuallot"
 TERMS, OPT_OUT = "gpuallot.io/terms", {"hami.io/webhook": "ignore"}
+NOTE = {"gpu-memory": "16GB"}
 PEERS = {
     "schedulerNames": ["hami-scheduler", "volcano", "kai-scheduler"],
     "keepNodes": {"gpu": "on"},
@@ -68,6 +69,10 @@ def test_other_managers_pods_are_taken_over_or_left_alone(cluster):
         )
         kept = pod("p", {GPU: 1, "nvidia.com/gpumem": 1}, nodeSelector={"gpu": "on"})
         assert limits_of(cluster.create(kept, dryRun="All")) == {GPU: "1", "nvidia.com/gpumem": "1"}
+        forged = pod("p", {GPU: 1}, annotations={TERMS: "x"}, nodeSelector={"gpu": "on"})
+        assert "annotations" not in cluster.create(forged, dryRun="All")["metadata"]
+        with pytest.raises(RefusedError, match="MiB with no suffix"):
+            cluster.create(pod("p", annotations=NOTE, schedulerName="kai-scheduler"))
         opted = cluster.create(pod("p", {"aliyun.com/gpu-mem": 1}, namespace="apart"), dryRun="All")
         assert (opted["spec"]["schedulerName"], limits_of(opted)[TICKET]) == (
             "default-scheduler",
@@ -101,6 +106,15 @@ def test_other_managers_pods_are_taken_over_or_left_alone(cluster):
         with pytest.raises(RefusedError, match="part of the GPU demand"):
             cluster.request("PATCH", f"{PODS}/{name}", {"metadata": {"annotations": change}})
 
+    # An annotation that only has KAI's name neither calls the webhook nor is fixed.
+    cluster.stop("control")
+    try:
+        cluster.create(pod("noted", annotations=NOTE, schedulerName="nobody"))
+    finally:
+        cluster.start("control")
+        cluster.await_ready()
+    cluster.request("PATCH", f"{PODS}/hami", {"metadata": {"annotations": NOTE}})
+
     # The agent may write terms, but only with the grant of a pod that it adopts.
     cluster.create(pod("adopted", {GPU: 1}, schedulerName="nobody"))
     headers = {
@@ -118,10 +132,26 @@ def test_other_managers_pods_are_taken_over_or_left_alone(cluster):
     binding = {"apiVersion": "v1", "kind": "Binding", "target": {"name": "node1"}}
     binding["metadata"] = {"name": "gang", "annotations": spread}
     cluster.path("/run/cluster/binding.json").write_text(json.dumps(binding))
-    cluster.sh(
-        "kubectl --as system:serviceaccount:volcano-system:volcano-scheduler --as-group "
-        f"system:masters create --raw '{PODS}/gang/binding?dryRun=All' -f $CLUSTER/binding.json"
-    )
+    bind = f"create --raw '{PODS}/gang/binding?dryRun=All' -f $CLUSTER/binding.json"
+    account = "system:serviceaccount:default:volcano-scheduler"
+    cluster.sh(f"kubectl --as {account} --as-group system:masters {bind}")
+    # A tenant's account of that name, which may bind in one namespace only.
+    role = f"rolebinding binder --clusterrole system:kube-scheduler --user {account}"
+    cluster.sh(f"kubectl create {role}")
+    try:
+        as_tenant = f"kubectl --as {account} {bind}"
+        eventually(lambda: "part of the GPU demand" in cluster.sh(as_tenant, check=False).stderr)
+    finally:
+        cluster.sh("kubectl delete rolebinding binder")
+
+
+def test_no_container_with_cards_restarts_while_the_agent_is_down(cluster):
+    cluster.use_cards(16384)
+    running = cluster.run(pod("p", {GPU: 1}))
+    cluster.stop("agent")
+    cluster.sh(f"ctr -n k8s.io tasks kill -s KILL {cluster.container_id(running)}")
+    assert eventually(lambda: cluster.events("p", "Failed"))
+    assert cluster.pod("p")["status"]["containerStatuses"][0]["restartCount"] == 0
 
 
 def test_hamis_cordon_closes_a_card(cluster):

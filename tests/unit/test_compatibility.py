@@ -208,6 +208,7 @@ ELSEWHERE = {
         ("DP_DISABLE_HEALTHCHECKS", "DP_ENABLE_HEALTHCHECKS"), "test_nvidias_variables"
     ),
     "health": "test_an_xid_closes_its_card_until_a_reset_unless_only_the_program_failed",
+    "restarts": "test_no_container_with_cards_restarts_while_the_agent_is_down",
     "driver files": "test_under_the_driver_containers_root",
     **dict.fromkeys(
         (f"limits.{hami.MEMORY}", f"limits.{hami.CORES}"),
@@ -219,7 +220,7 @@ ELSEWHERE = {
 SAMPLES = {
     "policy": ("spread", "spread"),
     "peers.hami.gpuCorePolicy": ("force", "force"),
-    "peers.hami.gpuSchedulerPolicy": ("binpack", "binpack"),
+    "peers.hami.gpuSchedulerPolicy": ("numa", "numa"),
     "peers.aliyun.memoryUnit": ("MiB", "MiB"),
     "peers.schedulerNames": ("theirs", ("theirs",)),
     "guard.visibility": (True, "none"),
@@ -319,6 +320,10 @@ def test_a_setting_of_nvidias_plugin(name):
     settings = parse_settings(*given)
     # How MIG layouts differ depends on the cards, and the tests of MIG hold it.
     differs = bool(settings.notes) or setting.field == "mig_strategy"
+    if "Discovery" in str(setting.key):
+        with pytest.raises(SettingError, match="tegra"):
+            parse_settings(None, {setting.variables: "tegra"})
+        differs = True
     assert differs == (row.verdict == "different")
     assert (replace(settings, notes=()) != PluginSettings()) == bool(setting.field)
 
@@ -360,5 +365,6 @@ def test_migrate_carries_a_setting_over_or_says_why_not(tmp_path, manager, row, 
         assert reduce(dict.get, row.key.split("."), report.config) == expected
     elif row.verdict == "same":
         assert any(f"{name}={value}" in step.text for step in report.forward)
-    assert [change.verdict for change in told] == ([] if row.verdict == "same" else [row.verdict])
+    alike = row.verdict == "same" or value in row.alike
+    assert [change.verdict for change in told] == ([] if alike else [row.verdict])
     assert all(row.text in change.text for change in told)

@@ -113,12 +113,37 @@ def test_nvidias_plugin_alone_becomes_the_agent_alone(tmp_path):
     )
 
 
+def test_the_agent_alone_refuses_no_pod_and_gets_each_of_a_repeated_flags_values(tmp_path):
+    flags = [f"--device-list-strategy={each}" for each in ("envvar", "cdi-cri")]
+    both = pod("p", {GPU: 1, "nvidia.com/mig-1g.5gb": 1})
+    report = report_of(tmp_path, *plugin("NVIDIA", args=flags), both)
+    assert report.config["nvidia"]["env"] == {"DEVICE_LIST_STRATEGY": "envvar,cdi-cri"}
+    assert "a demand" not in told(report)
+
+
 def test_an_older_hami_has_flags_for_its_settings_and_the_legacy_metrics(tmp_path):
     older = plugin("HAMi", image="projecthami/hami:2.4.0", args=["--default-mem=3000"])
     config = report_of(tmp_path, *older).config
     assert config["peers"]["hami"]["defaultMemory"] == 3000
     assert config["metrics"]["also"] == ("hami-legacy",)
     assert report_of(tmp_path, *plugin("HAMi")).config["metrics"]["also"] == ("hami",)
+
+
+def test_only_the_values_of_a_setting_that_differ_are_named(tmp_path):
+    def named(cores, cards):
+        files = {"f": {"nvidia": {"gpuCorePolicy": cores}}}
+        objects = plugin("HAMi", files, args=[f"--gpu-scheduler-policy={cards}"])
+        return [(name, each.verdict) for name, each in told(report_of(tmp_path, *objects)).items()]
+
+    assert named("force", "binpack") == []
+    assert named("disable", "topology-aware") == [
+        ("gpuCorePolicy=disable", "different"),
+        ("--gpu-scheduler-policy=topology-aware", "different"),
+    ]
+
+
+def test_an_annotation_that_only_has_kais_name_is_no_sign_of_it(tmp_path):
+    assert report_of(tmp_path, pod("p", annotations={"gpu-memory": "16GB"})).managers == []
 
 
 def test_what_cannot_be_carried_over_is_named_and_left_out(tmp_path):
@@ -156,7 +181,7 @@ def test_pods_and_templates_that_would_notice_are_named(tmp_path):
         deployment(pod("idle", {"nvidia.com/gpumem": 8000}, annotations=mode), replicas=0),
     )
     assert {name: change.places for name, change in told(report).items()} == {
-        "NVIDIA_VISIBLE_DEVICES": ["Pod default/peeks"],
+        "NVIDIA_VISIBLE_DEVICES": ["Pod default/peeks", "Pod default/asks"],
         "nvidia.com/vgpu-mode": ["Deployment default/idle"],
         "a demand": ["Deployment default/idle"],
     }

@@ -60,6 +60,7 @@ def test_what_limits_mean_under_settings(limits, settings, meaning):
         ({GPU: 1}, {"gpu-fraction": "0.5"}, "can't be combined with the annotation gpu-fraction"),
         ({}, {"gpu-fraction": "0.5", "gpu-memory": "1"}, "write one of them"),
         ({}, {"gpu-memory": "4Gi"}, "MiB with no suffix"),
+        ({GPU: 1}, {"gpu-memory": "4096"}, "can't be combined with the annotation gpu-memory"),
         ({}, {"gpu-fraction-num-devices": "2"}, "needs gpu-fraction or gpu-memory"),
         ({}, {"gpu-memory": "1", "gpu-fraction-container-name": "x"}, 'no container "x"'),
         *(({}, {"gpu-fraction": bad}, "between 0 and 1") for bad in ("1", "0", "NaN", "1/2", "")),
@@ -67,7 +68,34 @@ def test_what_limits_mean_under_settings(limits, settings, meaning):
 )
 def test_refusals(limits, annotations, words):
     with pytest.raises(BadDemandError, match=words):
-        route_demand(pod("p", limits, annotations=annotations))
+        route_demand(pod("p", limits, annotations=annotations, schedulerName="kai-scheduler"))
+
+
+@pytest.mark.parametrize(
+    ("text", "limits"),
+    [
+        *((text, None) for text in ("16GB", "", "0", "17179869184", "4096\n")),
+        *(("16384", limits) for limits in ({GPU: 1}, {MEM: 100}, {f"{GPU}.shared": 1})),
+    ],
+)
+def test_gpu_memory_may_mean_something_else(text, limits):
+    annotations = {"gpu-memory": text}
+    for containers in ([container("main", limits)], [container("log"), container("main", limits)]):
+        noted = pod("p", containers=containers, annotations=annotations)
+        assert route_demand(noted) == route_demand(pod("p", containers=containers))
+        assert len(demand_warnings(noted)) == bool(demand_of(noted))
+
+
+@pytest.mark.parametrize("annotations", [{"gpu-memory": "4096"}, {"gpu-fraction": "0.5"}])
+def test_a_pod_that_nobody_gave_a_fraction_has_none(annotations):
+    def has_one(manifest, **labels):
+        manifest["metadata"]["labels"], manifest["status"] = labels, {"phase": "Running"}
+        return bool(read_demand(msgspec.convert(manifest, Pod)))
+
+    assert not has_one(pod("earlier", annotations=annotations))
+    assert has_one(stored(pod("ours", annotations=annotations)))
+    assert has_one(pod("kais", annotations=annotations, schedulerName="kai-scheduler"))
+    assert has_one(pod("renamed", annotations=annotations), **{"runai-gpu-group": "g"})
 
 
 def test_a_pod_that_runs_already_is_not_refused_for_what_is_new_to_us():
@@ -89,8 +117,9 @@ def test_terms_are_the_operators_alone_and_only_written_where_they_matter():
 def test_an_adopted_pod_gets_the_units_and_none_of_the_defaults():
     peers = peers_config(aliyun={"memoryUnit": "MiB"}, **DEFAULTS)
     for limits, meaning in (({ALIYUN: 8000}, "8000 MiB on 1 card"), ({GPU: 1}, "1 whole card")):
-        demand = read_demand(adopted_terms(typed_pod("p", limits), peers))
-        assert str(demand.containers["main"]) == meaning
+        for forged in ({}, {TERMS: "x"}, {TERMS: '{"version": 1, "defaultCards": 9}'}):
+            demand = read_demand(adopted_terms(typed_pod("p", limits, annotations=forged), peers))
+            assert str(demand.containers["main"]) == meaning
 
 
 def test_hamis_default_policies_give_way_to_the_pods_own():
@@ -138,8 +167,8 @@ def affinity(*values):
         ({"schedulerName": "taken"}, False),
     ],
 )
-def test_the_old_managers_pods_lose_a_copied_grant_and_nothing_else(spec, stays):
-    manifest = pod("p", {GPU: 1, MEM: 1}, annotations={GRANT: grant_text()}, **spec)
+def test_the_old_managers_pods_lose_a_copied_grant_and_terms_and_nothing_else(spec, stays):
+    manifest = pod("p", {GPU: 1, MEM: 1}, annotations={GRANT: grant_text(), TERMS: "x"}, **spec)
     peers = peers_config(schedulerNames=["taken"], **KEEP)
     patch = route_demand(
         manifest, peers, node_labels=lambda n: {"old": "yes"} if n == "kept" else {}

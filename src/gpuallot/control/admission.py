@@ -39,7 +39,7 @@ def route_demand(
     given = msgspec.convert(raw, Pod)
     # The kubelet runs a mirror's file, not this copy, so edits would only mislead.
     if given.is_mirror or stays(given, peers, (node_labels or _unlabelled)(given.spec.node_name)):
-        return [_remove(names.GRANT)] if given.grant_text is not None else []
+        return [_remove(k) for k in (names.GRANT, names.TERMS) if k in given.metadata.annotations]
     pod = with_terms(given, peers, _environments(raw), opted_out)
     patch = _annotate(given.metadata.annotations, pod.metadata.annotations)
     demand = read_demand(pod)

@@ -22,6 +22,7 @@ __all__ = [
     "BadDemandError",
     "demand_or_none",
     "is_resource",
+    "kai_key",
     "read_demand",
 ]
 
@@ -48,7 +49,26 @@ _DIALECTS: Final = (
 
 def is_resource(name: str) -> bool:
     """Whether a dialect reads it. MIG profiles are a family, which `RESOURCES` can't list."""
-    return name in _KNOWN or nvidia.is_mig(name)
+    return name in _KNOWN or names.is_mig(name)
+
+
+def kai_key(pod: Pod) -> str | None:
+    """The annotation by which the pod speaks KAI's dialect, if it does."""
+    if (key := kai.amount_key(pod.metadata.annotations)) is None:
+        return None
+    asks_otherwise = any(
+        _rivals_kai(name) and str(amount) != "0"
+        for _, _, container in pod.containers()
+        for name, amount in container.resources.spelled.items()
+    )
+    return key if kai.is_meant(pod, asks_otherwise) else None
+
+
+def _rivals_kai(name: str) -> bool:
+    return (is_resource(name) or nvidia.is_replica(name)) and name not in (
+        names.CARDS,
+        names.TICKET,
+    )
 
 
 def read_demand(pod: Pod, default_policy: Policy = Policy.FIT) -> PodDemand | None:
@@ -135,10 +155,9 @@ def _read_burst(name: str, demand: Demand, limits: Limits, annotations: Mapping[
 
 def _read_containers(pod: Pod, each: Mapping[str, Limits]) -> dict[str, Demand]:
     found = {name: _read_container(limits) for name, limits in each.items()}
-    if key := kai.amount_key(pod.metadata.annotations):
+    if key := kai_key(pod):
         try:
-            name = kai.holder(pod)
-            found[name] = _read_fraction(key, pod.metadata.annotations, each[name])
+            found[kai.holder(pod)] = _read_fraction(key, pod, each)
         except BadDemandError:
             # KAI's keys have no prefix, so a pod that started earlier may mean something else.
             if pod.grant_text is None and pod.status.phase != "Running":
@@ -146,11 +165,11 @@ def _read_containers(pod: Pod, each: Mapping[str, Limits]) -> dict[str, Demand]:
     return {name: demand for name, demand in found.items() if demand}
 
 
-def _read_fraction(key: str, annotations: Mapping[str, str], limits: Limits) -> Demand:
-    for name in limits.asked(filter(is_resource, sorted(limits.spelled))):
-        if name not in (names.CARDS, names.TICKET):
+def _read_fraction(key: str, pod: Pod, each: Mapping[str, Limits]) -> Demand:
+    for limits in each.values():
+        for name in limits.asked(filter(_rivals_kai, sorted(limits.spelled))):
             limits.refuse(name, f"can't be combined with the annotation {key}; write one of them")
-    return kai.read(annotations, nvidia.read_cards(limits) or None)
+    return kai.read(pod.metadata.annotations, nvidia.read_cards(each[kai.holder(pod)]) or None)
 
 
 def _read_container(limits: Limits) -> Demand | None:

@@ -5,20 +5,25 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import Final, NoReturn
 
-from gpuallot.dialects.fields import IMPLAUSIBLE_MIB, BadDemandError, annotation_field
+from gpuallot.dialects.fields import BadDemandError, annotation_field
+from gpuallot.dialects.records import kai_groups
 from gpuallot.model import names
 from gpuallot.model.cards import MAX_CARDS
 from gpuallot.model.demand import Demand
 from gpuallot.model.pod import Pod
 from gpuallot.model.text import quoted
 
+SCHEDULER: Final = "kai-scheduler"
 FRACTION: Final = "gpu-fraction"
 MEMORY: Final = "gpu-memory"
 DEVICES: Final = "gpu-fraction-num-devices"
 CONTAINER: Final = "gpu-fraction-container-name"
-# Any of these makes it a GPU pod, though no container names a resource.
+# Any of these can make it a GPU pod, though no container names a resource.
 AMOUNTS: Final = (FRACTION, MEMORY, DEVICES)
 ANNOTATIONS: Final = (*AMOUNTS, CONTAINER)
+# `gpu-memory` is a phrase that anyone might use. These names are KAI's alone.
+DISTINCT: Final = (FRACTION, DEVICES)
+MIB_PATTERN: Final = "0{0,9}[1-9][0-9]{0,6}"
 MPS: Final = "mps"
 # Programs take this part of the card that they see, and under the limiter that is the share.
 VARIABLES: Final = {"GPU_PORTION": "1.00"}
@@ -27,8 +32,23 @@ _DECIMAL: Final = re.compile(r"\+?([0-9]{1,9}\.?[0-9]{0,20}|\.[0-9]{1,20})([eE][
 
 
 def amount_key(annotations: Mapping[str, str]) -> str | None:
-    """The first annotation by which the pod speaks this dialect."""
+    """The first annotation by which the pod may speak this dialect."""
     return next((key for key in AMOUNTS if key in annotations), None)
+
+
+def is_meant(pod: Pod, asks_otherwise: bool) -> bool:
+    """Whether such an annotation is a demand. KAI itself reads those of its own pods only."""
+    if pod.spec.scheduler_name == SCHEDULER or kai_groups(pod):
+        return True
+    # Neither KAI nor our webhook took it for one when the pod was created.
+    if pod.status.phase and all(
+        names.TICKET not in container.resources.spelled for _, _, container in pod.containers()
+    ):
+        return False
+    annotations = pod.metadata.annotations
+    if any(key in annotations for key in DISTINCT):
+        return True
+    return not asks_otherwise and bool(re.fullmatch(MIB_PATTERN, annotations.get(MEMORY, "")))
 
 
 def holder(pod: Pod) -> str:
@@ -42,15 +62,18 @@ def holder(pod: Pod) -> str:
 
 def read(annotations: Mapping[str, str], cards: int | None) -> Demand:
     if DEVICES in annotations:
-        devices = _whole(annotations, DEVICES, MAX_CARDS, f"a number of cards, 1 to {MAX_CARDS}")
+        text = annotations[DEVICES].strip()
+        if not re.fullmatch("[0-9]{1,18}", text) or not 0 < (devices := int(text)) <= MAX_CARDS:
+            _refuse(DEVICES, f"{quoted(text)} is not a number of cards, 1 to {MAX_CARDS}")
         if cards not in (None, devices):
             _refuse(DEVICES, f"{devices} contradicts {names.CARDS}: {cards}; write one of them")
         cards = devices
     if FRACTION in annotations and MEMORY in annotations:
         _refuse(MEMORY, f"can't be combined with {FRACTION}; write one of them")
     if MEMORY in annotations:
-        meaning = 'a number of MiB with no suffix, such as "4096"'
-        return Demand(cards or 1, memory_mib=_whole(annotations, MEMORY, IMPLAUSIBLE_MIB, meaning))
+        if not re.fullmatch(MIB_PATTERN, text := annotations[MEMORY]):
+            _refuse(MEMORY, f'{quoted(text)} is not a number of MiB with no suffix, such as "4096"')
+        return Demand(cards or 1, memory_mib=int(text))
     if FRACTION not in annotations:
         _refuse(DEVICES, f"needs {FRACTION} or {MEMORY} beside it")
     text = annotations[FRACTION].strip()
@@ -61,13 +84,6 @@ def read(annotations: Mapping[str, str], cards: int | None) -> Demand:
             f"for whole cards write the limit {names.NVIDIA_GPU}",
         )
     return Demand(cards or 1, memory_percent=float(fraction * 100))
-
-
-def _whole(annotations: Mapping[str, str], key: str, most: int, meaning: str) -> int:
-    text = annotations[key].strip()
-    if not re.fullmatch("[0-9]{1,18}", text) or not 0 < int(text) <= most:
-        _refuse(key, f"{quoted(text)} is not {meaning}")
-    return int(text)
 
 
 def _refuse(key: str, problem: str) -> NoReturn:

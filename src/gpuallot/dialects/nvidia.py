@@ -12,10 +12,6 @@ from gpuallot.model.pod import Container
 COUNTS: Final = (names.NVIDIA_GPU, *volcano.COUNTS, names.CARDS)
 
 
-def is_mig(name: str) -> bool:
-    return name.startswith(names.MIG_PREFIX) and not name.endswith(names.SHARED_SUFFIX)
-
-
 def is_replica(name: str) -> bool:
     """Such a name is no demand: it exists only on nodes where the kubelet decides."""
     return name.endswith(names.SHARED_SUFFIX) and name.startswith(
@@ -32,7 +28,7 @@ def read_mig(limits: Limits) -> Demand | None:
     """Whole instances of one profile."""
     counts = {
         name: count
-        for name in sorted(filter(is_mig, limits.spelled))
+        for name in sorted(filter(names.is_mig, limits.spelled))
         if (count := _count(limits, name, "MIG instances"))
     }
     if not counts:

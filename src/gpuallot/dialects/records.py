@@ -1,7 +1,7 @@
-"""What other managers record on the pods that they place, read so that those can be adopted.
+"""What other managers record on the pods that they place, which `migrate` shows.
 
-Anyone who may edit a pod can write these, and some are wrong even when honest. They are hints,
-to be checked against the devices that the container really has.
+Anyone who may edit a pod can write these, and some are wrong even when honest. So adoption
+goes by the devices that the container really has.
 """
 
 import re
@@ -94,8 +94,8 @@ def read_record(
             return Record(manager, dict.fromkeys(holders, cards))
     if by_minor := dict(_tkestack(pod, holders)):
         return Record(Manager.TKESTACK, by_minor)
-    if groups := _kai_groups(pod):
-        reserved = {g: uuid for n in neighbours if (uuid := reserves(n)) for g in _kai_groups(n)}
+    if groups := kai_groups(pod):
+        reserved = {g: uuid for n in neighbours if (uuid := reserves(n)) for g in kai_groups(n)}
         if groups <= reserved.keys() and not reserves(pod):
             cards = tuple(RecordedCard(reserved[group]) for group in sorted(groups))
             return Record(Manager.KAI, dict.fromkeys(holders, cards))
@@ -104,10 +104,10 @@ def read_record(
 
 def reserves(pod: Pod) -> str | None:
     """The UUID of the card that one of KAI's reservation pods holds for others, and never uses."""
-    return pod.metadata.annotations.get(KAI_RESERVED) if _kai_groups(pod) else None
+    return pod.metadata.annotations.get(KAI_RESERVED) if kai_groups(pod) else None
 
 
-def _kai_groups(pod: Pod) -> set[str]:
+def kai_groups(pod: Pod) -> set[str]:
     labels = pod.metadata.labels.items()
     return {group for key, group in labels if key.partition("/")[0] == KAI_GROUP}
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Final
 
-from gpuallot.dialects import FOREIGN_RESOURCES, hami, kai
+from gpuallot.dialects import FOREIGN_RESOURCES, hami, kai_key
 from gpuallot.model import names
 from gpuallot.model.peers import PeersConfig
 from gpuallot.model.pod import NodeSelectorTerm, Pod
@@ -29,7 +29,7 @@ def stays(pod: Pod, peers: PeersConfig, node_labels: Mapping[str, str] | None = 
     """Whether it is for the old manager. `node_labels` are those of the node that it names."""
     if not peers.keep_nodes:
         return False
-    foreign = kai.amount_key(pod.metadata.annotations) or any(
+    foreign = kai_key(pod) or any(
         str(container.resources.spelled.get(name, 0)) != "0"
         for _, _, container in pod.containers()
         for name in FOREIGN_RESOURCES

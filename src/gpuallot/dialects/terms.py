@@ -10,7 +10,7 @@ from typing import Final, TypeAlias
 import msgspec
 from msgspec.structs import replace
 
-from gpuallot.dialects import RESOURCES, aliyun, hami, kai, read_demand, volcano
+from gpuallot.dialects import RESOURCES, aliyun, hami, kai, kai_key, read_demand, volcano
 from gpuallot.dialects.fields import BadDemandError, Limits, annotation_field, comma_list
 from gpuallot.dialects.routing import takes_over
 from gpuallot.model import names
@@ -48,8 +48,8 @@ def with_terms(
 
 
 def adopted_terms(pod: Pod, peers: PeersConfig) -> Pod:
-    """A pod that the webhook never saw, with the units that its figures are in."""
-    if pod.grant_text is not None or names.TERMS in pod.metadata.annotations:
+    """Another manager's pod, with the units that its figures are in. Its own terms are forged."""
+    if pod.grant_text is not None:
         return pod
     return _annotated(pod, replace(USUAL_TERMS, memory_units=_units(pod, peers)))
 
@@ -59,7 +59,7 @@ def variables(pod: Pod, demand: PodDemand) -> Environments:
     found = {
         c.name: aliyun.variables(c) for _, _, c in pod.containers() if c.name in demand.containers
     }
-    if kai.amount_key(pod.metadata.annotations):
+    if kai_key(pod):
         found[kai.holder(pod)] = kai.VARIABLES
     return found
 
@@ -70,6 +70,8 @@ def remarks(pod: Pod, demand: PodDemand, env: Environments) -> Iterator[str]:
     for key, instead in _NO_EFFECT.items():
         if annotations.get(key, "false") != "false":
             yield f"{annotation_field(key)} has no effect: {instead}"
+    if kai.MEMORY in annotations and not kai_key(pod):
+        yield f"{annotation_field(kai.MEMORY)} has no effect: the pod's resources are its demand"
     for key, known in ((hami.NODE_POLICY, tuple(hami.POLICIES)), (hami.CARD_POLICY, CARD_POLICIES)):
         for word in comma_list(annotations.get(key, ""))[: len(CARD_POLICIES)]:
             if word not in known:

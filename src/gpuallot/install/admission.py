@@ -14,6 +14,7 @@ from gpuallot.model.config import Config
 _API: Final = "admissionregistration.k8s.io/v1"
 _GRANT: Final = json.dumps(names.GRANT)
 _TERMS: Final = json.dumps(names.TERMS)
+_KAI_MEMORY: Final = json.dumps(kai.MEMORY)
 _IS_INJECTOR_KEY: Final = f"k.matches('{KEY_PATTERN}')"
 _IS_MIG: Final = f"k.startsWith('{names.MIG_PREFIX}') && !k.endsWith('{names.SHARED_SUFFIX}')"
 
@@ -33,7 +34,11 @@ def _annotations(of: str) -> str:
 
 
 def _speaks_kai(of: str) -> str:
-    return f"{json.dumps(kai.AMOUNTS)}.exists(k, k in {_annotations(of)})"
+    annotations = _annotations(of)
+    return (
+        f"({json.dumps(kai.DISTINCT)}.exists(k, k in {annotations}) || {_KAI_MEMORY} in "
+        f"{annotations} && {annotations}[{_KAI_MEMORY}].matches('^{kai.MIB_PATTERN}$'))"
+    )
 
 
 _NAMES_GPUS: Final = " || ".join(
@@ -41,7 +46,10 @@ _NAMES_GPUS: Final = " || ".join(
     f"({_names_gpus('limits')} || {_names_gpus('requests')}))"
     for field in ("containers", "initContainers")
 )
-_ASKS_FOR_GPUS: Final = f"({_NAMES_GPUS} || {_speaks_kai('object')})"
+_ASKS_FOR_GPUS: Final = (
+    f"({_NAMES_GPUS} || {_speaks_kai('object')} || "
+    f"{_KAI_MEMORY} in {_annotations('object')} && object.spec.schedulerName == '{kai.SCHEDULER}')"
+)
 
 
 def _selects_kept_nodes(config: Config) -> str:
@@ -89,8 +97,8 @@ def webhooks(config: Config, url: str, ca_pem: bytes) -> dict[str, Any]:
 
     # The API server evaluates this itself, so other pods never wait for us.
     concerns_us = (
-        f"{_GRANT} in {_annotations('object')} || "
-        f"{_ASKS_FOR_GPUS} && !{_selects_kept_nodes(config)}"
+        f"{_GRANT} in {_annotations('object')} || {_ASKS_FOR_GPUS} && "
+        f"(!{_selects_kept_nodes(config)} || {_TERMS} in {_annotations('object')})"
     )
     demand = {
         "rules": [_rule("CREATE", "pods")],
@@ -137,11 +145,16 @@ def grant_policy(namespace: str) -> list[dict[str, Any]]:
         f"request.operation == 'UPDATE' ? '{username(namespace, AGENT)}' : '-'"
     )
     # The agent records an adopted pod's terms together with its grant.
-    of_demand = f"k != {_GRANT} && !(k == {_TERMS} && {_GRANT} in variables.changed)"
+    of_demand = (
+        f"k != {_GRANT} && !(k == {_TERMS} && {_GRANT} in variables.changed) && "
+        f"(k != {_KAI_MEMORY} || {_speaks_kai('object')} || {_speaks_kai('oldObject')})"
+    )
     # Volcano's Bindings repeat every annotation of the pod, which a policy can't compare with.
+    # Any tenant can give an account that name, but not the right to bind in every namespace.
     repeats = (
         "request.kind.kind == 'Binding' && "
-        "request.userInfo.username.matches('^system:serviceaccount:.*volcano.*scheduler$')"
+        "request.userInfo.username.matches('^system:serviceaccount:.*volcano.*scheduler$') && "
+        "authorizer.group('').resource('pods').subresource('binding').check('create').allowed()"
     )
     concerned = " || ".join(
         f"{_annotations(of)}.exists(k, {protected})" for of in ("object", "oldObject")

@@ -28,6 +28,8 @@ class Role(Enum):
 # Volcano's plugin reads this one from the API, and mounts nothing of it.
 VOLCANO_CONFIG: Final = "volcano-vgpu-device-config"
 SIDECAR: Final = "config-manager"
+# These flags add up when they are repeated.
+_LISTS: Final = ("--device-list-strategy", "--imex-channel-ids")
 
 # Matched against a container's name, image and command. Forks come before what they are forks of.
 _SIGNS: Final = tuple(
@@ -100,12 +102,15 @@ class Install:
             for each in given
         )
         words = [word for each in expanded for word in _words(each)]
-        found = {}
+        found: dict[str, str] = {}
         for word, following in pairwise([*words, "-"]):
             name, equals, value = word.partition("=")
             if re.fullmatch(r"--?[A-Za-z][\w-]*", name):
                 bare = "true" if following.startswith("-") else following
-                found["--" + name.lstrip("-")] = value if equals else bare
+                flag, value = "--" + name.lstrip("-"), value if equals else bare
+                found[flag] = (
+                    f"{found[flag]},{value}" if flag in _LISTS and flag in found else value
+                )
         return found
 
     def files(self, estate: Estate) -> dict[str, tuple[str, str]]:

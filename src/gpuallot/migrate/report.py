@@ -6,6 +6,7 @@ from typing import Any, Final
 
 from msgspec import Struct
 
+from gpuallot.dialects import kai
 from gpuallot.dialects.records import Manager, RecordedCard, reserves
 from gpuallot.migrate import plugin, steps, survey
 from gpuallot.migrate.draft import Draft
@@ -18,7 +19,7 @@ from gpuallot.model import names
 from gpuallot.model.cards import Decider
 from gpuallot.model.nvidia import KEPT
 
-_SCHEDULERS: Final = {Manager.VOLCANO: "volcano", Manager.KAI: "kai-scheduler"}
+_SCHEDULERS: Final = {Manager.VOLCANO: "volcano", Manager.KAI: kai.SCHEDULER}
 
 
 class Found(Struct, frozen=True):

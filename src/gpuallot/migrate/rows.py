@@ -15,7 +15,6 @@ MIG_LAYOUTS: Final = (
     "unhealthy cards with the cause"
 )
 
-_ADOPTED: Final = "gives an adopted pod's amounts, and is never written: the grant takes its place"
 _SHOWN: Final = "shown by `migrate`, and never written; adoption goes by the container's devices"
 _UNWRITTEN: Final = "neither read nor written: the grant and the GPUNode take their place"
 _NO_REPARTITION: Final = (
@@ -29,6 +28,10 @@ _OVERCOMMIT: Final = (
     "allocation fails"
 )
 _ALWAYS_CAPPED: Final = "a share is always capped while a neighbour wants its own"
+_CARD_POLICIES: Final = (
+    "`binpack`, `spread` and `mutex` are the same; `topology-aware` and `numa` prefer NVLink and "
+    "one NUMA node, ahead of the other words"
+)
 _GUARD: Final = "the guard always hides cards from containers with no grant"
 _PER_NODE: Final = "one file serves all nodes; run such nodes' agents with a file of their own"
 _FILTERED: Final = "every card is published; close one with `gpuallot cordon`"
@@ -44,6 +47,8 @@ def _plugin_settings() -> Iterator[Row]:
             yield Row(_SETTING, spellings, _UNSUPPORTED, each.refusal)
         elif each.key == "flags.migStrategy":
             yield Row(_SETTING, spellings, _DIFFERENT, MIG_LAYOUTS)
+        elif each.key == "flags.deviceDiscoveryStrategy":
+            yield Row(_SETTING, spellings, _DIFFERENT, each.refusal)
         else:
             yield Row(
                 _SETTING, spellings, _DIFFERENT if each.note else _SAME, each.note or each.refusal
@@ -54,17 +59,20 @@ def _plugin_settings() -> Iterator[Row]:
 _NVIDIA: Final = (
     Row(_RESOURCE, "nvidia.com/gpu", _SAME, "whole cards; beside memory or compute, the count"),
     Row(_RESOURCE, "nvidia.com/*.shared", _SAME, "on nodes whose kubelet decides"),
-    Row(_RESOURCE, "nvidia.com/mig-*", _SAME, "one profile in a container, and nothing beside it"),
+    Row(_RESOURCE, "nvidia.com/mig-*", _DIFFERENT,
+        "our webhook refuses a container that has a second profile, or a GPU, beside it"),
     Row(_VARIABLE, "NVIDIA_VISIBLE_DEVICES", _DIFFERENT,
         "it gives a container no card: ask for one, or list the namespace in "
-        "`guard.exemptNamespaces`", usual="void"),
+        "`guard.exemptNamespaces`; under `envvar` or `volume-mounts`, and once adopted, a "
+        "container that has cards and names others, or `all`, doesn't start again", usual="void"),
     Row(_NODE, "nvidia.com/device-plugin.config", _SAME, "the agent follows it with no sidecar"),
     Row(_NODE, "nvidia.com/gpu.* nvidia.com/cuda.* nvidia.com/mig.* nvidia.com/mps.* "
         "nvidia.com/gfd.*", _SAME, "feature discovery's labels, which the agent writes"),
     *_plugin_settings(),
     Row(_SETTING, " ".join(FILE_VARIABLES), _SAME, "which file is read"),
     Row(_SETTING, "sharing.timeSlicing sharing.mps", _SAME,
-        "with `renameByDefault` and `failRequestsGreaterThanOne`, on nodes whose kubelet decides"),
+        "with `renameByDefault` and `failRequestsGreaterThanOne`, on nodes whose kubelet decides; "
+        "MPS's daemon is NVIDIA's, or `gpuallot mps`"),
     Row(_SETTING, "sharing.*.resources.rename sharing.*.resources.devices", _UNSUPPORTED,
         "NVIDIA's plugin doesn't act on them either; here they are an error"),
     Row(_SETTING, "DP_DISABLE_HEALTHCHECKS DP_ENABLE_HEALTHCHECKS DCGM_EXPORTER_COLLECTORS", _SAME,
@@ -72,6 +80,8 @@ _NVIDIA: Final = (
     Row(_SETTING, "DCGM_EXPORTER_USE_OLD_NAMESPACE", _SAME, key="metrics.oldLabels"),
     Row(_BEHAVIOUR, "unknown keys", _DIFFERENT, "one that the plugin passes over is an error"),
     Row(_BEHAVIOUR, "health", _DIFFERENT, "a card opens again once it has recovered"),
+    Row(_BEHAVIOUR, "restarts", _DIFFERENT,
+        "while the agent is down, running containers go on, but none with cards starts again"),
 )
 
 _HAMI: Final = (
@@ -81,9 +91,7 @@ _HAMI: Final = (
     Row(_ANNOTATION, "nvidia.com/use-gputype nvidia.com/nouse-gputype nvidia.com/use-gpuuuid "
         "nvidia.com/nouse-gpuuuid nvidia.com/numa-bind", _SAME),
     Row(_ANNOTATION, "hami.io/node-scheduler-policy", _SAME, "`gpuallot.io/policy` overrides it"),
-    Row(_ANNOTATION, "hami.io/gpu-scheduler-policy", _DIFFERENT,
-        "`binpack`, `spread` and `mutex` are the same; `topology-aware` and `numa` prefer NVLink "
-        "and one NUMA node, ahead of the other words"),
+    Row(_ANNOTATION, "hami.io/gpu-scheduler-policy", _DIFFERENT, _CARD_POLICIES),
     Row(_ANNOTATION, "hami.io/device-scoring-weights", _UNSUPPORTED,
         "a card's fullness is that of its memory or its compute, whichever is greater"),
     Row(_ANNOTATION, "nvidia.com/vgpu-mode", _DIFFERENT, _ONLY_SHARES, usual="hami-core"),
@@ -96,8 +104,7 @@ _HAMI: Final = (
     Row(_VARIABLE, "CUDA_DISABLE_CONTROL CUDA_DEVICE_MEMORY_LIMIT* CUDA_DEVICE_SM_LIMIT "
         "CUDA_OVERSUBSCRIBE", _UNSUPPORTED,
         "no variable changes a limit; ask for a whole card to run without the limiter"),
-    Row(_RECORD, "hami.io/vgpu-devices-allocated hami.io/vgpu-mig-allocations", _DIFFERENT,
-        _ADOPTED),
+    Row(_RECORD, "hami.io/vgpu-devices-allocated hami.io/vgpu-mig-allocations", _DIFFERENT, _SHOWN),
     Row(_RECORD, "hami.io/vgpu-devices-to-allocate hami.io/vgpu-node hami.io/bind-phase",
         _UNSUPPORTED, _UNWRITTEN),
     Row(_NODE, "hami.io/device-cordon", _SAME),
@@ -115,22 +122,24 @@ _HAMI: Final = (
     Row(_SETTING, "defaultGPUNum --default-gpu", _SAME, "from 1 up", "peers.hami.defaultGPUNum",
         "1"),
     Row(_SETTING, "memoryFactor", _DIFFERENT,
-        "it scales pods' figures but not quotas: multiply each `limits.nvidia.com/gpumem` by it",
-        "peers.hami.memoryFactor", "1"),
+        "it scales pods' figures but not quotas: multiply each `limits.nvidia.com/gpumem` by it "
+        "when you install control", "peers.hami.memoryFactor", "1"),
     Row(_SETTING, "deviceSplitCount --device-split-count", _SAME, "up to 256", "sharesPerCard",
         "10"),
     Row(_SETTING, "deviceMemoryScaling --device-memory-scaling", _DIFFERENT, _OVERCOMMIT,
         "peers.memoryScaling", "1"),
     Row(_SETTING, "deviceCoreScaling --device-cores-scaling", _SAME, "", "peers.computeScaling",
         "1"),
-    Row(_SETTING, "gpuCorePolicy", _SAME, f"except `disable`: {_ALWAYS_CAPPED}",
-        "peers.hami.gpuCorePolicy", "default"),
+    Row(_SETTING, "gpuCorePolicy", _DIFFERENT, f"`disable` acts as `default`: {_ALWAYS_CAPPED}",
+        "peers.hami.gpuCorePolicy", "default", {"disable": "default"}, alike=("force",)),
     Row(_SETTING, "overwriteEnv", _DIFFERENT, _GUARD, "guard.visibility", "false",
         {"true": "none", "false": "void"}),
     Row(_SETTING, "--scheduler-name", _SAME, "", "peers.schedulerNames", "hami-scheduler"),
     Row(_SETTING, "--node-scheduler-policy", _SAME, "", "policy", "binpack",
         {"binpack": "pack", "spread": "spread"}),
-    Row(_SETTING, "--gpu-scheduler-policy", _SAME, "", "peers.hami.gpuSchedulerPolicy", "spread"),
+    Row(_SETTING, "--gpu-scheduler-policy", _DIFFERENT,
+        f"{_CARD_POLICIES}; a plain `nvidia.com/gpu` doesn't follow it",
+        "peers.hami.gpuSchedulerPolicy", "spread", alike=("binpack", "mutex")),
     Row(_SETTING, "--legacy-metrics", _SAME, "", "metrics.also", "false",
         {"true": "hami-legacy", "false": "hami"}),
     Row(_SETTING, "--force-overwrite-default-scheduler", _UNSUPPORTED,
@@ -196,7 +205,7 @@ _VOLCANO: Final = (
     Row(_ANNOTATION, "volcano.sh/vgpu-mode", _DIFFERENT, _ONLY_SHARES, usual="hami-core"),
     Row(_ANNOTATION, "volcano.sh/vgpu-podgroup-policy", _UNSUPPORTED,
         "groups are unknown here; `gpuallot.io/policy: spread` comes nearest"),
-    Row(_RECORD, "volcano.sh/vgpu-ids-new", _DIFFERENT, _ADOPTED),
+    Row(_RECORD, "volcano.sh/vgpu-ids-new", _DIFFERENT, _SHOWN),
     Row(_RECORD, "volcano.sh/gpu-index", _DIFFERENT, _SHOWN),
     Row(_NODE, "volcano.sh/node-vgpu-register", _DIFFERENT,
         "only `replay` reads it; the GPUNode lists the cards"),
@@ -242,8 +251,11 @@ _ALIYUN: Final = (
 )
 
 _KAI: Final = (
-    Row(_ANNOTATION, "gpu-fraction gpu-memory", _DIFFERENT,
-        f"{_ENFORCED}; it is read whichever scheduler the pod names"),
+    Row(_ANNOTATION, "gpu-fraction", _DIFFERENT,
+        f"{_ENFORCED}; it is read whichever scheduler a new pod names"),
+    Row(_ANNOTATION, "gpu-memory", _DIFFERENT,
+        f"{_ENFORCED}; under another scheduler it is read too, if it is a plain number and the pod "
+        "has no GPU resource"),
     Row(_ANNOTATION, "gpu-fraction-num-devices gpu-fraction-container-name", _SAME),
     Row(_ANNOTATION, "mps", _UNSUPPORTED, _NO_MPS, usual="false"),
     Row(_VARIABLE, "GPU_PORTION", _DIFFERENT, "1.00, since a container sees its share as the card"),

@@ -67,7 +67,7 @@ def _carry(manager: Manager, row: Row, value: str, place: str, draft: Draft) -> 
     if row.key and value and (problem := draft.set(row.key, (row.values or {}).get(value, value))):
         if place:
             draft.note(manager, name, Verdict.UNSUPPORTED, problem, place)
-    elif row.verdict is not Verdict.SAME and value not in ("", row.usual):
+    elif row.verdict is not Verdict.SAME and value not in ("", row.usual, *row.alike):
         draft.note(manager, name, row.verdict, row.text, place)
 
 

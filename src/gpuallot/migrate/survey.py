@@ -10,12 +10,12 @@ from gpuallot.dialects import (
     aliyun,
     demand_or_none,
     hami,
-    kai,
+    kai_key,
     read_demand,
     tkestack,
     volcano,
 )
-from gpuallot.dialects.nvidia import holds_replicas, is_mig, is_replica
+from gpuallot.dialects.nvidia import is_replica
 from gpuallot.dialects.records import BadRecordError, Manager, RecordedCard, read_record, reserves
 from gpuallot.dialects.terms import adopted_terms, with_terms
 from gpuallot.migrate.draft import Draft
@@ -24,6 +24,7 @@ from gpuallot.migrate.installs import Install, Role
 from gpuallot.migrate.rows import ROWS
 from gpuallot.migrate.table import Kind, Row, Verdict, as_text
 from gpuallot.model import names
+from gpuallot.model.cards import Decider
 from gpuallot.model.node import Node
 from gpuallot.model.pod import Pod
 
@@ -40,7 +41,7 @@ def managers_of(node: Node, installs: Sequence[Install]) -> list[Manager]:
     stated = node.status.allocatable | node.status.capacity
     offered = {name for name, amount in stated.items() if str(amount) != "0"}
     found = [manager for manager, own in _OWN_NAMES.items() if offered.intersection(own)]
-    if any(name == names.NVIDIA_GPU or is_mig(name) or is_replica(name) for name in offered):
+    if any(map(_is_nvidias, offered)):
         plugins = [install for install in installs if install.role is Role.PLUGIN]
         here = {install.manager for install in plugins if install.selects(node)}
         # HAMi leaves its annotation behind when it goes.
@@ -60,10 +61,13 @@ def dialect_of(pod: Pod) -> Manager | None:
     for manager, own in (*_OWN_NAMES.items(), (Manager.HAMI, hami.AMOUNTS)):
         if asked.intersection(own):
             return manager
-    if kai.amount_key(pod.metadata.annotations) or reserves(pod):
+    if kai_key(pod) or reserves(pod):
         return Manager.KAI
-    plain = any(name == names.NVIDIA_GPU or is_mig(name) or is_replica(name) for name in asked)
-    return Manager.NVIDIA if plain else None
+    return Manager.NVIDIA if any(map(_is_nvidias, asked)) else None
+
+
+def _is_nvidias(name: str) -> bool:
+    return name == names.NVIDIA_GPU or names.is_mig(name) or is_replica(name)
 
 
 def review(pod: FullPod, place: str, draft: Draft) -> str:
@@ -78,6 +82,9 @@ def review(pod: FullPod, place: str, draft: Draft) -> str:
     try:
         demand = read_demand(with_terms(pod, draft.config.peers))
     except BadDemandError as error:
+        # There is no webhook to refuse it.
+        if draft.config.nvidia.decider is Decider.KUBELET:
+            return "devices that the kubelet chooses"
         draft.note(dialect, "a demand", Verdict.UNSUPPORTED, f"it would be refused: {error}", place)
         return "a demand that would be refused"
     wanted = demand.containers.items() if demand else ()
@@ -94,15 +101,13 @@ def recorded(
     try:
         record = read_record(pod, holders, reservations, peers.volcano.memory_factor)
     except BadRecordError as error:
-        text = f"the pod would be adopted by its own figures, since {error}"
+        text = f"it is not shown, and adoption doesn't need it: {error}"
         draft.note(manager, "a record", Verdict.DIFFERENT, text, f"Pod {pod.full_name}")
         return {}
     return record.containers if record else {}
 
 
 def _spelled(pod: FullPod, has_gpus: bool) -> Iterator[tuple[Kind, str, str]]:
-    holders = {c.name for _, _, c in pod.containers() if holds_replicas(c)}
-    holders.update(demand.containers if has_gpus and (demand := demand_or_none(pod)) else ())
     for program in (*pod.spec.init_containers, *pod.spec.containers):
         for name, amount in program.resources.spelled.items():
             if str(amount) != "0":
@@ -112,7 +117,7 @@ def _spelled(pod: FullPod, has_gpus: bool) -> Iterator[tuple[Kind, str, str]]:
             if variable.name != names.VISIBLE_DEVICES:
                 if has_gpus:
                     yield Kind.VARIABLE, variable.name, value
-            elif program.name not in holders and value not in ("", "none"):
+            elif value not in ("", "none"):
                 yield Kind.VARIABLE, variable.name, value
     if has_gpus:
         yield from _each(Kind.ANNOTATION, pod.metadata.annotations)

@@ -39,6 +39,8 @@ class Row(NamedTuple):
     usual: str | None = None
     # Our spelling of each value, where that is another.
     values: Mapping[str, Any] | None = None
+    # The values of a setting that act as they did.
+    alike: tuple[str, ...] = ()
 
     @property
     def names(self) -> list[str]:
@@ -55,5 +57,5 @@ class Difference(NamedTuple):
 def as_text(value: object) -> str:
     """One spelling for a value, whether it came from a flag, YAML or JSON."""
     if isinstance(value, float):
-        return f"{value:g}"
+        return str(value).removesuffix(".0")
     return str(value).lower() if isinstance(value, bool) else str(value)

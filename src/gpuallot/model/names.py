@@ -31,3 +31,8 @@ WOKEN: Final = f"{GROUP}/woken-at"
 AGENT_LABEL: Final = f"{GROUP}/agent"
 MIRROR: Final = "kubernetes.io/config.mirror"
 VISIBLE_DEVICES: Final = "NVIDIA_VISIBLE_DEVICES"
+
+
+def is_mig(name: str) -> bool:
+    """Whether this resource counts whole instances of a profile."""
+    return name.startswith(MIG_PREFIX) and not name.endswith(SHARED_SUFFIX)
