@@ -127,3 +127,36 @@ def test_a_pod_that_lacks_both_cpu_and_cards_gets_both(cluster, add_node):
         cluster.request("DELETE", f"{PODS}/{name}", params={"gracePeriodSeconds": 0})
     eventually(lambda: grant_of(cluster.pod("high")))
     assert terminating(cluster) == []
+
+
+def test_a_pod_that_the_api_server_will_not_evict_is_passed_over(cluster, add_node):
+    group = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolic"
+    rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"]}
+    policy = {
+        "matchConstraints": {"resourceRules": [rule | {"resources": ["pods/eviction"]}]},
+        "validations": [{"expression": "request.name != 'pinned-down'"}],
+    }
+    binding = {"policyName": "stay", "validationActions": ["Deny"]}
+    for kind, spec in (("ies", policy), ("ybindings", binding)):
+        cluster.request("POST", group + kind, {"metadata": {"name": "stay"}, "spec": spec})
+    add_node("a", 10000, 10000)
+    bound(cluster, pod("pinned-down", share(8000), **OTHERS))
+    bound(cluster, pod("dearer", share(8000), **OTHERS, priorityClassName="middle"))
+
+    def denied():
+        eviction = {
+            "kind": "Eviction",
+            "apiVersion": "policy/v1",
+            "metadata": {"name": "pinned-down"},
+        }
+        try:
+            cluster.request("POST", f"{PODS}/pinned-down/eviction?dryRun=All", eviction)
+        except RefusedError:
+            return True
+        return False
+
+    eventually(denied)
+    cluster.create(pod("high", share(8000), **OTHERS, **HIGH))
+    eventually(lambda: terminating(cluster) == ["dearer"])
+    for kind in ("ybindings", "ies"):
+        cluster.request("DELETE", f"{group}{kind}/stay")

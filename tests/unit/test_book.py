@@ -1,13 +1,18 @@
 """The extender's book under every order of events, with a watch that lags and restarts."""
 
+import asyncio
+
 import msgspec
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import strategies
-from builders import GPU, GRANT, gpu_node, pod, quota, share
+from builders import GPU, GRANT, gpu_node, grant_text, pod, quota, share
 from gpuallot.control.book import Book
+from gpuallot.control.preferences import Preferences
+from gpuallot.control.reasons import Reasons
 from gpuallot.control.waking import Round, Waiting
 from gpuallot.dialects import read_demand
 from gpuallot.model.cards import GPUNode
@@ -222,3 +227,58 @@ def test_quota_use_follows_arrivals_and_departures():
     assert book.fits_without(second, read_demand(second), "node1", {"a"})
     book.see_pod(first, None)
     assert isinstance(book.book(second, read_demand(second), "node1", 0), Placement)
+
+
+def test_figures_beyond_64_bits_in_a_quota_or_a_grant_stop_nothing():
+    book = open_book(gpu_node(10000))
+    book.see_quota(
+        None, msgspec.convert(quota({"limits.nvidia.com/gpumem": "100E"}), ResourceQuota)
+    )
+    vast = {GRANT: grant_text(main=[(0, 10**20, 0)])}
+    resident = pod("r", share(1) | {"memory": 10**23}, annotations=vast, nodeName="node1")
+    book.see_pod(None, typed(with_uid(resident, "r")))
+    waiting = line_up(book, pod("p", share(1000)))
+    asyncio.run((reasons := Reasons(book, waiting)).refresh())
+    assert reasons.of(waiting.get("p")) == "memory"
+
+
+def test_a_pod_is_woken_when_its_namespaces_last_quota_goes():
+    book = open_book(gpu_node(10000))
+    limited = msgspec.convert(quota({"limits.gpuallot.io/memory": "1Mi"}), ResourceQuota)
+    book.see_quota(None, limited)
+    waiting = line_up(book, pod("p", share(1000)))
+    assert woken(book, waiting) == []
+    book.see_quota(limited, None)
+    assert woken(book, waiting) == ["p"]
+
+
+def test_pods_that_wait_for_the_same_nodes_share_one_list():
+    waiting = line_up(open_book(), *(pod(name, share(1)) for name in "pqr"))
+    for name, nodes in zip("pqr", ("ab", "ba", "ac"), strict=True):
+        waiting.tried(name, nodes)
+    assert waiting.get("p").nodes is waiting.get("q").nodes
+    assert waiting.get("r").nodes == ("a", "c")
+
+
+@pytest.mark.parametrize(
+    ("selector", "selects"),
+    [
+        ({}, True),
+        ({"matchLabels": {"app": "a", "tier": "t"}}, True),
+        ({"matchLabels": {"app": "a", "tier": "other"}}, False),
+        ({"matchExpressions": [{"key": "app", "operator": "In", "values": ["a"]}]}, True),
+        ({"matchExpressions": [{"key": "app", "operator": "In", "values": ["b", "a"]}]}, True),
+        ({"matchExpressions": [{"key": "app", "operator": "NotIn", "values": ["b"]}]}, True),
+    ],
+)
+def test_a_pod_that_others_draw_is_offered_every_node_until_the_last_of_them_goes(
+    selector, selects
+):
+    terms = {"requiredDuringSchedulingIgnoredDuringExecution": [{"labelSelector": selector}]}
+    drawing = typed(pod("d", affinity={"podAffinity": terms}))
+    asks = typed(pod("p") | {"metadata": {"labels": {"app": "a", "tier": "t"}}})
+    preferences, answers = Preferences(), []
+    for old, new in ((None, drawing), (None, drawing), (drawing, None), (drawing, None)):
+        preferences.see_pod(old, new)
+        answers.append(preferences.may_overrule(asks, "node1"))
+    assert answers == [selects, selects, selects, False]

@@ -1,5 +1,6 @@
 """Who is evicted for whom, checked against trying every set; and the room that is held."""
 
+import asyncio
 from collections import Counter
 from itertools import combinations
 
@@ -11,12 +12,17 @@ from hypothesis import strategies as st
 import strategies
 from builders import GPU, GRANT, gpu_node, grant_text, pod, quota, share, typed_node, typed_pod
 from gpuallot.control.book import Book
+from gpuallot.control.evicting import Evictor, Proposal
+from gpuallot.control.metrics import Decisions
 from gpuallot.control.preemption import Preemption
+from gpuallot.control.waking import Round, Waiting
+from gpuallot.daemon import Changes
 from gpuallot.dialects import read_demand
 from gpuallot.model.budget import Budget
 from gpuallot.model.cards import GPUNode
 from gpuallot.model.demand import Policy
 from gpuallot.model.ledger import Ledger
+from gpuallot.model.node import Node
 from gpuallot.model.pod import Pod
 from gpuallot.model.quota import ResourceQuota
 from gpuallot.placement.cards import Placement, choose_cards
@@ -74,9 +80,9 @@ def named(name, limits, priority, metadata=(), phase="Running", **spec):
     return msgspec.convert(manifest, Pod)
 
 
-def resident(name, card, mib, priority=0, **more):
+def resident(name, card, mib, priority=0, node="node1", **more):
     annotations = {GRANT: grant_text(main=[(card, mib, 0)])}
-    return named(name, share(mib), priority, annotations=annotations, nodeName="node1", **more)
+    return named(name, share(mib), priority, annotations=annotations, nodeName=node, **more)
 
 
 def budget(name, allowed, selector):
@@ -86,8 +92,9 @@ def budget(name, allowed, selector):
 
 def cluster(*pods, budgets=()):
     book = Book(Policy.FIT)
-    book.see_node(None, msgspec.convert(gpu_node(10000, 10000), GPUNode))
-    book.see_agent("node1", alive=True)
+    for node in ("node1", "node2"):
+        book.see_node(None, msgspec.convert(gpu_node(10000, 10000, name=node), GPUNode))
+        book.see_agent(node, alive=True)
     for each in pods:
         book.see_pod(None, each)
     preemption = Preemption(book)
@@ -160,6 +167,8 @@ def test_a_pod_over_quota_evicts_nobody():
     hard = {"limits.gpuallot.io/memory": "16000Mi"}
     book.see_quota(None, msgspec.convert(quota(hard), ResourceQuota))
     assert victims(preemption, URGENT) is None
+    small = named("small", share(4000), 10)
+    assert [preemption.over_quota(p, read_demand(p)) for p in (URGENT, small)] == [True, False]
 
 
 def test_a_pod_that_never_preempts_outranks_nobody():
@@ -170,3 +179,110 @@ def test_a_pod_that_never_preempts_outranks_nobody():
         False,
         False,
     ]
+
+
+def test_a_pod_that_outstays_its_grace_period_is_neither_waited_for_nor_evicted():
+    hung = resident("a1", 0, 100, metadata={"deletionTimestamp": "2030-01-01T00:00:00Z"})
+    _, preemption = cluster(hung, resident("b1", 1, 100, priority=1))
+    for stuck_before, expected in (("2029-12-31T23:59:59Z", []), ("2030-01-01T00:00:01Z", ["b1"])):
+        preemption.see_time(0, stuck_before)
+        assert victims(preemption, URGENT) == expected
+
+
+def test_a_node_whose_pods_are_leaving_is_tried_before_any_eviction():
+    leaving = {"deletionTimestamp": "2030-01-01T00:00:00Z"}
+    pods = resident("a1", 0, 100), resident("b1", 0, 100, 99, "node2", metadata=leaving)
+    order = sorted(cluster(*pods)[1].promising(URGENT, ["node1", "node2"]))
+    assert [node for _, node in order] == ["node2", "node1"]
+
+
+def test_an_eviction_that_never_came_costs_its_budget_nothing_and_a_refused_one_is_tried_later():
+    first, second = resident("a1", 0, 100), resident("a2", 1, 100, priority=1)
+    _, preemption = cluster(first, second, budgets=[budget("x", 1, A)])
+    preemption.note_evicted(second, until=1)
+    preemption.spare(first, until=2)
+    for now, expected in ((0, []), (1, ["a2"]), (2, ["a1"])):
+        preemption.see_time(now, "")
+        assert victims(preemption, URGENT) == expected
+
+
+def test_only_a_budget_that_was_in_the_way_is_worth_a_new_search():
+    tight, other = budget("x", 0, A), budget("y", 0, {"matchLabels": {"app": "z"}})
+    _, preemption = cluster(resident("a1", 0, 100), resident("a2", 1, 100), budgets=[tight, other])
+    assert victims(preemption, URGENT) is None
+    assert not preemption.see_budget(other, None)
+    assert not preemption.see_budget(tight, tight)
+    assert preemption.see_budget(tight, budget("x", 1, A))
+
+
+APART = {"requiredDuringSchedulingIgnoredDuringExecution": [{"labelSelector": {}}]}
+
+
+@pytest.mark.parametrize(
+    ("cpu", "affinity", "expected"),
+    [(4, {}, ["a2"]), (5, {}, None), (1, {"podAntiAffinity": APART}, None)],
+)
+def test_nobody_is_evicted_for_a_pod_that_could_not_run_beside_one_promised_the_node(
+    cpu, affinity, expected
+):
+    pods = resident("a1", 0, 100), resident("a2", 1, 100)
+    book, preemption = cluster(*pods)
+    host = {"metadata": {"name": "node1"}, "status": {"allocatable": {"cpu": 8}}}
+    book.hosting.see_node(None, msgspec.convert(host, Node))
+    first, second = (named(n, {GPU: 1, "cpu": cpu}, 10, affinity=affinity) for n in "pq")
+    book.hold(first, preemption.clear(first, read_demand(first), "node1").offer, 0, nominated=True)
+    preemption.note_evicted(pods[0], 1)
+    assert victims(preemption, second) == expected
+
+
+def waiting_for(book, asks, nodes):
+    waiting = Waiting(book)
+    waiting.see_pod(None, asks)
+    waiting.tried(asks.uid, nodes)
+    return waiting
+
+
+OURS = named("ours", {GPU: 1}, 10, schedulerName="gpuallot")
+
+
+def test_room_that_cost_evictions_outlasts_a_slow_bind():
+    book, preemption = cluster(resident("a1", 0, 100))
+    offer = preemption.clear(URGENT, read_demand(URGENT), "node1").offer
+    book.hold(URGENT, offer, 30, nominated=True)
+    book.hold(URGENT, offer, 3)
+    assert book.holds["urgent"].until == 30
+
+
+def test_a_pod_that_waits_for_its_victims_is_woken_for_room_elsewhere():
+    pods = [resident(f"{n}-{c}", c, 100, node=n) for n in ("node1", "node2") for c in (0, 1)]
+    book, preemption = cluster(*pods)
+    waiter = waiting_for(book, OURS, ["node1", "node2"]).get("ours")
+    book.hold(OURS, preemption.clear(OURS, waiter.demand, "node1").offer, 0, nominated=True)
+    assert not Round(book).wakes(waiter)
+    book.see_pod(pods[-1], None)
+    assert Round(book).wakes(waiter)
+
+
+def amended(pods, going, budgets=(), refused_on=()):
+    """What becomes of the scheduler's proposal for node1. Nothing is asked of the API server."""
+    book, _ = cluster(*(each for each in pods if each.grant_text))
+    known = {each.uid: each for each in (*pods, OURS)}
+    waiting = waiting_for(book, OURS, refused_on)
+    evictor = Evictor(None, book, waiting, known, Changes(), Decisions(), enabled=True)
+    for each in budgets:
+        evictor.see_budget(None, each)
+    return asyncio.run(evictor.amend(OURS, read_demand(OURS), {"node1": Proposal(going, 0)}))
+
+
+@pytest.mark.parametrize(("allowed", "added"), [(2, "a1"), (1, "b1")])
+def test_the_schedulers_own_victims_count_against_a_budget(allowed, added):
+    on_cpu = named("a-cpu", {"cpu": 1}, 0, nodeName="node1")
+    pods = on_cpu, resident("a1", 0, 100), resident("b1", 1, 100, priority=1)
+    assert amended(pods, ["a-cpu"], [budget("x", allowed, A)]) == {"node1": ["a-cpu", added]}
+
+
+@pytest.mark.parametrize(("priority", "expected"), [(5, {"node1": ["a1"]}), (4, {})])
+def test_the_scheduler_evicts_nobody_where_shares_of_lower_priority_would_do(priority, expected):
+    shares = [resident(f"b{card}", card, 100, priority, "node2") for card in (0, 1)]
+    pods = resident("a1", 0, 10000, 5), resident("a2", 1, 10000, 5), *shares
+    assert amended(pods, ["a1"], refused_on=["node2"]) == expected

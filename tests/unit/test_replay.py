@@ -233,3 +233,33 @@ def test_a_cluster_is_read_whichever_manager_it_runs(run, tmp_path):
     assert places.keys() == {"selective", "heavy", "pair", "beside", "huge"}
     assert places["selective"] <= {"sliced", None}
     assert "ours" not in places["heavy"]
+
+
+def eight_of(mib):
+    return {"nvidia.com/gpu.count": "8", "nvidia.com/gpu.memory": str(mib)}
+
+
+AWAY = {"unschedulable": True, "taints": [{"key": "node.kubernetes.io/x", "effect": "NoExecute"}]}
+PARTITIONED = {GPU: 2, "nvidia.com/mig-1g.10gb": 42}
+
+
+@pytest.mark.parametrize(
+    ("machine", "limits", "placed", "percent"),
+    [
+        # A little over half a card; then so little that the limit of 32 shares decides.
+        (node("a", {}, eight_of(24564)), share(12288), 8, 50.1),
+        (node("a", {}, eight_of(81920)), share(1024), 256, 99.2),
+        (node("a", {}, eight_of(16000)) | {"spec": AWAY}, {GPU: 1}, 8, 100),
+        (node("a", {}, eight_of(10**25)), share(8192), 16, 100),
+        (node("a", PARTITIONED, eight_of(81920)), share(40960), 4, 100),
+        (gpu_node(8000, 40000, 40000, 40000), share(20000), 6, 75),
+    ],
+)
+def test_pods_all_alike_get_one_figure_from_every_policy(
+    replay, tmp_path, machine, limits, placed, percent
+):
+    items = [machine, pod("p", limits)]
+    (file := tmp_path / "cluster.json").write_text(json.dumps({"kind": "List", "items": items}))
+    result = replay(file)
+    assert sum(arrival["node"] is not None for arrival in result["arrivals"]) == placed
+    assert [run["allocated_percent"] for run in result["runs"]] == [pytest.approx(percent)] * 4

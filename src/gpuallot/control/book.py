@@ -81,6 +81,8 @@ class Book:
         # The version at which each last changed for the better; nodes stand in that order.
         self._node_versions: dict[str, int] = {}
         self._quota_versions: dict[str, int] = {}
+        # Stands for every namespace whose last quota went, since namespaces come and go for ever.
+        self._quota_lifted = 0
 
     def see_node(self, old: GPUNode | None, new: GPUNode | None) -> None:
         if old:
@@ -102,6 +104,9 @@ class Book:
             del self._quotas[namespace := old.metadata.namespace][old.name]
             self._accounts.pop(namespace, None)
             self._quota_improved(namespace)
+            if not (new or self._quotas[namespace]):
+                del self._quotas[namespace]
+                self._quota_lifted = self._quota_versions.pop(namespace)
         if new:
             self._quotas.setdefault(namespace := new.metadata.namespace, {})[new.name] = new
             self._accounts.pop(namespace, None)
@@ -202,6 +207,8 @@ class Book:
     def hold(self, pod: Pod, offer: Offer, until: float, *, nominated: bool = False) -> None:
         """Other pods then find this room taken. It replaces any hold that the pod had."""
         if not self.is_placed(pod.uid):
+            # Room that cost evictions must outlast a slow bind, or it would cost them again.
+            until = max(until, self.holds[pod.uid].until) if pod.uid in self.holds else until
             tenant = Tenant(pod, offer.node, offer.placement.holding)
             self.holds[pod.uid] = Hold(tenant, until, nominated)
             self._admit(tenant)
@@ -280,7 +287,7 @@ class Book:
 
     def improved_since(self, version: int, namespace: str) -> list[str]:
         """The nodes on which a pod of that namespace, refused at `version`, might now fit."""
-        if self._quota_versions.get(namespace, 0) > version:
+        if self._quota_versions.get(namespace, self._quota_lifted) > version:
             return list(self._nodes)
         recent = reversed(self._node_versions)
         return list(takewhile(lambda node: self._node_versions[node] > version, recent))

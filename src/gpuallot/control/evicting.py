@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 from typing import Final, NamedTuple
 
 import msgspec
@@ -12,13 +13,14 @@ import msgspec
 from gpuallot.control.book import Book
 from gpuallot.control.metrics import Decisions
 from gpuallot.control.preemption import Clearance, Preemption
-from gpuallot.control.waking import Waiter, Waiting
+from gpuallot.control.waking import Waiter, Waiting, wake
 from gpuallot.daemon import Changes
 from gpuallot.kube.client import Client, KubeError
 from gpuallot.kube.pods import NOMINATED, evict, mark_preempted, nominate, tell
 from gpuallot.model.budget import Budget
 from gpuallot.model.demand import PodDemand
 from gpuallot.model.pod import Pod
+from gpuallot.placement.hosts import host_of
 from gpuallot.placement.victims import harm
 
 _log = logging.getLogger(__name__)
@@ -27,6 +29,11 @@ _log = logging.getLogger(__name__)
 _COMPARED: Final = 256
 # How long the room stays held once it is free, and how long an eviction may take to show.
 _GRACE_SECONDS: Final = 30.0
+# A pod that hangs in the driver never ends. This long after its grace period, we look elsewhere.
+_STUCK: Final = timedelta(minutes=2)
+# How long a pod is passed over once its eviction was refused, as an admission policy may.
+_SPARED_SECONDS: Final = 120.0
+_NODES_AT_A_TIME: Final = 128
 _ROUND_SECONDS: Final = 1.0
 _GATHER_SECONDS: Final = 0.05
 
@@ -58,36 +65,56 @@ class Evictor:
         self._decisions = decisions
         self._enabled = enabled
         self._preemption = Preemption(book)
+        self._budget_eased = False
+        self._reviewed_at = 0.0
 
     def see_budget(self, old: Budget | None, new: Budget | None) -> None:
-        self._preemption.see_budget(old, new)
-        if old and (not new or new.status.disruptions_allowed > old.status.disruptions_allowed):
-            self._waiting.refused.update(waiter.pod.uid for waiter in self._waiting.all())
+        if self._preemption.see_budget(old, new):
+            self._budget_eased = True
             self._changes.notify()
 
-    def amend(
+    async def amend(
         self, pod: Pod, demand: PodDemand, proposals: Mapping[str, Proposal]
     ) -> dict[str, list[str]]:
         """The one proposal that does least harm once it frees cards too, or none that would."""
-        options, hold = [], self._book.holds.get(pod.uid)
-        for node, (going, broken) in proposals.items():
-            if hold and hold.nominated and hold.tenant.node != node:
-                continue
-            found = self._preemption.clear(pod, demand, node, going)
-            if found and (self._enabled or not found.victims):
-                victims = [*filter(None, map(self._pods.get, going)), *found.victims]
-                key = broken, harm([victim.spec.priority for victim in victims]), node
-                options.append((key, found, victims, going))
+        options = []
+        for node, proposal in proposals.items():
+            if amended := self._amended(pod, demand, node, proposal):
+                _, victims = amended
+                harmed = harm([victim.spec.priority for victim in victims])
+                options.append((proposal.broken_budgets, harmed, node))
+            await asyncio.sleep(0)
         if not options:
             return {}
-        _, best, victims, going = min(options, key=lambda option: option[0])
-        self._hold(pod, best)
+        broken, harmed, node = min(options)
+        # The scheduler doesn't look at the nodes that only we turned down, which we are about to.
+        waiter = self._waiting.get(pod.uid) if pod.uid in self._waiting.refused else None
+        own = await self._least_harmful(waiter) if waiter and self._may_preempt(waiter) else None
+        if own and (broken or own.harm[:2] < harmed[:2]):
+            return {}
+        if not (amended := self._amended(pod, demand, node, proposals[node])):
+            return {}
+        found, victims = amended
+        self._hold(pod, found)
         for victim in victims:
-            self._preemption.evicted[victim.uid] = time.monotonic() + _GRACE_SECONDS
-        return {best.offer.node: [*going, *(victim.uid for victim in best.victims)]}
+            self._preemption.note_evicted(victim, time.monotonic() + _GRACE_SECONDS)
+        return {node: [*proposals[node].victims, *(victim.uid for victim in found.victims)]}
+
+    def _amended(
+        self, pod: Pod, demand: PodDemand, node: str, proposal: Proposal
+    ) -> tuple[Clearance, list[Pod]] | None:
+        """With all the victims, the scheduler's and ours."""
+        if (hold := self._book.holds.get(pod.uid)) and hold.nominated and hold.tenant.node != node:
+            return None
+        going = list(filter(None, map(self._pods.get, proposal.victims)))
+        found = self._preemption.clear(pod, demand, node, going)
+        if found is None or (found.victims and not self._enabled):
+            return None
+        return found, [*going, *found.victims]
 
     def resume(self) -> None:
         """After a restart: hold again the room that victims are leaving for a nominated pod."""
+        self._tell_time()
         for waiter in sorted(self._waiting.all(), key=lambda waiter: -waiter.pod.spec.priority):
             pod = waiter.pod
             node = pod.status.nominated_node_name or pod.metadata.annotations.get(NOMINATED, "")
@@ -98,45 +125,71 @@ class Evictor:
     async def run(self) -> None:
         changed = self._changes.listen()
         while True:
-            self._review_holds()
+            await self._review_holds()
             hopeless: set[Hashable] = set()
             for waiter in self._waiting.take_refused():
-                if self._enabled and self._preemption.outranks_any(waiter.pod):
-                    await self._preempt(waiter, hopeless)
+                if node := await self._choose_node(waiter, hopeless):
+                    await self._preempt(waiter, node)
+            eased, self._budget_eased = self._budget_eased, False
+            for waiter in self._waiting.all() if eased else ():
+                # The stock filters may have shut its nodes since, and we would evict in vain.
+                if await self._choose_node(waiter, hopeless):
+                    await wake(self._client, waiter.pod)
             await changed(_ROUND_SECONDS)
             await asyncio.sleep(_GATHER_SECONDS)
 
-    async def _preempt(self, waiter: Waiter, hopeless: set[Hashable]) -> None:
-        pod, book = waiter.pod, self._book
+    async def _choose_node(self, waiter: Waiter, hopeless: set[Hashable]) -> str | None:
+        # A round of many pods can take longer than a hold lasts.
+        await self._review_holds()
+        await asyncio.sleep(0)
+        if not self._may_preempt(waiter):
+            return None
         # A job's replicas have one answer.
-        asks = msgspec.msgpack.encode((waiter.demand, pod.spec.priority, book.allowed(pod)))
-        if (shape := (asks, frozenset(waiter.nodes or ()))) in hopeless:
-            return
-        node = await self._least_harmful(waiter) if self._still_waits(pod) else ""
-        if node is None:
+        pod, spec = waiter.pod, waiter.pod.spec
+        asks = waiter.demand, spec.priority, host_of(pod), spec.affinity, self._book.allowed(pod)
+        if (shape := (msgspec.msgpack.encode(asks), waiter.nodes)) in hopeless:
+            return None
+        if (found := await self._least_harmful(waiter)) is None:
             hopeless.add(shape)
-        # The search let other pods come and go, so the node is looked at again.
-        if not node or not self._still_waits(pod):
+        return found.offer.node if found else None
+
+    async def _preempt(self, waiter: Waiter, node: str) -> None:
+        """The search let other pods come and go, so everything is looked at again."""
+        pod, demand = waiter.pod, waiter.demand
+        if not self._may_preempt(waiter) or self._book.rank(pod, demand, waiter.nodes or ()).best():
             return
-        if book.rank(pod, waiter.demand, waiter.nodes or ()).best():
-            return
-        if found := self._preemption.clear(pod, waiter.demand, node):
+        if found := self._preemption.clear(pod, demand, node):
             self._hold(pod, found)
             try:
                 await self._evict(pod, found)
             except KubeError as error:
                 _log.warning("not preempted pod=%s node=%s: %s", pod.full_name, node, error)
                 self._release(pod)
+            else:
+                return
+        # Other victims may do. The scheduler's back-off sets the pace of these tries.
+        await wake(self._client, pod)
 
-    def _still_waits(self, pod: Pod) -> bool:
-        known = self._pods.get(pod.uid)
-        if known is None or known.metadata.deletion_timestamp:
+    def _may_preempt(self, waiter: Waiter) -> bool:
+        pod, book, preemption = waiter.pod, self._book, self._preemption
+        if not (self._enabled and waiter.nodes and preemption.outranks_any(pod)):
             return False
-        return not (pod.uid in self._book.holds or self._book.is_placed(pod.uid))
+        if pod.uid in book.holds or book.is_placed(pod.uid):
+            return False
+        return self._is_wanted(pod) and not preemption.over_quota(pod, waiter.demand)
 
-    async def _least_harmful(self, waiter: Waiter) -> str | None:
-        pod, best, compared = waiter.pod, None, 0
-        for lowest, node in sorted(self._preemption.promising(pod, waiter.nodes or ())):
+    def _is_wanted(self, pod: Pod) -> bool:
+        known = self._pods.get(pod.uid)
+        return known is not None and not known.metadata.deletion_timestamp
+
+    async def _least_harmful(self, waiter: Waiter) -> Clearance | None:
+        """The scheduler and the webhook must not wait for the search, so it pauses often."""
+        pod, nodes, best, compared = waiter.pod, waiter.nodes or (), None, 0
+        promising: list[tuple[float, str]] = []
+        for start in range(0, len(nodes), _NODES_AT_A_TIME):
+            promising += self._preemption.promising(pod, nodes[start : start + _NODES_AT_A_TIME])
+            await asyncio.sleep(0)
+        for lowest, node in sorted(promising):
             # No later node can do with less than one pod of its lowest priority.
             if best and (
                 best.harm[:2] <= (lowest, 1) or (compared >= _COMPARED and best.harm[0] <= lowest)
@@ -144,9 +197,8 @@ class Evictor:
                 break
             if found := self._preemption.clear(pod, waiter.demand, node):
                 best, compared = min(best or found, found, key=lambda c: c.harm), compared + 1
-            # The scheduler and the webhook must not wait for the search.
             await asyncio.sleep(0)
-        return best.offer.node if best else None
+        return best
 
     def _hold(self, pod: Pod, clearance: Clearance) -> None:
         for uid in clearance.displaced:
@@ -162,9 +214,13 @@ class Evictor:
         node = clearance.offer.node
         # Evicting some and failing on the rest would cost their work and gain nothing.
         for victim in clearance.victims:
-            await evict(self._client, victim, dry_run=True)
+            await self._evict_one(victim, dry_run=True)
+        # Meanwhile the pod may have been deleted, or have found room.
+        hold = self._book.holds.get(pod.uid)
+        if not (hold and hold.nominated and self._is_wanted(pod)):
+            return
         for victim in clearance.victims:
-            await evict(self._client, victim)
+            await self._evict_one(victim, dry_run=False)
             self._preemption.note_evicted(victim, time.monotonic() + _GRACE_SECONDS)
             self._decisions.preemptions.inc()
         for victim in clearance.victims:
@@ -182,17 +238,35 @@ class Evictor:
             if clearance.victims:
                 await nominate(self._client, pod, node)
 
-    def _review_holds(self) -> None:
+    async def _evict_one(self, victim: Pod, *, dry_run: bool) -> None:
+        """Raises KubeError, unless the pod is gone anyway."""
+        try:
+            await evict(self._client, victim, dry_run=dry_run)
+        except KubeError as error:
+            if error.status == 404:
+                return
+            if error.status:
+                self._preemption.spare(victim, time.monotonic() + _SPARED_SECONDS)
+            raise
+
+    def _tell_time(self) -> None:
+        self._preemption.see_time(time.monotonic(), f"{datetime.now(UTC) - _STUCK:%FT%TZ}")
+
+    async def _review_holds(self) -> None:
         """A nomination lasts while its victims are on their way out, and a little longer."""
-        book, preemption, now = self._book, self._preemption, time.monotonic()
-        preemption.evicted = {uid: at for uid, at in preemption.evicted.items() if at > now}
-        for uid, hold in [(uid, hold) for uid, hold in book.holds.items() if hold.nominated]:
+        if time.monotonic() < self._reviewed_at + _ROUND_SECONDS:
+            return
+        book = self._book
+        self._tell_time()
+        for uid in list(book.holds):
+            if not ((hold := book.holds.get(uid)) and hold.nominated):
+                continue
             pod, node, _ = hold.tenant
-            waiter = self._waiting.get(uid)
-            if not waiter or not book.fits_without(
-                pod, waiter.demand, node, preemption.leaving(node)
-            ):
+            waiter, leaving = self._waiting.get(uid), self._preemption.leaving(node)
+            if not waiter or not book.fits_without(pod, waiter.demand, node, leaving):
                 self._release(pod)
                 self._waiting.untried(uid)
             elif not book.fits_without(pod, waiter.demand, node, ()):
-                book.holds[uid] = hold._replace(until=now + _GRACE_SECONDS)
+                book.holds[uid] = hold._replace(until=time.monotonic() + _GRACE_SECONDS)
+            await asyncio.sleep(0)
+        self._reviewed_at = time.monotonic()

@@ -204,7 +204,7 @@ class Extender:
         }
         useful = {
             node: _Victims(list(map(_Victim, uids)), proposed[node].broken_budgets)
-            for node, uids in self._evictor.amend(pod, demand, proposed).items()
+            for node, uids in (await self._evictor.amend(pod, demand, proposed)).items()
         }
         return {"NodeNameToMetaVictims": useful}
 

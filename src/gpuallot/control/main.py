@@ -158,11 +158,13 @@ class Control:
 
     def _see_pod(self, old: Pod | None, new: Pod | None) -> None:
         self._preferences.see_pod(old, new)
-        if any(pod and concerns_gpus(pod) for pod in (new, old)):
-            self._book.see_pod(old, new)
-            self._waiting.see_pod(old, new)
+        # One that stops concerning GPUs has to leave the book now: its deletion will pass it by.
+        with_gpus = new if new and concerns_gpus(new) else None
+        if with_gpus or (old and concerns_gpus(old)):
+            self._book.see_pod(old, with_gpus)
+            self._waiting.see_pod(old, with_gpus)
             self._changes.notify()
-        else:
+        if not with_gpus:
             self._book.see_plain_pod(old, new)
 
     def _see_host(self, old: Node | None, new: Node | None) -> None:

@@ -6,6 +6,7 @@ scoring thousands of others to the same end.
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import TypeAlias
 
 import msgspec
 
@@ -13,22 +14,27 @@ from gpuallot.model.node import Node
 from gpuallot.model.objects import LabelSelector
 from gpuallot.model.pod import Pod
 
+_Label: TypeAlias = tuple[str, str]
+
 
 class Preferences:
     def __init__(self) -> None:
-        # Those by which pods draw other pods to them, or keep them away.
-        self._selectors: dict[bytes, LabelSelector] = {}
+        # Those by which pods draw other pods to them, or keep them away. A cluster may have one
+        # for each workload, so they are filed under a label that they need.
+        self._selectors: dict[_Label | None, dict[bytes, LabelSelector]] = {}
         self._uses: Counter[bytes] = Counter()
         self._shunned: set[str] = set()
 
     def see_pod(self, old: Pod | None, new: Pod | None) -> None:
         for selector in _scored_selectors(new) if new else ():
-            self._selectors[key := msgspec.msgpack.encode(selector)] = selector
-            self._uses[key] += 1
-        for key in map(msgspec.msgpack.encode, _scored_selectors(old) if old else ()):
-            self._uses[key] -= 1
+            self._uses[key := msgspec.msgpack.encode(selector)] += 1
+            self._selectors.setdefault(_needed(selector), {})[key] = selector
+        for selector in _scored_selectors(old) if old else ():
+            self._uses[key := msgspec.msgpack.encode(selector)] -= 1
             if not self._uses[key]:
-                del self._uses[key], self._selectors[key]
+                del self._uses[key], self._selectors[label := _needed(selector)][key]
+                if not self._selectors[label]:
+                    del self._selectors[label]
 
     def see_node(self, old: Node | None, new: Node | None) -> None:
         if old:
@@ -47,8 +53,18 @@ class Preferences:
             or any(
                 c.when_unsatisfiable == "ScheduleAnyway" for c in spec.topology_spread_constraints
             )
-            or any(selector.selects(labels) for selector in self._selectors.values())
+            or any(
+                selector.selects(labels)
+                for label in (None, *labels.items())
+                for selector in self._selectors.get(label, {}).values()
+            )
         )
+
+
+def _needed(selector: LabelSelector) -> _Label | None:
+    terms = selector.match_expressions
+    single = ((t.key, t.values[0]) for t in terms if t.operator == "In" and len(t.values) == 1)
+    return min((*selector.match_labels.items(), *single), default=None)
 
 
 def _scored_selectors(pod: Pod) -> Iterator[LabelSelector]:

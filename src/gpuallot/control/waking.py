@@ -30,6 +30,7 @@ _log = logging.getLogger(__name__)
 _ROUND_SECONDS: Final = 1.0
 _GATHER_SECONDS: Final = 0.02
 _TRIED_ONE_BY_ONE: Final = 8
+_REMEMBERED_LISTS: Final = 64
 
 
 @dataclass
@@ -53,6 +54,7 @@ class Waiting:
         self._turned_down: dict[str, Waiter] = {}
         # Those for which preemption has not been tried since their last refusal, by UID.
         self.refused: set[str] = set()
+        self._lists: dict[int, tuple[str, ...]] = {}
 
     def see_pod(self, old: Pod | None, new: Pod | None) -> None:
         if new and not new.spec.node_name and new.spec.scheduler_name == names.SCHEDULER:
@@ -73,7 +75,15 @@ class Waiting:
         """None of these nodes took it."""
         if waiter := self._waiters.get(uid):
             self.refused.add(uid)
-            waiter.tried_at, waiter.nodes = self._book.version, tuple(map(sys.intern, nodes))
+            waiter.tried_at, waiter.nodes = self._book.version, self._shared(tuple(nodes))
+
+    def _shared(self, nodes: tuple[str, ...]) -> tuple[str, ...]:
+        """One copy for all who wait for these nodes, which the scheduler lists in any order."""
+        if (key := sum(map(hash, nodes))) not in self._lists:
+            if len(self._lists) >= _REMEMBERED_LISTS:
+                self._lists.clear()
+            self._lists[key] = tuple(map(sys.intern, nodes))
+        return self._lists[key]
 
     def untried(self, uid: str) -> None:
         if waiter := self._waiters.get(uid):
@@ -119,10 +129,12 @@ class Round:
         nodes = book.improved_since(waiter.tried_at, pod.namespace)
         if waiter.nodes is not None:
             nodes = list(set(nodes).intersection(waiter.nodes))
-        if hold := book.holds.get(pod.uid):
+        if (hold := book.holds.get(pod.uid)) and (
+            not hold.nominated or book.fits_without(pod, waiter.demand, hold.tenant.node, ())
+        ):
             # Its room is its own, so it competes with nobody in this round.
             waiter.tried_at = book.version
-            return hold.nominated and book.fits_without(pod, waiter.demand, hold.tenant.node, ())
+            return hold.nominated
         if len(nodes) > _TRIED_ONE_BY_ONE:
             # Enough to have one of which nothing is promised yet.
             nodes = book.rank(pod, waiter.demand, nodes).best(len(self._ledgers) + 1)
@@ -142,6 +154,16 @@ class Round:
         return bool(offers)
 
 
+async def wake(client: Client, pod: Pod) -> bool:
+    """Have the scheduler try it again. False if that failed."""
+    try:
+        await annotate(client, pod, names.WOKEN, timestamp())
+    except KubeError as error:
+        _log.warning("not woken pod=%s: %s", pod.full_name, error)
+        return False
+    return True
+
+
 async def keep_waking(client: Client, book: Book, waiting: Waiting, changes: Changes) -> None:
     changed = changes.listen()
     while True:
@@ -152,10 +174,7 @@ async def keep_waking(client: Client, book: Book, waiting: Waiting, changes: Cha
             if not this_round.wakes(waiter):
                 continue
             woke = True
-            try:
-                await annotate(client, waiter.pod, names.WOKEN, timestamp())
-            except KubeError as error:
-                _log.warning("not woken pod=%s: %s", waiter.pod.full_name, error)
+            if not await wake(client, waiter.pod):
                 waiting.untried(waiter.pod.uid)
         if not woke:
             await changed(None)

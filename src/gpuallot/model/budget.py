@@ -18,11 +18,12 @@ class Budget(Object, frozen=True):
     status: BudgetStatus = BudgetStatus()
 
     def guards(self, pod: Pod) -> bool:
-        """The API server evicts a Pending pod whatever the budgets say."""
+        """The API server evicts a Pending or terminating pod whatever the budgets say."""
         selector = self.spec.selector
         return (
             selector is not None
             and pod.namespace == self.metadata.namespace
             and pod.status.phase != "Pending"
+            and not pod.metadata.deletion_timestamp
             and selector.selects(pod.metadata.labels)
         )

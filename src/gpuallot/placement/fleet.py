@@ -234,11 +234,11 @@ class Fleet:
         state = self._state_ids[key] = len(self._state_ids)
         if state == self._states.shape[1]:
             self._states = np.pad(self._states, ((0, 0), (0, state)))
-        spare = max_shares - used.shares
+        spare, mib = max_shares - used.shares, min(used.memory_mib, _TOO_MUCH)
         shut = used.whole or spare < 1 or not card.takes_pods
         self._states[:, state] = (
-            *(kind, used.memory_mib, used.compute, used.shares, used.whole, foreign_mib, spare),
-            -1 if shut else card.bookable_mib - used.memory_mib - foreign_mib,
+            *(kind, mib, used.compute, used.shares, used.whole, foreign_mib, spare),
+            -1 if shut else card.bookable_mib - mib - foreign_mib,
             card.bookable_compute - used.compute,
             card.takes_pods and not (used.shares or foreign_mib),
         )

@@ -44,14 +44,15 @@ def host_of(pod: Pod) -> Host:
     asks = PodSpec(
         spec.containers, spec.init_containers, overhead=spec.overhead, resources=spec.resources
     )
-    return _host_of(msgspec.msgpack.encode(asks))
+    # JSON, since a manifest's bare numbers needn't fit 64 bits.
+    return _host_of(msgspec.json.encode(asks))
 
 
 @lru_cache(maxsize=4096)
 def _host_of(spec: bytes) -> Host:
     """Exact sums are slow, and most pods are replicas of a few."""
     with suppress(ValueError):
-        asks = host_requests(Pod(spec=msgspec.msgpack.decode(spec, type=PodSpec)))
+        asks = host_requests(Pod(spec=msgspec.json.decode(spec, type=PodSpec)))
         return _within_limits(ceil(asks["cpu"] * 1000), ceil(asks["memory"] / MIB))
     return NO_HOST
 

@@ -153,7 +153,7 @@ class Placer:
             apart = np.where(nodes.nvlinks == NVLinks.NONE, min(pairs, _UNMET), 0)
             certain &= nodes.nvlinks != NVLinks.SOME
         if allowed:
-            least, most = self._amounts(demand)
+            least, most = self.amounts(demand)
             if excess(least, allowed):
                 causes[causes == FITS], possible[:] = RANK[Cause.QUOTA], False
             elif excess(most, allowed):
@@ -165,7 +165,7 @@ class Placer:
             causes[doubtful], apart[doubtful] = tried
         return causes, apart
 
-    def _amounts(self, demand: PodDemand) -> tuple[Charge, Charge]:
+    def amounts(self, demand: PodDemand) -> tuple[Charge, Charge]:
         """The least and the most that the pod could count against a quota, whatever its cards."""
         least, most = {}, NOTHING
         for name, wanted in demand.containers.items():

@@ -14,6 +14,9 @@ from gpuallot.model.quantity import MIB, parse_quantity
 from gpuallot.model.quota import ResourceQuota, Scope
 from gpuallot.placement.refusal import Cause, OverQuota
 
+# More than any cluster has. Caches are keyed by these figures, in 64 bits.
+_MOST: Final = 2**62
+
 
 class _Key(NamedTuple):
     unit: str
@@ -81,7 +84,8 @@ def allowances(pod: Pod, accounts: Iterable[Account]) -> list[Allowance]:
             # The API server takes figures too large for our parser, which limit nothing.
             with suppress(KeyError, ValueError):
                 limit = floor(parse_quantity(account.quota.spec.hard[name]) * key.scale)
-                found.append(Allowance(account.quota.name, name, key.measure(account.used), limit))
+                used, limit = (max(-1, min(n, _MOST)) for n in (key.measure(account.used), limit))
+                found.append(Allowance(account.quota.name, name, used, limit))
     return found
 
 

@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain, combinations, islice
+from itertools import combinations, islice
 from typing import Final, TypeAlias
 
 from gpuallot.model.cards import Card
 from gpuallot.model.demand import Demand, PodDemand
-from gpuallot.model.ledger import Charge, Holding, Ledger
+from gpuallot.model.ledger import NOTHING, Charge, Holding, Ledger
 from gpuallot.model.objects import Value
 from gpuallot.placement.fitting import obstacle
 from gpuallot.placement.mix import running_together
@@ -106,30 +106,25 @@ class _Search:
         }
         used, max_shares = self._full.use_of(card), self._staying.node.max_shares
 
-        def clears(gone: Iterable[int]) -> bool:
-            left = used
-            for index in gone:
-                left -= charges[index]
-            return not obstacle(demand, card, left, max_shares)
+        def clears(freed: Iterable[Charge]) -> bool:
+            return not obstacle(demand, card, used - sum(freed, NOTHING), max_shares)
 
-        if clears(charges):
-            for sets in self._sets_by_size(charges, whole=demand.whole):
-                enough = (gone for gone in map(frozenset, sets) if clears(gone))
-                if (
-                    best := min(filter(self.allowed, enough), key=self._harm, default=None)
-                ) is not None:
-                    return best
+        # No set of some size frees more than that many of these.
+        figures = zip(*((c.memory_mib, c.compute, c.shares) for c in charges.values()), strict=True)
+        most = [Charge(*each) for each in zip(*map(sorted, figures), strict=True)][::-1]
+        for size in (size for size in range(len(most) + 1) if clears(most[:size])):
+            sets = map(frozenset, self._sets_of(size, charges))
+            enough = (gone for gone in sets if clears(map(charges.__getitem__, gone)))
+            best = min(filter(self.allowed, enough), key=self._harm, default=None)
+            if best is not None:
+                return best
         return None
 
-    def _sets_by_size(
-        self, charges: dict[int, Charge], *, whole: bool
-    ) -> Iterator[Iterable[Iterable[int]]]:
-        by_memory = sorted(charges, key=lambda index: -charges[index].memory_mib)
-        by_compute = sorted(charges, key=lambda index: -charges[index].compute)
+    def _sets_of(self, size: int, charges: dict[int, Charge]) -> Iterator[Iterable[int]]:
+        yield sorted(charges, key=lambda index: -charges[index].memory_mib)[:size]
+        yield sorted(charges, key=lambda index: -charges[index].compute)[:size]
         by_priority = sorted(charges, key=lambda index: self._candidates[index].priority)
-        for size in range(len(charges) if whole else 0, len(charges) + 1):
-            others = islice(combinations(by_priority, size), _SETS_ON_A_CARD)
-            yield chain((by_memory[:size], by_compute[:size]), others)
+        yield from islice(combinations(by_priority, size), _SETS_ON_A_CARD)
 
     def _spare(self, gone: _Set) -> _Set:
         """Card by card, the most crowded first, so that what is evicted lies together."""

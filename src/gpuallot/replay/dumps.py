@@ -14,11 +14,11 @@ from msgspec.structs import replace
 from gpuallot.dialects import BadDemandError, read_demand
 from gpuallot.dialects.terms import with_terms
 from gpuallot.model import names
-from gpuallot.model.cards import DEFAULT_SHARES_PER_CARD, MAX_CARDS, Card, GPUNodeSpec
+from gpuallot.model.cards import MAX_CARDS, Card, GPUNodeSpec
 from gpuallot.model.config import Config
 from gpuallot.model.demand import Demand, PodDemand
 from gpuallot.model.ledger import NOTHING
-from gpuallot.model.node import Node
+from gpuallot.model.node import Node, NodeSpec
 from gpuallot.model.pod import Pod, PodSpec
 from gpuallot.model.quantity import parse_quantity
 from gpuallot.placement.fitting import obstacle
@@ -30,6 +30,9 @@ from gpuallot.replay.scenario import CARD, Job, Machine, Request, Scenario
 
 # For a node that doesn't say how large its cards are. It matters only to shares in MiB.
 _UNSTATED_MIB: Final = 16384
+_MOST_MIB: Final = 2**31 - 1
+# Those that Kubernetes sets while a node is cordoned, unready or under pressure.
+_PASSING_TAINTS: Final = "node.kubernetes.io/"
 # A count of cards, and what one card counts as; then the memory of all cards, and its unit in MiB.
 _CAPACITIES: Final = (
     ("tencent.com/vcuda-core", 100, "tencent.com/vcuda-memory", 256),
@@ -51,12 +54,18 @@ def read_dump(paths: Iterable[Path], config: Config) -> Scenario:
     fixed: defaultdict[str, Host] = defaultdict(Host)
     for pod in (pod for pod in pods if pod.belongs_to_its_node):
         fixed[pod.spec.node_name] += host_of(pod)
-    machines = []
+    machines: list[Machine] = []
+    nodes: list[Node | None] = []
+    with_gpus = set()
     for name in cluster.node_names():
-        if (spec := _spec(cluster, name, config, notes)).cards:
-            offered = host_offered(cluster.nodes[name]) if name in cluster.nodes else UNLIMITED
-            machines.append(Machine(name, spec, offered - fixed[name]))
-    requests, with_gpus = _Requests(machines, cluster), {machine.name for machine in machines}
+        if cards := _cards(cluster, name, notes):
+            node = cluster.nodes.get(name)
+            host = (host_offered(node) if node else UNLIMITED) - fixed[name]
+            machines += (parts := list(_machines(name, cards, host, config)))
+            nodes += [node and _as_new(node)] * len(parts)
+            with_gpus.add(name)
+            notes["nodes of mixed cards, replayed as one node for each kind"] += len(parts) > 1
+    requests = _Requests(machines, nodes)
     jobs: list[Job] = []
     for pod in (pod for pod in pods if not pod.belongs_to_its_node):
         try:
@@ -75,18 +84,37 @@ def read_dump(paths: Iterable[Path], config: Config) -> Scenario:
     return Scenario(machines, jobs, [*sorted(cluster.remarks), *remarks])
 
 
-def _spec(cluster: Cluster, name: str, config: Config, notes: Counter[str]) -> GPUNodeSpec:
-    """The node as new: no faults, no cordons and no foreign use. Links are left out."""
+def _cards(cluster: Cluster, name: str, notes: Counter[str]) -> list[Card]:
+    """As new: no faults, no cordons and no foreign use. Links are left out."""
     if gpu_node := cluster.gpu_nodes.get(name):
-        cards = [Card("", c.model, c.memory_mib, mig=c.mig) for c in gpu_node.spec.cards]
-    else:
-        found = _registered(cluster.nodes[name]) or _advertised(cluster.nodes[name])
-        notes[f"nodes whose cards are taken to have {_UNSTATED_MIB} MiB"] += any(
-            not m for _, m in found
+        return [Card("", c.model, c.memory_mib, mig=c.mig) for c in gpu_node.spec.cards]
+    node = cluster.nodes[name]
+    found = (_registered(node) or _advertised(node))[:MAX_CARDS]
+    unstated = [not 0 < mib <= _MOST_MIB for _, mib in found]
+    notes[f"nodes whose cards are taken to have {_UNSTATED_MIB} MiB"] += any(unstated)
+    notes["nodes whose MIG instances are left out"] += _has_instances(node)
+    pairs = zip(found, unstated, strict=True)
+    return [Card("", model, _UNSTATED_MIB if guess else mib) for (model, mib), guess in pairs]
+
+
+def _as_new(node: Node) -> Node:
+    lasting = (taint for taint in node.spec.taints if not taint.key.startswith(_PASSING_TAINTS))
+    return replace(node, spec=NodeSpec(taints=tuple(lasting)))
+
+
+def _machines(name: str, cards: list[Card], host: Host, config: Config) -> Iterator[Machine]:
+    """The baselines take a machine's cards to be alike, and so does the count of what is used."""
+    kinds = defaultdict(list)
+    for card in cards:
+        kinds[card.model, card.resource, round(card.memory_mib / 1024)].append(card)
+    for number, alike in enumerate(kinds.values(), 1):
+        smallest, count = min(alike, key=lambda card: card.memory_mib), len(alike)
+        numbered = tuple(replace(smallest, uuid=f"{index}") for index in range(count))
+        yield Machine(
+            f"{name}/{number}" if len(kinds) > 1 else name,
+            GPUNodeSpec(numbered, shares_per_card=config.shares_per_card),
+            Host(host.cpu_milli * count // len(cards), host.ram_mib * count // len(cards)),
         )
-        cards = [Card("", model, max(mib, 0) or _UNSTATED_MIB) for model, mib in found]
-    numbered = tuple(replace(card, uuid=f"{i}") for i, card in enumerate(cards[:MAX_CARDS]))
-    return GPUNodeSpec(numbered, shares_per_card=config.shares_per_card)
 
 
 def _registered(node: Node) -> list[tuple[str, int]]:
@@ -112,6 +140,9 @@ def _advertised(node: Node) -> list[tuple[str, int]]:
 
     # The label counts cards, where the resource may count time-sliced replicas.
     labelled, mib = (number(labels.get(f"nvidia.com/gpu.{key}")) for key in ("count", "memory"))
+    if _has_instances(node):
+        # It then counts the partitioned GPUs too, which no pod can have whole.
+        labelled = min(labelled, number(capacity.get(names.NVIDIA_GPU)))
     for cards, each, memory, unit in _CAPACITIES:
         if count := labelled or number(capacity.get(cards)) // each:
             size = mib or number(capacity.get(memory)) * unit // count
@@ -119,12 +150,17 @@ def _advertised(node: Node) -> list[tuple[str, int]]:
     return []
 
 
+def _has_instances(node: Node) -> bool:
+    offered = node.status.capacity | node.status.allocatable
+    return any(name.startswith(names.MIG_PREFIX) and str(offered[name]) != "0" for name in offered)
+
+
 class _Requests:
     """Works out each distinct demand, and each distinct set of selectors, once."""
 
-    def __init__(self, machines: list[Machine], cluster: Cluster) -> None:
+    def __init__(self, machines: list[Machine], nodes: list[Node | None]) -> None:
         self._machines = machines
-        self._nodes = [cluster.nodes.get(machine.name) for machine in machines]
+        self._nodes = nodes
         self._selected = cache(self._select)
         self._sizes = cache(self._measure)
         self._request = cache(self._make)
@@ -158,14 +194,18 @@ class _Requests:
         return np.array([not (node and refuse_node(pod, node)) for node in self._nodes], bool)
 
     def _measure(self, wanted: Demand) -> Ints:
-        """0 where it can't go. A node of mixed cards is measured by the smallest that would do."""
+        """0 where it can't go."""
 
         @cache
-        def size(card: Card) -> int:
-            if obstacle(wanted, card, NOTHING, DEFAULT_SHARES_PER_CARD):
+        def size(card: Card, max_shares: int) -> int:
+            if obstacle(wanted, card, NOTHING, max_shares):
                 return 0
             part = wanted.on(card)
-            return max(1, part.memory_mib * CARD // card.memory_mib, part.compute * CARD // 100)
+            taken = max(part.memory_mib * CARD // card.memory_mib, part.compute * CARD // 100)
+            # Or a baseline would put more of them on a card than it holds.
+            places = min(card.memory_mib // part.memory_mib, max_shares)
+            return max(taken, CARD // (places + 1) + 1)
 
-        sizes = ([size(card) for card in machine.spec.cards] for machine in self._machines)
-        return np.array([max(each) * (len(each) >= wanted.cards) for each in sizes], np.intp)
+        specs = (machine.spec for machine in self._machines)
+        sizes = [size(s.cards[0], s.max_shares) * (len(s.cards) >= wanted.cards) for s in specs]
+        return np.array(sizes, np.intp)
