@@ -14,6 +14,7 @@ from builders import (
     GPU,
     GRANT,
     card_indices,
+    container,
     deployment,
     gpu_node,
     grant_text,
@@ -216,6 +217,19 @@ def test_quota_counts_granted_amounts_times_cards(plan, hard, words):
     outcomes = plan(gpu_node(16384, 16384), quota(hard), *pods)
     assert [o["outcome"] for o in outcomes.values()] == ["placed", "waits", "placed"]
     assert words in outcomes["more"]["reason"]
+
+
+def test_mig_instances_asked_by_profile_are_not_counted_as_cards_of_a_quota(plan):
+    mig = {"memoryMiB": 9728, "mig": {"parent": "GPU-p", "profile": "1g.10gb", "byProfile": True}}
+    instance = {"nvidia.com/mig-1g.10gb": 1}
+    both = [container("a", instance), container("b", share(1))]
+    outcomes = plan(
+        *(gpu_node(mig, mig, mig, 10000), quota({f"requests.{GPU}": 1})),
+        *(pod("before", instance), pod("share", share(1))),
+        *(pod("both", containers=both), pod("after", instance)),
+    )
+    assert [o["outcome"] for o in outcomes.values()] == ["placed", "placed", "waits", "placed"]
+    assert "needs 1 of requests.nvidia.com/gpu" in outcomes["both"]["reason"]
 
 
 def test_a_scoped_quota_covers_only_its_pods(plan):

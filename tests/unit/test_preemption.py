@@ -74,6 +74,14 @@ def test_for_a_pod_of_several_containers_every_victim_is_needed(listed, manifest
         assert not works(demand, empty, candidates, [v for v in victims if v is not spared], 99)
 
 
+def test_one_replica_of_a_time_sliced_card_costs_one_victim():
+    sharing = [{"resource": GPU, "replicas": 3, "strategy": "time-slicing"}]
+    empty = Ledger(typed_node(10000, decider="kubelet", sharing=sharing).spec)
+    demand = read_demand(typed_pod("p", {GPU: 1}))
+    candidates = [Candidate(uid, 0, choose_cards(demand, empty).holding) for uid in "abc"]
+    assert choose_victims(demand, empty, candidates, {}) == candidates[:1]
+
+
 def named(name, limits, priority, metadata=(), phase="Running", **spec):
     manifest = pod(name, limits, priority=priority, **spec) | {"status": {"phase": phase}}
     manifest["metadata"] |= {"uid": name, "labels": {"app": name[0]}} | dict(metadata)

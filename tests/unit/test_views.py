@@ -116,6 +116,16 @@ def test_every_offer_is_placed_when_it_is_asked_for(a, b, manifest):
             assert again.outcome == "fits", option
 
 
+def test_room_that_is_held_for_a_nominated_pod_is_not_called_free():
+    urgent = pod("urgent", {GPU: 1}) | {"metadata": {"name": "urgent", "uid": "u"}}
+    urgent = msgspec.convert(urgent | {"status": {"nominatedNodeName": "node1"}}, Pod)
+    snapshot = cluster([typed_node(10000)], [urgent])
+    about = why(share(100), snapshot)
+    assert about.outcome == "waits"
+    assert "Room on node1 counts as taken" in " ".join(about.remarks)
+    assert explain(urgent, None, snapshot, Policy.FIT).outcome == "fits"
+
+
 def test_without_other_namespaces_pods_nothing_is_called_free():
     partial = cluster([typed_node(10000)], all_pods=False)
     assert why(share(100), partial).outcome == "waits"

@@ -96,6 +96,7 @@ class Evictor:
             return {}
         found, victims = amended
         self._hold(pod, found)
+        self._decisions.preemptions.inc(len(found.victims))
         for victim in victims:
             self._preemption.note_evicted(victim, time.monotonic() + _GRACE_SECONDS)
         return {node: [*proposals[node].victims, *(victim.uid for victim in found.victims)]}
@@ -262,8 +263,9 @@ class Evictor:
             if not ((hold := book.holds.get(uid)) and hold.nominated):
                 continue
             pod, node, _ = hold.tenant
-            waiter, leaving = self._waiting.get(uid), self._preemption.leaving(node)
-            if not waiter or not book.fits_without(pod, waiter.demand, node, leaving):
+            waiter = self._waiting.get(uid) if self._is_wanted(pod) else None
+            leaving = self._preemption.leaving(node)
+            if not (waiter and book.fits_without(pod, waiter.demand, node, leaving)):
                 self._release(pod)
                 self._waiting.untried(uid)
             elif not book.fits_without(pod, waiter.demand, node, ()):

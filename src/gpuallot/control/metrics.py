@@ -21,6 +21,7 @@ from gpuallot.model.accounts import granted_of
 from gpuallot.model.config import MetricNames
 from gpuallot.model.demand import PodDemand
 from gpuallot.model.ledger import Ledger
+from gpuallot.model.nvidia import KEPT
 from gpuallot.model.quantity import MIB
 
 _BUCKETS: Final = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
@@ -204,5 +205,10 @@ def _capacity(ledgers: dict[str, Ledger], stranding: Stranding) -> Iterator[prom
         yield _gauge(name, text, "model", rows)
     yield _gauge(
         *("node_open", "1 while the node takes new GPU pods.", "node"),
-        (([node], not (each.node.closed or each.blocked)) for node, each in ledgers.items()),
+        (
+            ([node], not (each.node.closed or each.blocked))
+            for node, each in ledgers.items()
+            # Closed on purpose, for as long as a migration lasts.
+            if each.node.closed != KEPT
+        ),
     )

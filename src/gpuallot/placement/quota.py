@@ -9,13 +9,14 @@ from typing import Final, NamedTuple
 from gpuallot.model import names
 from gpuallot.model.ledger import NOTHING, Charge, Holding
 from gpuallot.model.objects import Value, holds
-from gpuallot.model.pod import Pod
+from gpuallot.model.pod import Pod, Resources
 from gpuallot.model.quantity import MIB, parse_quantity
 from gpuallot.model.quota import ResourceQuota, Scope
 from gpuallot.placement.refusal import Cause, OverQuota
 
 # More than any cluster has. Caches are keyed by these figures, in 64 bits.
 _MOST: Final = 2**62
+_CARDS_KEY: Final = f"requests.{names.NVIDIA_GPU}"
 
 
 class _Key(NamedTuple):
@@ -30,7 +31,7 @@ _KEYS: Final = {
     "limits.nvidia.com/gpumem": _Key(" MiB", Fraction(1), lambda c: c.memory_mib),
     "limits.nvidia.com/gpucores": _Key("%", Fraction(1), lambda c: c.compute),
     # The webhook takes nvidia.com/gpu off a share, which must not be a way round this quota.
-    f"requests.{names.NVIDIA_GPU}": _Key("", Fraction(1), lambda c: c.shares),
+    _CARDS_KEY: _Key("", Fraction(1), lambda c: c.shares),
 }
 
 
@@ -41,6 +42,8 @@ class Allowance(Value, frozen=True):
     key: str
     used: int
     limit: int
+    # What of the pod's own total this key doesn't count.
+    exempt: int = 0
 
 
 def limits_gpus(quota: ResourceQuota) -> bool:
@@ -57,14 +60,15 @@ class Account(Value, frozen=True):
 def charged(accounts: Iterable[Account], holders: Sequence[tuple[Pod, Holding]]) -> list[Account]:
     """The accounts of one namespace, after these pods of it have been added."""
     return [
-        Account(a.quota, sum((h.total() for pod, h in holders if _covers(a.quota, pod)), a.used))
+        Account(a.quota, sum((_counted(p, h) for p, h in holders if _covers(a.quota, p)), a.used))
         for a in accounts
     ]
 
 
 def refunded(accounts: Iterable[Account], pod: Pod, holding: Holding) -> list[Account]:
     return [
-        Account(a.quota, a.used - holding.total()) if _covers(a.quota, pod) else a for a in accounts
+        Account(a.quota, a.used - _counted(pod, holding)) if _covers(a.quota, pod) else a
+        for a in accounts
     ]
 
 
@@ -85,7 +89,8 @@ def allowances(pod: Pod, accounts: Iterable[Account]) -> list[Allowance]:
             with suppress(KeyError, ValueError):
                 limit = floor(parse_quantity(account.quota.spec.hard[name]) * key.scale)
                 used, limit = (max(-1, min(n, _MOST)) for n in (key.measure(account.used), limit))
-                found.append(Allowance(account.quota.name, name, used, limit))
+                exempt = _instances(pod) if name == _CARDS_KEY else 0
+                found.append(Allowance(account.quota.name, name, used, limit, exempt))
     return found
 
 
@@ -96,10 +101,32 @@ def over_quota(holding: Holding, allowed: Iterable[Allowance]) -> OverQuota | No
 def excess(total: Charge, allowed: Iterable[Allowance]) -> OverQuota | None:
     for a in allowed:
         key = _KEYS[a.key]
-        wanted = key.measure(total)
-        if wanted and a.used + wanted > a.limit:
+        wanted = key.measure(total) - a.exempt
+        if wanted > 0 and a.used + wanted > a.limit:
             return OverQuota(Cause.QUOTA, a.quota, a.key, key.unit, wanted, a.used, a.limit)
     return None
+
+
+def _counted(pod: Pod, holding: Holding) -> Charge:
+    total = holding.total()
+    return total - Charge(shares=min(count, total.shares)) if (count := _instances(pod)) else total
+
+
+def _instances(pod: Pod) -> int:
+    """Those asked for by MIG profile, which has a quota key of its own that Kubernetes counts."""
+
+    def asked(resources: Resources) -> Fraction:
+        profiles = (q for name, q in resources.spelled.items() if _is_profile(name))
+        return sum(map(parse_quantity, profiles), Fraction())
+
+    with suppress(ValueError):
+        if any(_is_profile(name) for _, _, c in pod.containers() for name in c.resources.spelled):
+            return max(0, min(int(pod.peak(asked)), _MOST))
+    return 0
+
+
+def _is_profile(name: str) -> bool:
+    return name.startswith(names.MIG_PREFIX) and not name.endswith(names.SHARED_SUFFIX)
 
 
 def _covers(quota: ResourceQuota, pod: Pod) -> bool:

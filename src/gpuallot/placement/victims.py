@@ -92,9 +92,9 @@ class _Search:
             grown = {union.union(*chosen) for union in unions for chosen in sets}
             unions = set(sorted(filter(self.allowed, grown), key=self._harm)[:_SETS_TRIED_EXACTLY])
         found = list(islice(filter(self.fits, sorted(unions, key=self._harm)), 1))
-        if len(self._demand.containers) == 1 and found:
+        if len(self._demand.containers) == 1 and found and not self._staying.node.sharing:
             return found[0]
-        # Links, or containers that compete for a card: begin with everyone, and spare who can be.
+        # Links, replicas of a card, or containers that compete for one: spare whoever can be.
         spared = (self._spare(gone) for gone in (*found, frozenset(pool)))
         return min(filter(self.allowed, spared), key=self._harm, default=None)
 

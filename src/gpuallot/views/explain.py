@@ -11,7 +11,8 @@ from msgspec.structs import replace
 
 from gpuallot.control.book import Book
 from gpuallot.control.census import free_mib, is_gated
-from gpuallot.dialects import BadDemandError, read_demand
+from gpuallot.control.preemption import Preemption
+from gpuallot.dialects import BadDemandError, demand_or_none, read_demand
 from gpuallot.model import names
 from gpuallot.model.cards import Decider
 from gpuallot.model.demand import Closeness, PodDemand, Policy
@@ -23,7 +24,7 @@ from gpuallot.placement.hosts import host_of, host_requests, host_room, refuse_n
 from gpuallot.placement.links import links_of
 from gpuallot.placement.nodes import decide
 from gpuallot.placement.quota import Account, allowances
-from gpuallot.placement.refusal import Cause, Refusal
+from gpuallot.placement.refusal import NODES_IN_FULL, Cause, Refusal
 from gpuallot.views.nearest import Alternative, alternatives
 from gpuallot.views.snapshot import Snapshot
 from gpuallot.views.strands import Choice, choices
@@ -96,7 +97,21 @@ def explain(pod: Pod, said: str | None, cluster: Snapshot, policy: Policy) -> Ex
         ]
         reason = "it has no cards yet, and you may not see what is free"
         return replace(base, reason=reason, remarks=base.remarks + quotas)
+    _hold_for_nominated(book, cluster, pod)
+    if held := sorted({hold.tenant.node for hold in book.holds.values()}):
+        where = ", ".join(held[:NODES_IN_FULL]) + " and more" * (len(held) > NODES_IN_FULL)
+        remark = f"Room on {where} counts as taken: it is held for pods that evicted others."
+        base = replace(base, remarks=[*base.remarks, remark])
     return _waiting(base, pod, demand, book, _hosts_refusing(pod, cluster, set(book.nodes())))
+
+
+def _hold_for_nominated(book: Book, cluster: Snapshot, asker: Pod) -> None:
+    """As control does, or the room that victims have left would look free."""
+    preemption = Preemption(book)
+    for pod in (p for p in cluster.pods if p.uid != asker.uid and not p.spec.node_name):
+        demand = demand_or_none(pod) if (node := pod.status.nominated_node_name) else None
+        if demand and (offer := book.offer_without(pod, demand, node, preemption.leaving(node))):
+            book.hold(pod, offer, 0, nominated=True)
 
 
 def _scheduling_remarks(pod: Pod) -> Iterator[str]:
