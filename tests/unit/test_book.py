@@ -20,6 +20,7 @@ from gpuallot.model.demand import Policy
 from gpuallot.model.pod import Pod
 from gpuallot.model.quota import ResourceQuota
 from gpuallot.placement.cards import Placement
+from gpuallot.placement.refusal import Refusal
 
 NODES = ("a", "b")
 picks = st.integers(0, 100)
@@ -171,6 +172,24 @@ def test_a_binding_that_is_sent_again_has_the_same_cards_and_no_other_node():
     first = book.book(asks, read_demand(asks), "node1", 0)
     assert book.book(asks, read_demand(asks), "node1", 1) == first
     assert str(book.book(asks, read_demand(asks), "other", 2)) == "the pod is booked on node1"
+
+
+@pytest.mark.parametrize("change", [None, "closed", "pinned", "quota"])
+def test_held_cards_are_booked_only_if_they_are_still_good(change):
+    book = open_book(gpu_node(10000))
+    asks = typed(with_uid(pod("ours", share(8000)), "1"))
+    book.hold(asks, offer := book.offer(asks, read_demand(asks), "node1"), 0)
+    if change == "closed":
+        book.see_agent("node1", alive=False)
+    elif change == "pinned":
+        annotations = {GRANT: grant_text(main=[(0, 3000, 0)])}
+        other = pod("pinned", share(3000), annotations=annotations, nodeName="node1")
+        book.see_pod(None, typed(with_uid(other, "2")))
+    elif change == "quota":
+        hard = {"limits.gpuallot.io/memory": "7000Mi"}
+        book.see_quota(None, msgspec.convert(quota(hard), ResourceQuota))
+    outcome = book.book(asks, read_demand(asks), "node1", 0)
+    assert isinstance(outcome, Refusal) if change else outcome is offer.placement
 
 
 def line_up(book, *manifests, reason="Unschedulable"):

@@ -22,6 +22,7 @@ from gpuallot.model.ledger import Holding, Ledger
 from gpuallot.model.pod import Pod
 from gpuallot.model.quota import ResourceQuota
 from gpuallot.placement.cards import Placement, choose_cards
+from gpuallot.placement.fitting import no_room
 from gpuallot.placement.hosts import host_of
 from gpuallot.placement.nodes import Decision, Memo, Offer, decide
 from gpuallot.placement.placer import Placer
@@ -50,6 +51,9 @@ class Booking(NamedTuple):
 
 class Hold(NamedTuple):
     tenant: Tenant
+    offer: Offer
+    # The node as it was then.
+    spec: GPUNodeSpec
     until: float
     # For a pod that waits for its victims to go. Otherwise the scheduler is about to bind it.
     nominated: bool = False
@@ -185,7 +189,7 @@ class Book:
         self, pod: Pod, demand: PodDemand, node: str, settled_at: float
     ) -> Placement | Refusal:
         """Choose and hold in one step, so that no other pod can come between."""
-        offer = self.offer(pod, demand, node)
+        offer = self._still_held(pod, node) or self.offer(pod, demand, node)
         if isinstance(offer, Refusal):
             return offer
         self.holds.pop(pod.uid, None)
@@ -210,7 +214,7 @@ class Book:
             # Room that cost evictions must outlast a slow bind, or it would cost them again.
             until = max(until, self.holds[pod.uid].until) if pod.uid in self.holds else until
             tenant = Tenant(pod, offer.node, offer.placement.holding)
-            self.holds[pod.uid] = Hold(tenant, until, nominated)
+            self.holds[pod.uid] = Hold(tenant, offer, self._nodes[offer.node], until, nominated)
             self._admit(tenant)
 
     def release(self, uid: str) -> None:
@@ -291,6 +295,21 @@ class Book:
             return list(self._nodes)
         recent = reversed(self._node_versions)
         return list(takewhile(lambda node: self._node_versions[node] > version, recent))
+
+    def _still_held(self, pod: Pod, node: str) -> Offer | None:
+        """The cards that the filter chose a moment ago, if they are as good as they were."""
+        hold, ledger = self.holds.get(pod.uid), self.ledger(node)
+        if not hold or hold.nominated or not ledger or ledger.blocked:
+            return None
+        if ledger.node is not hold.spec or hold.offer.node != node:
+            return None
+        # Pods that came by another way didn't heed the hold.
+        charges, most = hold.offer.placement.holding.charges, ledger.node.max_shares
+        for card in ledger.node.cards:
+            wanted = charges.get(card.uuid)
+            if wanted and no_room(wanted, ledger.use_of(card) - wanted, card, most):
+                return None
+        return None if any(a.used > a.limit for a in self.allowed(pod)) else hold.offer
 
     def _admit(self, tenant: Tenant) -> None:
         uid, known = tenant.pod.uid, self._tenants.get(tenant.pod.uid)

@@ -18,6 +18,7 @@ from gpuallot.control.waking import Waiting
 from gpuallot.daemon import Changes
 from gpuallot.dialects import BadDemandError, demand_or_none, read_demand
 from gpuallot.kube.client import TIMEOUT_SECONDS, Client, KubeError
+from gpuallot.kube.express import Express
 from gpuallot.kube.informer import Informer
 from gpuallot.kube.pods import bind, get_pod
 from gpuallot.model import names
@@ -100,6 +101,7 @@ class Extender:
         )
         self._filtered: tuple[str, msgspec.Raw, list[_Score]] = "", msgspec.Raw(), []
         self._client = client
+        self._express = Express(client)
         self._book = book
         self._waiting = waiting
         self._pods = pods
@@ -228,7 +230,7 @@ class Extender:
     async def _book_and_bind(self, pod: Pod, node: str) -> str | None:
         demand = read_demand(pod, self._book.policy)
         if demand is None:
-            await bind(self._client, pod, node, {})
+            await bind(self._express, pod, node, {})
             return None
         sent_before = pod.uid in self._book.bookings
         outcome = self._book.book(pod, demand, node, time.monotonic() + _SETTLE_SECONDS)
@@ -238,7 +240,7 @@ class Extender:
         booking = self._book.bookings[pod.uid]
         grant = "" if booking.offer.by_kubelet else outcome.grant.to_text()
         try:
-            await bind(self._client, pod, node, {names.GRANT: grant} if grant else {})
+            await bind(self._express, pod, node, {names.GRANT: grant} if grant else {})
         except KubeError as error:
             # After any other failure a Binding may have landed, so the cards stay booked.
             if error.refused and not sent_before:
@@ -262,6 +264,9 @@ class Extender:
                     break
                 if found is None or found.finished or not found.spec.node_name:
                     self._cancel(booking)
+
+    async def aclose(self) -> None:
+        await self._express.close()
 
     async def keep_releasing(self) -> None:
         """The scheduler never says that it has given up on a pod."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import aclosing
 from functools import partial
 from pathlib import Path
 from typing import Any, Final
@@ -106,6 +107,7 @@ class Control:
             return made
 
         async with (
+            aclosing(self._extender),
             serving(
                 app(reviews), settings.webhook_address, settings.webhook_port, certificate.context
             ),

@@ -7,7 +7,8 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from pathlib import Path
-from typing import Any, Final, Self
+from typing import Any, Final, NamedTuple, Self
+from urllib.request import getproxies
 
 import httpx2
 import msgspec
@@ -22,8 +23,9 @@ from gpuallot.files.kubeconfig import read_kubeconfig
 
 TIMEOUT_SECONDS: Final = 10.0
 # A connection outlives the gap between two renewals of a Lease, which saves a TLS handshake each.
+KEEP_ALIVE_SECONDS: Final = 8
 _LIMITS: Final = httpx2.Limits(
-    max_connections=100, max_keepalive_connections=20, keepalive_expiry=8
+    max_connections=100, max_keepalive_connections=20, keepalive_expiry=KEEP_ALIVE_SECONDS
 )
 
 
@@ -45,11 +47,21 @@ class Status(msgspec.Struct):
     message: str = ""
 
 
+class Route(NamedTuple):
+    """What another HTTP client needs to be taken for this one."""
+
+    server: str
+    tls: ssl.SSLContext
+    headers: dict[str, str]
+
+
 class Client:
     def __init__(self, http: httpx2.AsyncClient, namespace: str = "default") -> None:
         self._http = http
         # That of the kubeconfig's context.
         self.namespace = namespace
+        # As of the last answer. None before that, and where the way is not a direct one.
+        self.route: Route | None = None
 
     @classmethod
     def connect(cls, kubeconfig: Path | None, context: str | None = None) -> Self:
@@ -59,7 +71,7 @@ class Client:
         try:
             config, cluster = _settings(files, context)
             connection = client_adapter.ConnectionParams(proxy=cluster.get("proxy-url"))
-            http = httpx2.AsyncClient(**connection.httpx_params(config), limits=_LIMITS)
+            http = httpx2.AsyncClient(**(params := connection.httpx_params(config)), limits=_LIMITS)
         except InputError as error:
             raise KubeError(0, f"can't use {error}") from error
         # lightkube checks little, so a damaged file can raise nearly anything.
@@ -76,7 +88,17 @@ class Client:
                 request.extensions["sni_hostname"] = name
 
             http.event_hooks = {"request": [name_server]}
-        return cls(http, config.namespace)
+        client, tls = cls(http, config.namespace), params.get("verify")
+        indirect = name or cluster.get("proxy-url") or getproxies().keys() & {"https", "all"}
+        if isinstance(tls, ssl.SSLContext) and not indirect:
+
+            async def note_route(response: httpx2.Response) -> None:
+                sent = response.request.headers
+                headers = {key: sent[key] for key in ("Authorization", "User-Agent") if key in sent}
+                client.route = Route(client.server, tls, headers)
+
+            http.event_hooks = {"response": [note_route]}
+        return client
 
     @property
     def server(self) -> str:
@@ -128,7 +150,7 @@ class Client:
         with _unreachable_as_error():
             async with self._http.stream("GET", path, params=params, timeout=timeout) as response:
                 if response.is_error:
-                    raise _error(response.status_code, await response.aread())
+                    raise error_of(response.status_code, await response.aread())
                 on_open()
                 # Split bytes ourselves: text lines also break at U+2028, which annotations hold.
                 rest = b""
@@ -157,7 +179,7 @@ class Client:
                 timeout=seconds,
             )
         if response.is_error:
-            raise _error(response.status_code, response.content)
+            raise error_of(response.status_code, response.content)
         return response.content
 
 
@@ -186,7 +208,7 @@ def _unreachable_as_error() -> Iterator[None]:
         raise KubeError(0, f"the API server can't be reached ({reason})") from error
 
 
-def _error(status: int, body: bytes) -> KubeError:
+def error_of(status: int, body: bytes) -> KubeError:
     with suppress(msgspec.DecodeError):
         return KubeError(status, msgspec.json.decode(body, type=Status).message)
     return KubeError(status, f"the API server answered {status}")

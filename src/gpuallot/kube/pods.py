@@ -2,7 +2,7 @@
 
 import logging
 from datetime import UTC, datetime
-from typing import Final
+from typing import Any, Final, Protocol
 
 import msgspec
 
@@ -19,6 +19,10 @@ _AGENT: Final = "gpuallot-agent"
 _LEVELS: Final = {True: logging.WARNING, False: logging.INFO}
 
 
+class Poster(Protocol):
+    async def post(self, path: str, body: Any) -> bytes: ...
+
+
 def timestamp() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 
@@ -33,7 +37,7 @@ async def get_pod(client: Client, namespace: str, name: str, uid: str) -> Pod | 
     return pod if pod.uid == uid else None
 
 
-async def bind(client: Client, pod: Pod, node: str, annotations: dict[str, str]) -> None:
+async def bind(client: Poster, pod: Pod, node: str, annotations: dict[str, str]) -> None:
     """The API server copies the annotations to the pod in the same write that sets its node."""
     binding = {
         "apiVersion": "v1",
