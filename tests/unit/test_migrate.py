@@ -219,6 +219,7 @@ def test_the_command_gives_text_json_and_a_file_that_our_reader_takes(tmp_path):
     assert "drain" not in text
     assert shlex.split(report["forward"][0]["commands"][0])[-2] == name
     (tmp_path / "config.yaml").write_text(written := run("-o", "config"))
+    assert written.startswith("# Note: the input has no Pods")
     assert yaml.safe_load(written) == report["config"]
     assert read_config(tmp_path / "config.yaml").peers.memory_scaling == 1.5
 

@@ -36,7 +36,7 @@ def lines(report: Report) -> Iterator[str]:
     if not report.managers:
         return
     yield from ("", "The equivalent configuration")
-    yield from (f"  {line}" for line in config_lines(report))
+    yield from (f"  {line}" for line in _yaml(report))
     yield from ("", "What will behave differently")
     for change in report.differences:
         yield from _wrapped(f"{change.manager}, {change.name} ({change.verdict}): {change.text}", 2)
@@ -47,6 +47,12 @@ def lines(report: Report) -> Iterator[str]:
 
 
 def config_lines(report: Report) -> Iterator[str]:
+    """Comments say what it rests on, since this goes to a file with no report beside it."""
+    yield from (printable(f"# Note: {gap}") for gap in report.gaps)
+    yield from _yaml(report)
+
+
+def _yaml(report: Report) -> Iterator[str]:
     return map(printable, msgspec.yaml.encode(report.config).decode().splitlines())
 
 
