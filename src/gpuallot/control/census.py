@@ -1,7 +1,7 @@
 """Count a cluster's cards. Control's metrics and `top` share this, so they agree."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from enum import StrEnum
 from functools import cache
 from typing import Final
@@ -51,6 +51,17 @@ def is_gated(pod: Pod) -> bool:
     return Condition("PodScheduled", "SchedulingGated") in pod.status.conditions
 
 
+def _is_smaller(one: Demand, other: Demand) -> bool:
+    """Then it fits wherever the other does."""
+    return (
+        one != other
+        and bool(one.memory_mib) == bool(other.memory_mib)
+        and one.memory_mib <= other.memory_mib
+        and one.compute <= other.compute
+        and replace(one, memory_mib=other.memory_mib, compute=other.compute) == other
+    )
+
+
 class Stranding:
     """What is free on a shared card, but takes none of the demands that run or wait here."""
 
@@ -61,7 +72,8 @@ class Stranding:
             # Without UUIDs, cards that are alike have one answer.
             constraints = replace(d.constraints, uuids=(), not_uuids=())
             shapes[replace(d, cards=1, constraints=constraints)] += count
-        self._shapes: Sequence[Demand] = [shape for shape, _ in shapes.most_common(_COMMONEST)]
+        common = [shape for shape, _ in shapes.most_common(_COMMONEST)]
+        self._shapes = [d for d in common if not any(_is_smaller(other, d) for other in common)]
         self._takes_any = cache(self._try_all)
 
     def of(self, card: Card, ledger: Ledger) -> Charge:

@@ -25,6 +25,8 @@ from gpuallot.model.nvidia import KEPT
 from gpuallot.model.quantity import MIB
 
 _BUCKETS: Final = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
+# Enough running pods to find the commonest demands. Reading 100,000 would outlast a scrape.
+_SAMPLED: Final = 4096
 _BY_MODEL: Final = {
     "cluster_memory_bytes": "Usable memory of all cards.",
     "cluster_granted_memory_bytes": "Memory granted to bound pods.",
@@ -131,10 +133,10 @@ class ControlMetrics:
         )
 
     def _render(self, moment: _Moment) -> bytes:
-        known = self._demands
-        self._demands = {
-            t.pod.uid: known.get(t.pod.uid) or demand_or_none(t.pod) for t in moment.tenants
-        }
+        # By UID, so that the sample changes little from one scrape to the next.
+        known, one_in = self._demands, len(moment.tenants) // _SAMPLED + 1
+        sample = (pod for pod, _, _ in moment.tenants if hash(pod.uid) % one_in == 0)
+        self._demands = {pod.uid: known.get(pod.uid) or demand_or_none(pod) for pod in sample}
         demands = [*filter(None, self._demands.values()), *(w.demand for w, _ in moment.waiters)]
         families = [
             *moment.ready_made,
