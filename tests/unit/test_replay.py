@@ -130,7 +130,8 @@ def test_a_comparison_has_both_figures_for_each_policy_and_a_plot(run, tmp_path)
     assert (status, "replaying fgd (2 of 8)" in errors) == (0, True)
     assert len(re.findall(r"^[\w-]+ +(routed|stock) +[\d.]+% +[\d.]+%", output, re.MULTILINE)) == 8
     lines = ElementTree.parse(tmp_path / "p.svg").findall("{*}polyline")
-    assert [len(line.get("points").split()) > 3 for line in lines] == [True] * 8
+    assert [len(line.get("points").split()) > 1 for line in lines] == [True] * 8
+    assert output.endswith("try other seeds.\n")
 
 
 @pytest.mark.parametrize(

@@ -12,14 +12,18 @@ from rich.cells import cell_len
 
 import strategies
 from builders import GPU, GRANT, grant_text, pod, quota, share, typed_node, typed_pod, uuid
+from gpuallot.control.census import Stranding
+from gpuallot.dialects import read_demand
 from gpuallot.files.documents import InputError
 from gpuallot.model.cards import GPUNode
 from gpuallot.model.demand import Policy
 from gpuallot.model.finding import Finding, Level
+from gpuallot.model.ledger import Charge, Ledger
 from gpuallot.model.node import Node
 from gpuallot.model.pod import Pod
 from gpuallot.model.quota import ResourceQuota
 from gpuallot.model.report import GPUReport
+from gpuallot.placement.fitting import obstacle
 from gpuallot.views.bars import Drawing
 from gpuallot.views.cordons import find_card
 from gpuallot.views.doctor import diagnose
@@ -124,6 +128,17 @@ def test_room_that_is_held_for_a_nominated_pod_is_not_called_free():
     assert about.outcome == "waits"
     assert "Room on node1 counts as taken" in " ".join(about.remarks)
     assert explain(urgent, None, snapshot, Policy.FIT).outcome == "fits"
+
+
+@given(
+    st.lists(strategies.limits, min_size=1, max_size=6), st.integers(1, 9999), st.integers(0, 100)
+)
+def test_a_shared_card_is_stranded_only_if_no_demand_fits_it(listed, mib, compute):
+    demands = [read_demand(typed_pod("p", limits)) for limits in listed]
+    ledger = Ledger(typed_node(10000).spec, {uuid(0): (used := Charge(mib, compute, 1))})
+    (card,) = ledger.node.cards
+    fits = any(not obstacle(d.containers["main"], card, used, 32) for d in demands)
+    assert Stranding(demands).of(card, ledger).memory_mib == (0 if fits else 10000 - mib)
 
 
 def test_without_other_namespaces_pods_nothing_is_called_free():

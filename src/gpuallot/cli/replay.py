@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _Policy = Literal["fit", "pack", "spread", "fgd", "best-fit", "bestfit", "least-allocated"]
 _COMPARED = ("fit", "fgd", "best-fit", "least-allocated")
+_FEW_CARDS = 500
 
 
 def replay(
@@ -147,3 +148,8 @@ def _lines(scenario: "Scenario", main: "Result", results: Sequence["Result"]) ->
         cards = (main.allocated() - result.allocated()) * scenario.cards / 100
         more = f"{abs(cards):.1f} {'more' if cards >= 0 else 'fewer'}"
         yield f"{main.policy} allocates {more} cards than {result.policy}."
+    if scenario.cards < _FEW_CARDS:
+        yield (
+            "With so few cards, the order of arrivals matters more than the policy: "
+            "try other seeds."
+        )

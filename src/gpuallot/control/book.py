@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from gpuallot.control.accounts import Accounts
 from gpuallot.control.arrivals import Arrivals
 from gpuallot.control.hosting import Hosting
 from gpuallot.dialects import demand_or_none
@@ -26,7 +27,7 @@ from gpuallot.placement.fitting import no_room
 from gpuallot.placement.hosts import host_of
 from gpuallot.placement.nodes import Decision, Memo, Offer, decide
 from gpuallot.placement.placer import Placer
-from gpuallot.placement.quota import Account, Allowance, allowances, charged, refunded
+from gpuallot.placement.quota import Account, Allowance, allowances
 from gpuallot.placement.ranking import Ranking
 from gpuallot.placement.refusal import Cause, Refusal, Unavailable
 
@@ -76,17 +77,12 @@ class Book:
         self._arrivals = Arrivals()
         self._nodes: dict[str, GPUNodeSpec] = {}
         self._alive: set[str] = set()
-        self._quotas: dict[str, dict[str, ResourceQuota]] = {}
         self._tenants: dict[str, Tenant] = {}
         self._by_node: defaultdict[str, dict[str, Tenant]] = defaultdict(dict)
-        self._by_namespace: defaultdict[str, dict[str, Tenant]] = defaultdict(dict)
         self._ledgers: dict[str, Ledger] = {}
-        self._accounts: dict[str, list[Account]] = {}
-        # The version at which each last changed for the better; nodes stand in that order.
+        self._accounts = Accounts()
+        # The version at which each last changed for the better; they stand in that order.
         self._node_versions: dict[str, int] = {}
-        self._quota_versions: dict[str, int] = {}
-        # Stands for every namespace whose last quota went, since namespaces come and go for ever.
-        self._quota_lifted = 0
 
     def see_node(self, old: GPUNode | None, new: GPUNode | None) -> None:
         if old:
@@ -102,18 +98,9 @@ class Book:
             self._improved(node)
 
     def see_quota(self, old: ResourceQuota | None, new: ResourceQuota | None) -> None:
-        if old and new and old.spec == new.spec:
-            return
-        if old:
-            del self._quotas[namespace := old.metadata.namespace][old.name]
-            self._accounts.pop(namespace, None)
-            self._quota_improved(namespace)
-            if not (new or self._quotas[namespace]):
-                del self._quotas[namespace]
-                self._quota_lifted = self._quota_versions.pop(namespace)
-        if new:
-            self._quotas.setdefault(namespace := new.metadata.namespace, {})[new.name] = new
-            self._accounts.pop(namespace, None)
+        if not (old and new and old.spec == new.spec):
+            self.version += bool(old)
+            self._accounts.see_quota(old, new, self.version)
 
     def see_pod(self, old: Pod | None, new: Pod | None) -> None:
         """For a pod that concerns GPUs."""
@@ -243,7 +230,7 @@ class Book:
         return self._by_node.get(node, {}).values()
 
     def all_accounts(self) -> list[Account]:
-        return [account for namespace in self._quotas for account in self.accounts(namespace)]
+        return self._accounts.all()
 
     def ledger(self, node: str) -> Ledger | None:
         if node not in self._ledgers and (ledger := self.ledger_without(node, ())):
@@ -265,11 +252,7 @@ class Book:
         return ledger
 
     def accounts(self, namespace: str) -> list[Account]:
-        if (quotas := self._quotas.get(namespace)) and namespace not in self._accounts:
-            tenants = self._by_namespace.get(namespace, {}).values()
-            holders = [(tenant.pod, tenant.holding) for tenant in tenants if tenant.holding]
-            self._accounts[namespace] = charged(map(Account, quotas.values()), holders)
-        return self._accounts.get(namespace, [])
+        return self._accounts.of(namespace)
 
     def allowed(self, pod: Pod) -> list[Allowance]:
         return allowances(pod, self.accounts(pod.namespace))
@@ -283,15 +266,13 @@ class Book:
         self, pod: Pod, demand: PodDemand, node: str, victims: Collection[str]
     ) -> Offer | None:
         """What the node would offer once the pods with these UIDs had gone."""
-        gone, accounts = {pod.uid, *victims}, self.accounts(pod.namespace)
-        for tenant in filter(None, map(self._by_namespace.get(pod.namespace, {}).get, gone)):
-            accounts = refunded(accounts, tenant.pod, tenant.holding or Holding())
+        accounts = self._accounts.without(pod.namespace, gone := {pod.uid, *victims})
         ledgers = {node: self.ledger_without(node, gone)}
         return next(iter(decide(demand, ledgers, allowances(pod, accounts)).offers), None)
 
     def improved_since(self, version: int, namespace: str) -> list[str]:
         """The nodes on which a pod of that namespace, refused at `version`, might now fit."""
-        if self._quota_versions.get(namespace, self._quota_lifted) > version:
+        if self._accounts.eased_since(namespace, version):
             return list(self._nodes)
         recent = reversed(self._node_versions)
         return list(takewhile(lambda node: self._node_versions[node] > version, recent))
@@ -320,6 +301,8 @@ class Book:
             # Of what quota scopes look at, only the deadline can change.
             if known.pod.spec.active_deadline_seconds == tenant.pod.spec.active_deadline_seconds:
                 self._file(tenant)
+                if tenant.holding:
+                    self._accounts.refile(tenant.pod, tenant.holding)
                 return
             self._remove(known)
         self._add(tenant)
@@ -328,37 +311,33 @@ class Book:
         if tenant := self._tenants.get(uid):
             self._remove(tenant)
             self._improved(tenant.node)
-            if self._quotas.get(tenant.pod.namespace):
-                self._quota_improved(tenant.pod.namespace)
+            self._accounts.ease(tenant.pod.namespace, self.version)
 
     def _add(self, tenant: Tenant) -> None:
         pod, node, holding = tenant
         self._file(tenant)
         self.priorities[pod.spec.priority] += 1
         self._changed(node)
-        if holding and (accounts := self._accounts.get(pod.namespace)):
-            self._accounts[pod.namespace] = charged(accounts, [(pod, holding)])
+        if holding:
+            self._accounts.charge(pod, holding)
 
     def _file(self, tenant: Tenant) -> None:
         pod, node, _ = tenant
-        self._tenants[pod.uid] = tenant
-        self._by_node[node][pod.uid] = self._by_namespace[pod.namespace][pod.uid] = tenant
+        self._tenants[pod.uid] = self._by_node[node][pod.uid] = tenant
         self.hosting.admit(pod.uid, node, host_of(pod))
 
     def _remove(self, tenant: Tenant) -> None:
         pod, node, holding = tenant
-        del self._tenants[pod.uid]
-        for index, key in ((self._by_node, node), (self._by_namespace, pod.namespace)):
-            del index[key][pod.uid]
-            if not index[key]:
-                del index[key]
+        del self._tenants[pod.uid], self._by_node[node][pod.uid]
+        if not self._by_node[node]:
+            del self._by_node[node]
         self.priorities[pod.spec.priority] -= 1
         if not self.priorities[pod.spec.priority]:
             del self.priorities[pod.spec.priority]
         self.hosting.dismiss(pod.uid)
         self._changed(node)
-        if holding and (accounts := self._accounts.get(pod.namespace)):
-            self._accounts[pod.namespace] = refunded(accounts, pod, holding)
+        if holding:
+            self._accounts.refund(pod)
 
     def _changed(self, node: str) -> None:
         self._ledgers.pop(node, None)
@@ -370,7 +349,3 @@ class Book:
         self._node_versions.pop(node, None)
         if node in self._nodes:
             self._node_versions[node] = self.version
-
-    def _quota_improved(self, namespace: str) -> None:
-        self.version += 1
-        self._quota_versions[namespace] = self.version

@@ -116,17 +116,13 @@ def _instances(pod: Pod) -> int:
     """Those asked for by MIG profile, which has a quota key of its own that Kubernetes counts."""
 
     def asked(resources: Resources) -> Fraction:
-        profiles = (q for name, q in resources.spelled.items() if _is_profile(name))
+        profiles = (q for name, q in resources.spelled.items() if names.is_mig(name))
         return sum(map(parse_quantity, profiles), Fraction())
 
     with suppress(ValueError):
-        if any(_is_profile(name) for _, _, c in pod.containers() for name in c.resources.spelled):
+        if any(names.is_mig(name) for _, _, c in pod.containers() for name in c.resources.spelled):
             return max(0, min(int(pod.peak(asked)), _MOST))
     return 0
-
-
-def _is_profile(name: str) -> bool:
-    return name.startswith(names.MIG_PREFIX) and not name.endswith(names.SHARED_SUFFIX)
 
 
 def _covers(quota: ResourceQuota, pod: Pod) -> bool:

@@ -9,15 +9,17 @@ from gpuallot.replay.scenario import FINAL_PERCENT
 _WIDTH: Final = 560
 _HEIGHT: Final = 340
 _MARGIN: Final = 56
-_LEGEND: Final = 250
+_LEGEND: Final = 300
 # Told apart with any kind of colour vision.
 _COLOURS: Final = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 
 
 def plot(curves: Mapping[str, Mapping[int, float]], dashed: Collection[str] = ()) -> str:
-    """Curves run together until the first pod is dropped, so the picture begins just before."""
-    parted = (x for curve in curves.values() for x, y in curve.items() if y < x - 1)
-    start = max(0, min(parted, default=100) // 10 * 10 - 10)
+    """Curves differ most at their ends, so the picture begins just under the lowest of those."""
+    lines = {name: sorted(curve.items()) for name, curve in curves.items()}
+    # A small cluster's curve has few points, and a line needs two.
+    ends = (figure for line in lines.values() for point in line[-2:] for figure in point)
+    start = min(90, int(min(ends, default=0)) // 10 * 10)
 
     def at(demand: float, allocated: float) -> tuple[float, float]:
         x = _MARGIN + _WIDTH * (demand - start) / (FINAL_PERCENT - start)
@@ -25,11 +27,11 @@ def plot(curves: Mapping[str, Mapping[int, float]], dashed: Collection[str] = ()
 
     parts = list(_axes(start, at))
     solid = [name for name in curves if name not in dashed]
-    for index, (name, curve) in enumerate(curves.items()):
+    for index, (name, line) in enumerate(lines.items()):
         colour = _COLOURS[index % max(len(solid), 1) % len(_COLOURS)]
         stroke = f'fill="none" stroke="{colour}" stroke-width="2"'
         stroke += ' stroke-dasharray="5 4"' * (name in dashed)
-        shown = [at(x, y) for x, y in sorted(curve.items()) if x >= start and y >= start - 1]
+        shown = [at(x, y) for x, y in line if min(x, y) >= start]
         points = " ".join(f"{x},{y}" for x, y in shown)
         x, y = _MARGIN + _WIDTH + 16, 30 + 20 * index
         parts += (
