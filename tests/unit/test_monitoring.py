@@ -19,8 +19,10 @@ from gpuallot.control.reasons import Reasons
 from gpuallot.control.waking import Waiting
 from gpuallot.model.config import MetricNames
 from gpuallot.model.demand import Policy
+from gpuallot.model.nvidia import KEPT as KEPT_NODE
 from gpuallot.model.pod import Pod
 from gpuallot.model.quota import ResourceQuota
+from harness import samples_of
 
 ROOT = Path(__file__).parents[2]
 FILES = ROOT / "src/gpuallot/install/monitoring"
@@ -73,6 +75,18 @@ CASES = {
     ),
     "UseNotRead": one("gpuallot_use_read_timestamp_seconds", "60+0x99", "0+60x99"),
 }
+KEPT, KUBELET, SCHEDULER = (
+    {f'gpuallot_agent_mode{{mode="{mode}"}}': "1+0x99"} for mode in ("kept", "kubelet", "scheduler")
+)
+ELSEWHERE = {'gpuallot_agent_mode{mode="kept",instance="other"}': "1+0x99"}
+# The same trouble, beside agents that make it count and agents that don't.
+BY_MODE = [
+    (name, CASES[name][0] | counts, CASES[name][0] | spares)
+    for name, counts, spares in (
+        ("ControlDown", KUBELET | SCHEDULER, KUBELET | ELSEWHERE),
+        *((name, ELSEWHERE, KEPT) for name in ("CardUnhealthy", "GuardAway", "UseWithoutGrant")),
+    )
+]
 
 
 @pytest.fixture(scope="module")
@@ -100,13 +114,13 @@ def test_every_alert_fires_on_its_trouble_and_not_on_a_near_miss(promtool, tmp_p
             "input_series": [{"series": key, "values": values} for key, values in series.items()],
             "promql_expr_test": [
                 {
-                    "expr": f'count(ALERTS{{alertname="{name}",alertstate="firing"}})',
+                    "expr": f'count(ALERTS{{alertname="GPUAllot{name}",alertstate="firing"}})',
                     "eval_time": "90m",
                     "exp_samples": [{"labels": "{}", "value": 1}] * fires,
                 }
             ],
         }
-        for name, pair in zip(names, CASES.values(), strict=True)
+        for name, *pair in (*((name, *pair) for name, pair in CASES.items()), *BY_MODE)
         for fires, series in zip((True, False), pair, strict=True)
     ]
     suite = {"rule_files": [str(FILES / "alerts.yaml")], "tests": tests}
@@ -161,6 +175,16 @@ def test_controls_series(promtool):
     assert series(text, "gpuallot_stranded_compute_cards", "model") == {MODEL: 0.4}
     assert "hami" not in text
     promtool("check", "metrics", given=text)
+
+
+def test_a_node_that_stays_with_its_old_manager_is_not_called_closed():
+    book = Book(Policy.FIT)
+    for name, why in (("kept", KEPT_NODE), ("shut", "its agent is stopping")):
+        book.see_node(None, typed_node(1000, name=name, closed=why))
+    waiting = Waiting(book)
+    metrics = ControlMetrics(book, waiting, Reasons(book, waiting), Decisions(), lambda: None, int)
+    text = asyncio.run(metrics.route().handler(None)).body.decode()
+    assert samples_of(text, "gpuallot_node_open") == [({"node": "shut"}, 0)]
 
 
 def test_hamis_names_keep_hamis_units():
