@@ -1,6 +1,8 @@
 """MIG through the simulated driver: the agent's inventory, faults, device nodes and limits."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
 from collections import Counter
@@ -167,6 +169,15 @@ def test_an_xid_closes_what_the_driver_puts_it_down_to(machine):
     eventually(lambda: machine.faults() == [None, "Xid 48 ", "Xid 62 ", "Xid 62 "])
     inject_fault(machine.root, mig_uuid(0, 3), "xid 79")
     eventually(lambda: machine.faults() == ["Xid 79 "] * 4)
+
+
+def test_a_probe_whose_agent_has_gone_ends_without_a_word():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "gpuallot.nvml.looks", "/absent", "0"]
+    with open(writer, "wb") as nobody:
+        ended = subprocess.run(command, stdout=nobody, stderr=subprocess.PIPE, check=False)
+    assert (ended.returncode, ended.stderr) == (-signal.SIGPIPE, b"")
 
 
 def test_an_instances_nodes_and_this_machines_topology(machine):

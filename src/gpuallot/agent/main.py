@@ -125,6 +125,7 @@ class Agent:
             lambda: self._serving.nri.connected,
             lambda: self._serving.audit.unguarded,
             lambda: render_node(*sources, ready=not self._not_ready()),
+            lambda: self._setup.current.kept,
         )
         app = web.Application()
         app.add_routes([metrics.route(), readiness(self._not_ready), liveness(self._stalled)])

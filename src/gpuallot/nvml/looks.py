@@ -5,6 +5,7 @@ only by shutting NVML down, so that is how the agent watches a card without hold
 """
 
 import ctypes
+import signal
 import subprocess
 import sys
 import time
@@ -167,6 +168,8 @@ def _clique(handle: Any) -> str | None:
 
 
 def _main(library: str, index: str, *fields: str) -> None:
+    # This may outlive an agent that is killed, and Python would put a traceback in its log.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     found: Look | Silence
     try:
         Nvml().listing(Path(library), attach=False)

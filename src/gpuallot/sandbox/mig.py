@@ -48,6 +48,9 @@ def check_instances(node: GPUNodeSpec) -> None:
 
 def write_capabilities(node: GPUNodeSpec, root: Path) -> None:
     """The driver's /proc, under its root as in a driver container."""
+    # The root may be /, whose /proc takes no file. An old list opens nothing without instances.
+    if not node.in_mig_mode():
+        return
     lines = (f"{name} {minor}\n" for name, minor in capabilities(node).items())
     write_atomically(root / CAPABILITY_MINORS.lstrip("/"), "".join(lines).encode())
 
