@@ -11,11 +11,13 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 import strategies
 from builders import GPU, GRANT, gpu_node, grant_text, pod, quota, share
 from gpuallot.control.book import Book
+from gpuallot.control.main import Control
 from gpuallot.control.preferences import Preferences
 from gpuallot.control.reasons import Reasons
 from gpuallot.control.waking import Round, Waiting
 from gpuallot.dialects import read_demand
 from gpuallot.model.cards import GPUNode
+from gpuallot.model.config import Config
 from gpuallot.model.demand import Policy
 from gpuallot.model.pod import Pod
 from gpuallot.model.quota import ResourceQuota
@@ -301,3 +303,13 @@ def test_a_pod_that_others_draw_is_offered_every_node_until_the_last_of_them_goe
         preferences.see_pod(old, new)
         answers.append(preferences.may_overrule(asks, "node1"))
     assert answers == [selects, selects, selects, False]
+
+
+def test_a_pod_that_loses_its_grant_and_has_no_demand_leaves_the_book():
+    control, granted = Control(Config(), None), {GRANT: grant_text(main=[(0, 100, 0)])}
+    before, after = (
+        typed(with_uid(pod("p", annotations=each, nodeName="node1"), "1")) for each in (granted, {})
+    )
+    for old, new in ((None, before), (before, after), (after, None)):
+        control._see_pod(old, new)
+    assert control._book.tenants() == []

@@ -160,6 +160,7 @@ def test_files_as_people_save_them_give_the_clean_result(replay, tmp_path, save)
         ("1,250", "1,2500", ":2: gpu_milli is 2500, above the limit of 1000"),
         ("1,250", "1,0", ":2: num_gpu is 1 and gpu_milli is 0"),
         (",1,700,", "", ":4: the line has 3 cells, and the header 6"),
+        ("tune", "Total,1,1,1,1,\ntune", '"Total" looks like a line of totals'),
         ("tune", '"tune', "not CSV"),
         ("num_gpu", "gpus", ":1: the header lacks num_gpu"),
         ("gpu_spec", "name", ':1: the header has "name" twice'),

@@ -13,6 +13,7 @@ from gpuallot.model.text import printable, quoted
 _DELIMITERS: Final = ",;\t"
 # A prompt, a title or a spreadsheet's `sep=;` may stand above the header.
 _LINES_ABOVE: Final = 20
+_TOTALS: Final = ("total", "totals", "grand total", "sum")
 # A spreadsheet may add a fraction of zeros. Three would be a thousands separator somewhere.
 _WHOLE: Final = re.compile(r"\+?([0-9]{1,15})(?:[.,]00?)?")
 
@@ -44,6 +45,10 @@ def read_table(path: Path, columns: Sequence[str], max_rows: int) -> Iterator[Ro
             row = Row(f"{name}:{above + reader.line_num}", dict(zip(header, cells, strict=False)))
             if not any(cells) or cells[0].startswith("#") or _names(cells) == header:
                 continue
+            if cells[0].rstrip(":").lower() in _TOTALS:
+                raise row.error(
+                    f"{quoted(cells[0])} looks like a line of totals; remove or rename it"
+                )
             if any(cells[len(header) :]) or not row.cells.keys() >= set(columns):
                 raise row.error(f"the line has {len(cells)} cells, and the header {len(header)}")
             if (count := count + 1) > max_rows:
