@@ -126,13 +126,14 @@ def adjust(
         entries = [v for k, v in container.env if k == key]
         if len(entries) < 2 and entries != ["void"]:
             env[key] = given
-        elif carried.adopted or entries[-1] in (given, "void", "none", ""):
+        elif _is_within(entries[-1], given):
             # The last entry wins, and NRI can overrule it with `void` but not with a list.
             del env[key]
-        elif key == names.VISIBLE_DEVICES:
+        elif key == names.VISIBLE_DEVICES and given != MOUNT_ROOT:
+            # Where mounts name the cards, `void` costs the container nothing.
             return Adjustment(
                 refusal=f"the pod sets {key}={quoted(entries[-1])}, which would replace the "
-                "cards that the kubelet chose; remove the variable from the pod"
+                f"cards that it was given, {given}; create the pod without the variable"
             )
     container = _without(container, carried)
     annotations = {**container.pod_annotations, **container.annotations}
@@ -158,17 +159,19 @@ def exposure(
     elif env.get("CUDA_VERSION") and not env.get("NVIDIA_REQUIRE_CUDA"):
         return f"CUDA_VERSION and no {names.VISIBLE_DEVICES}, which means every card"
     for key, value in lists.items():
-        if carried.env.get(key) == value:
-            continue
-        items = {item.strip() for item in value.split(",")}
-        # "=" is what the guard's own later entry ends with, on an older runtime.
-        if "void" not in items and items - {"", "none", "="}:
+        if not _is_within(value, carried.env.get(key, "")):
             return f"{printable(key)}={quoted(value)}"
     container = _without(container, carried)
     if mounts := _device_mounts(container.mounts):
         return f"a mount at {quoted(mounts[0])}"
     keys = (*_cdi_annotations(container.annotations), _toolkit_annotation(container))
     return f"the annotation {quoted(keys[0])}" if keys[0] else None
+
+
+def _is_within(value: str, given: str) -> bool:
+    items = {item.strip() for item in value.split(",")}
+    # "=" is what the guard's own later entry ends with, on an older runtime.
+    return "void" in items or items <= {"", "none", "=", *given.split(",")}
 
 
 def _without(container: ContainerView, carried: Carried) -> ContainerView:

@@ -16,7 +16,7 @@ VISIBLE = "NVIDIA_VISIBLE_DEVICES"
 
 
 @contextmanager
-def old_managers(cluster):
+def old_managers(cluster, tickets=0):
     """The node is theirs, and our webhook is not there yet."""
     ours = cluster.get(f"{WEBHOOKS}/gpuallot") | {"metadata": {"name": "gpuallot"}}
     cluster.request("DELETE", f"{WEBHOOKS}/gpuallot")
@@ -26,14 +26,24 @@ def old_managers(cluster):
     command = cluster.enter(sys.executable, str(tool), uuid(0), uuid(1))
     try:
         with subprocess.Popen(command, stdin=subprocess.PIPE):
-            cluster.offers({GPU: 1, TICKET: 0, CORE: 100, MEMORY: 64})
+            cluster.offers({GPU: 1, TICKET: tickets, CORE: 100, MEMORY: 64})
             yield
     finally:
         cluster.label(old=None)
         cluster.request("POST", WEBHOOKS, ours)
 
 
-def test_pods_of_other_plugins_are_adopted_and_keep_running(cluster):
+def restarted(cluster, old):
+    name = old["metadata"]["name"]
+    eventually(lambda: cluster.container_id(cluster.running(name)) != cluster.container_id(old))
+    return cluster.running(name)
+
+
+def kill(cluster, running):
+    cluster.sh(f"ctr -n k8s.io tasks kill -s KILL {cluster.container_id(running)}")
+
+
+def test_a_node_goes_from_other_plugins_and_back_while_its_pods_run(cluster):
     cluster.use_cards(16384, 16384, 16384)
     cluster.configure(peers={"keepNodes": {"old": "yes"}})
     wrong = {"tencent.com/predicate-gpu-idx-0": "2"}
@@ -63,23 +73,27 @@ def test_pods_of_other_plugins_are_adopted_and_keep_running(cluster):
 
         cluster.create(pod("new", {CORE: 50, MEMORY: 8}))
         assert cluster.cards_seen(cluster.running("new")) == [2]
+        ours = cluster.run(pod("ours", share(1000, 50)))
         cluster.create(pod("twice", {GPU: 1}))
         cluster.unbound("twice")
 
         cluster.restart("kubelet")
         for name, old in before.items():
             assert cluster.container_id(cluster.running(name)) == cluster.container_id(old)
-            cluster.sh(f"ctr -n k8s.io tasks kill -s KILL {cluster.container_id(old)}")
+            kill(cluster, old)
         for card, (name, old) in enumerate(before.items()):
-            eventually(
-                lambda n=name, o=old: (
-                    cluster.container_id(cluster.running(n)) != cluster.container_id(o)
-                )
-            )
-            again = cluster.running(name)
+            before[name] = again = restarted(cluster, old)
             assert cluster.cards_seen(again) == [card]
             assert cluster.environment(again)[VISIBLE] == uuid(card)
             assert not cluster.events(name, "GPUUnguarded")
+
+        cluster.delete("twice")
+        with old_managers(cluster, tickets=2):
+            kill(cluster, ours)
+            assert cluster.cards_seen(restarted(cluster, ours)) == [2]
+            for name, old in before.items():
+                assert cluster.container_id(cluster.running(name)) == cluster.container_id(old)
+            assert "default/new, default/ours" in cluster.sh("gpuallot doctor", check=False).stdout
     finally:
         # Left alone, the kubelet forgets a plugin after five minutes.
         cluster.stop("kubelet")

@@ -1,6 +1,7 @@
 """The agent in place of NVIDIA's device plugin: no control, no webhook, the stock scheduler."""
 
 import json
+import re
 
 from builders import GPU, card_indices, gpu_node, pod, uuid
 from gpuallot.model.nvidia import CONFIG_LABEL
@@ -14,6 +15,13 @@ sharing:
     renameByDefault: true
     failRequestsGreaterThanOne: true
     resources: [{name: nvidia.com/gpu, replicas: 3}]
+"""
+
+
+POD_RESOURCES = """
+import grpc
+channel = grpc.insecure_channel("unix:///var/lib/kubelet/pod-resources/kubelet.sock")
+print(channel.unary_unary("/v1.PodResourcesLister/List")(b"", timeout=30))
 """
 
 
@@ -39,6 +47,8 @@ def test_the_kubelet_decides_and_a_label_picks_the_settings(root, tmp_path):
         assert {k: sorted(ids) for k, ids in entry["DeviceIDs"].items()} == {
             "0": [uuid(0), uuid(2)]
         }
+        listed = re.findall(r"GPU-[\d-]{36}", cluster.python(POD_RESOURCES))
+        assert sorted(listed) == [uuid(0), uuid(2)]
         assert (doctor := cluster.sh("gpuallot doctor", check=False)).returncode == 0, doctor.stdout
 
         cluster.label(**{CONFIG_LABEL: "absent"})
@@ -63,4 +73,7 @@ def test_the_kubelet_decides_and_a_label_picks_the_settings(root, tmp_path):
         assert cluster.container_id(cluster.running("pair")) == cluster.container_id(pair)
         labels = cluster.get("/api/v1/nodes/node1")["metadata"]["labels"]
         assert labels["nvidia.com/gpu.sharing-strategy"] == "time-slicing"
+        # The stock scheduler learns of a lost driver only through the devices' health.
+        cluster.sh("mv /dev/nvidiactl /dev/gone")
+        cluster.offers({f"{GPU}.shared": 2})
         assert "Traceback" not in cluster.log("agent")

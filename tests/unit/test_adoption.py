@@ -2,7 +2,7 @@
 
 import pytest
 
-from builders import GPU, container, typed_node, typed_pod, uuid
+from builders import GPU, typed_node, typed_pod, uuid
 from gpuallot.agent.evidence import UnaccountedError, adoption
 from gpuallot.guard import MOUNT_ROOT, ContainerView
 from gpuallot.kubelet.checkpoint import Holder
@@ -49,12 +49,28 @@ def test_a_replica_may_use_all_of_its_card():
     assert adopted(pod, holder(f"{B}::3", env={VISIBLE: B})) == {"main": (GrantedCard(B, 8000, 0),)}
 
 
-@pytest.mark.parametrize("slots", ["{};", ";{};"])
-def test_hamis_record_gives_the_amounts_and_its_device_id_nothing(slots):
-    record = {"hami.io/vgpu-devices-allocated": slots.format(f"{B},NVIDIA,3000,30:")}
-    pod = typed_pod("p", {GPU: 1}, annotations=record, initContainers=[container("first")])
-    given = holder(f"{A}-4", env={VISIBLE: B})
-    assert adopted(pod, given) == {"main": (GrantedCard(B, 3000, 30),)}
+def test_hamis_reply_gives_the_amounts_and_its_device_id_nothing():
+    limits = {"CUDA_DEVICE_MEMORY_LIMIT_0": "3000m", "CUDA_DEVICE_MEMORY_LIMIT_1": "9000m"}
+    given = holder(f"{A}-4", env={VISIBLE: f"{B},{A}", "CUDA_DEVICE_SM_LIMIT": "30", **limits})
+    assert adopted(typed_pod("p", {GPU: 2, "nvidia.com/gpumem": 100}), given) == {
+        "main": (GrantedCard(B, 3000, 30), GrantedCard(A, 8000, 30))
+    }
+    given = holder(f"{A}-4", env={VISIBLE: B, "CUDA_DEVICE_MEMORY_LIMIT_0": "8000m"})
+    assert adopted(typed_pod("p", {GPU: 1}), given) == {"main": WHOLE_B}
+
+
+@pytest.mark.parametrize(
+    ("id_", "limits"),
+    [
+        (B, {GPU: 1}),
+        (B, {GPU: 1, "nvidia.com/gpumem": 1}),
+        ("core-0", {"tencent.com/vcuda-core": 100}),
+    ],
+)
+def test_a_pod_cannot_pass_its_whole_card_off_as_a_share(id_, limits):
+    record = {"hami.io/vgpu-devices-allocated": f"{B},NVIDIA,1,1:;"}
+    pod = typed_pod("p", limits, annotations=record)
+    assert adopted(pod, holder(id_, env={VISIBLE: B})) == {"main": WHOLE_B}
 
 
 def test_a_forged_record_takes_no_card():
@@ -78,3 +94,8 @@ def test_with_no_device_of_the_kubelets_the_container_tells():
 def test_cards_that_cannot_be_told_are_not_guessed(given, words):
     with pytest.raises(UnaccountedError, match=words):
         adopted(typed_pod("p", {GPU: 1}), given)
+
+
+def test_a_running_container_with_a_strange_device_is_not_taken_to_have_none():
+    with pytest.raises(UnaccountedError, match='"/dev/nvidia7", which is not a card'):
+        adopted(typed_pod("p", {GPU: 1}), holder(devices=("/dev/nvidia7",)), env=())

@@ -9,7 +9,15 @@ from msgspec.structs import replace
 
 from builders import GPU, GRANT, grant_text, typed_node, typed_pod, uuid
 from gpuallot.agent.choosing import KubeletChoice
-from gpuallot.agent.devices import CHOSEN, chosen_grant, offers_of, prefer_cards, prefer_replicas
+from gpuallot.agent.devices import (
+    CHOSEN,
+    carried_by,
+    chosen_grant,
+    offers_of,
+    prefer_cards,
+    prefer_replicas,
+    second_giver,
+)
 from gpuallot.agent.inventory import Inventory
 from gpuallot.agent.setup import NodeSetup
 from gpuallot.agent.switches import imex_problem, switch_edits
@@ -18,7 +26,7 @@ from gpuallot.cdi.driver import Driver
 from gpuallot.cdi.host import Host
 from gpuallot.daemon import Changes
 from gpuallot.files.nvidia import settings_from_env
-from gpuallot.guard import MOUNT_ROOT, Carried, ContainerView, adjust, exposure
+from gpuallot.guard import MOUNT_ROOT, Adjustment, Carried, ContainerView, adjust, exposure
 from gpuallot.kubelet.checkpoint import Holder
 from gpuallot.kubelet.plugin import RefusedError
 from gpuallot.model.cards import Decider, Sharing
@@ -27,6 +35,7 @@ from gpuallot.model.demand import Policy
 from gpuallot.model.ledger import Charge, Holding, Ledger
 from gpuallot.model.nvidia import ReplicaPolicy, Setup
 from gpuallot.sandbox.driver import install_driver, make_device_nodes
+from machines import instance
 
 VISIBLE = "NVIDIA_VISIBLE_DEVICES"
 A, B, C, D = map(uuid, range(4))
@@ -98,6 +107,14 @@ def test_the_kubelets_choice_waits_for_a_card_that_is_still_held():
     assert not chosen_grant([replica], shared).containers["main"][0].whole
     assert "another pod still holds" in chosen_grant([whole], shared)
     assert "another pod still holds" in chosen_grant([replica], Ledger.of(NODE, [holds(A)]))
+
+
+def test_cards_from_an_old_plugin_beside_ours_are_noticed():
+    ours, core = holder("p", A, env={CHOSEN: A, VISIBLE: A}), "tencent.com/vcuda-core"
+    stand_in = replace(holder("p", "unit", env={VISIBLE: "void"}), resource=core)
+    assert second_giver("p", [ours, stand_in, holder("q", B, env={VISIBLE: B})]) is None
+    assert second_giver("p", [ours, replace(stand_in, env={VISIBLE: B})]) == core
+    assert second_giver("p", [ours, replace(stand_in, devices=("/dev/nvidia1",))]) == core
 
 
 @pytest.fixture
@@ -175,7 +192,28 @@ def test_the_guard_passes_what_the_plugin_gave_and_no_more():
     assert judged(adjust, "all", A, mounts=both).drop_mounts == both[1:]
     assert judged(adjust, "all", A).env == {}
     assert judged(adjust, "all").env == {VISIBLE: A}
-    assert "remove the variable" in judged(adjust, A, "all").refusal
-    assert not judged(adjust, A, "all", carried=replace(carried, adopted=True)).refusal
+    assert "without the variable" in judged(adjust, A, "all").refusal
+    assert judged(adjust, A, "all", carried=replace(carried, adopted=True)).refusal
     assert judged(exposure, "all", A, mounts=both[:1]) is None
     assert judged(exposure, A, "all") == f'{VISIBLE}="all"'
+    # Mounts name the cards there, so the variable can be overruled.
+    mounted = Carried.of({VISIBLE: MOUNT_ROOT}, both[:1], {})
+    assert judged(adjust, MOUNT_ROOT, "all", carried=mounted) == Adjustment({VISIBLE: "void"})
+
+
+def test_a_container_may_hold_two_resources():
+    replies = [holder("p", card, env={VISIBLE: card}) for card in (A, B, "void")]
+    assert carried_by(replies) == Carried({VISIBLE: f"{A},{B}"})
+    assert carried_by(replies[2:]) == Carried()
+
+
+def test_hamis_cordon_of_a_gpu_closes_its_instances():
+    node = Setup(1, cordoned=(A,)).laid_over(typed_node(instance(0, 0), instance(1, 0)).spec)
+    assert [card.takes_pods for card in node.cards] == [False, True]
+
+
+def test_a_pod_may_name_some_of_its_own_cards():
+    view = ContainerView("ns", "p", "uid", "main", ((VISIBLE, f"{A},{B}"), (VISIBLE, B)))
+    carried = Carried.of({VISIBLE: f"{A},{B}"}, (), {})
+    assert adjust(view, GuardConfig(), granted=True, carried=carried) == Adjustment()
+    assert exposure(view, GuardConfig(), granted=True, carried=carried) is None

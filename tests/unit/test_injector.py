@@ -244,6 +244,8 @@ def test_nri_takes_numbers_from_the_host_and_gives_no_card():
     assert on_create(injector, lie).devices == (HostDevice("/dev/null", "c", 1, 3, 0o666, 0, 5),)
     assert '"/dev/nvidia0"' in on_create(injector, paths("/dev/nvidia0")).refusal
     assert on_create(injector, paths("/dev/nvidia0", "/dev/null"), granted=True) == Adjustment()
+    adopted = on_create(injector, paths("/dev/nvidia0", "/dev/null"), granted=True, by_spec=False)
+    assert [device.path for device in adopted.devices] == ["/dev/null"]
     assert on_create(injector, paths("/dev/sda"), granted=True).refusal
     assert on_create(injector, paths("/dev/sda"), exempt=True) == Adjustment()
 

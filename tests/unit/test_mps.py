@@ -74,9 +74,13 @@ def test_the_daemon_follows_the_setup_and_outlasts_its_clients(host):
 
     store.write_record("client", Record(1, "a/b", "main", Grant(1, {}), (), unlimited=True))
     assert calls_under(PluginSettings()) == []
+    # A new pod would meet the old limits, or cards that only MPS may open.
+    for settings in (shared(8), PluginSettings()):
+        assert "until its last client has ended" in mps.problem(settings, NODE.spec, [], Host(host))
     store.release("client")
     assert calls_under(PluginSettings()) == ["quit", *(f"-i {uuid(i)} -c DEFAULT" for i in (0, 1))]
     assert "has not started" in problem()
+    assert mps.problem(PluginSettings(), NODE.spec, [], Host(host)) is None
 
 
 def test_old_cards_serve_fewer_clients(host):

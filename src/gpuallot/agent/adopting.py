@@ -14,6 +14,7 @@ from gpuallot.agent.setup import NodeSetup
 from gpuallot.cri import CriError, RunningContainer, Runtime
 from gpuallot.daemon import Changes
 from gpuallot.dialects import demand_or_none, kai
+from gpuallot.files.atomic import write_atomically
 from gpuallot.kubelet.checkpoint import CheckpointError, Holder, read_checkpoint
 from gpuallot.model.peers import PeersConfig
 from gpuallot.model.pod import Pod
@@ -21,6 +22,8 @@ from gpuallot.model.pod import Pod
 _log = logging.getLogger(__name__)
 
 _RETRY_SECONDS: Final = 1.0
+# In the state folder, from the first full account until the node goes back to its old manager.
+_TAKEN_OVER: Final = "taken-over"
 _UNREAD: Final = "the agent has not accounted for its pods yet"
 
 
@@ -28,6 +31,7 @@ class Adopter:
     def __init__(
         self,
         plugin_dir: Path,
+        state_dir: Path,
         peers: PeersConfig,
         setup: NodeSetup,
         inventory: Inventory,
@@ -37,6 +41,7 @@ class Adopter:
         changes: Changes,
     ) -> None:
         self._plugin_dir = plugin_dir
+        self._taken_over = state_dir / _TAKEN_OVER
         self._peers = peers
         self._setup = setup
         self._inventory = inventory
@@ -66,7 +71,7 @@ class Adopter:
         if pod_uid in self._settled or self._store.records(pod_uid):
             return False
         pod = self._pods.by_uid.get(pod_uid)
-        if pod and pod.status.phase == "Running" and kai.amount_key(pod.metadata.annotations):
+        if pod and kai.amount_key(pod.metadata.annotations) and self._runs_bare(pod_uid):
             return True
         try:
             return pod_uid in self._foreign()
@@ -78,15 +83,17 @@ class Adopter:
         problem = None
         while True:
             last, problem = problem, None
-            if self._setup.serves:
-                try:
+            try:
+                if self._setup.serves:
                     async with self._ledger.mutex():
                         problem = await self.adopt()
-                except (CheckpointError, CriError, OSError) as error:
-                    if (problem := str(error)) != last:
-                        _log.warning("nothing adopted: %s", error)
-            else:
-                self._has_looked = False
+                else:
+                    self._has_looked = False
+                    if self._setup.current.kept:
+                        self._taken_over.unlink(missing_ok=True)
+            except (CheckpointError, CriError, OSError) as error:
+                if (problem := str(error)) != last:
+                    _log.warning("nothing adopted: %s", error)
             await changed(_RETRY_SECONDS if problem else None)
 
     async def adopt(self) -> str | None:
@@ -114,6 +121,8 @@ class Adopter:
             except UnaccountedError as error:
                 problems.append(str(error))
         first = next(iter(problems), None)
+        if first is None and self._setup.serves:
+            write_atomically(self._taken_over, b"")
         if (first, True) != (self.unaccounted, self._has_looked):
             self.unaccounted, self._has_looked = first, True
             self._changes.notify()
@@ -127,13 +136,15 @@ class Adopter:
         return {uid: holders for uid, holders in by_pod.items() if not any(map(is_ours, holders))}
 
     def _runs_bare(self, uid: str) -> bool:
-        """As KAI's do, which hold no device of the kubelet's."""
+        """As KAI's do, which hold no device of the kubelet's.
+
+        Only the pod's own word says which cards are its. So one that comes after the node was
+        taken over has slipped past the guard, and is reported instead.
+        """
         pod = self._pods.by_uid[uid]
-        if pod.status.phase != "Running":
+        if pod.status.phase != "Running" or self._taken_over.exists():
             return False
-        if pod.grant_text is not None or demand_or_none(pod) is None:
-            self._settled.add(uid)
-        return uid not in self._settled
+        return pod.grant_text is None and demand_or_none(pod) is not None
 
     async def _adopt(
         self, uid: str, holders: list[Holder], running: list[RunningContainer]

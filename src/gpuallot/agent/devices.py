@@ -10,7 +10,9 @@ from typing import Final, NamedTuple
 from gpuallot.cdi.store import is_grant_name
 from gpuallot.dialects import is_resource
 from gpuallot.dialects.nvidia import is_replica
+from gpuallot.guard import Carried
 from gpuallot.kubelet.checkpoint import Holder
+from gpuallot.model import names
 from gpuallot.model.cards import Card, GPUNodeSpec
 from gpuallot.model.demand import Constraints, Demand, PodDemand, Policy
 from gpuallot.model.grant import GRANT_VERSION, Grant, GrantedCard
@@ -49,6 +51,28 @@ def grant_name(holder: Holder) -> str | None:
 
 def is_ours(holder: Holder) -> bool:
     return CHOSEN in holder.env or grant_name(holder) is not None
+
+
+def carried_by(holders: Sequence[Holder]) -> Carried:
+    """Of one container, which has a reply for each resource, as with two MIG profiles."""
+    env = {key: value for holder in holders for key, value in holder.env.items()}
+    lists = dict.fromkeys(holder.env.get(names.VISIBLE_DEVICES, "void") for holder in holders)
+    env[names.VISIBLE_DEVICES] = ",".join(each for each in lists if each != "void") or "void"
+    return Carried.of(
+        env,
+        (path for holder in holders for path in holder.mounts),
+        {key: value for holder in holders for key, value in holder.annotations.items()},
+    )
+
+
+def second_giver(pod_uid: str, holders: Iterable[Holder]) -> str | None:
+    """The resource by which an old plugin, still running, added cards that no grant would book."""
+    for holder in holders:
+        foreign = counts_cards(holder.resource) and not is_ours(holder)
+        gives = holder.devices or holder.env.get(names.VISIBLE_DEVICES, "void") != "void"
+        if holder.pod_uid == pod_uid and foreign and gives:
+            return holder.resource
+    return None
 
 
 def offers_of(

@@ -1,21 +1,19 @@
 """Which cards a pod of another manager really holds, and its grant for them. No I/O.
 
-The cards come from what the kubelet and the runtime gave each container. The old manager's
-annotations only say how much of each: tkestack's can name the wrong card, and anyone can edit them.
+All comes from what the kubelet and the runtime gave each container, and nothing from the old
+manager's annotations: tkestack's can name the wrong card, and anyone can edit them.
 """
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import Final
 
 from msgspec.structs import replace
 
-from gpuallot.agent.devices import has_replicas, part_of, uuid_in
+from gpuallot.agent.devices import carried_by, has_replicas, part_of, uuid_in
 from gpuallot.cdi.store import Record
 from gpuallot.dialects import demand_or_none
 from gpuallot.dialects.fields import comma_list
-from gpuallot.dialects.records import BadRecordError, RecordedCard, read_record
 from gpuallot.dialects.terms import adopted_terms
 from gpuallot.guard import MOUNT_ROOT, Carried, ContainerView
 from gpuallot.kubelet.checkpoint import Holder
@@ -28,6 +26,10 @@ from gpuallot.model.pod import Pod
 from gpuallot.model.text import quoted
 
 _CDI_CARD: Final = re.compile(r"[\w.-]*nvidia\.com/gpu=(.+)")
+_CARD_NODE: Final = re.compile(r"/dev/nvidia[0-9]+")
+# What the plugins of HAMi and Volcano tell their limiter. The first is followed by a card's place.
+_MEMORY_LIMIT: Final = "CUDA_DEVICE_MEMORY_LIMIT_"
+_COMPUTE_LIMIT: Final = "CUDA_DEVICE_SM_LIMIT"
 _NO_CARD: Final = ("void", "none", "=", MOUNT_ROOT)
 
 
@@ -48,18 +50,12 @@ def adoption(
     """
     demand = demand_or_none(adopted_terms(pod, peers))
     demands = demand.containers if demand else {}
-    recorded: Mapping[str, Sequence[RecordedCard]] = {}
-    # Without the record, the pod's own figures stand in.
-    with suppress(BadRecordError):
-        record = read_record(pod, demands, volcano_unit_mib=peers.volcano.memory_factor)
-        recorded = record.containers if record else {}
     parts, carried = {}, {}
     for name in dict.fromkeys((*(holder.container for holder in holders), *demands)):
         own = [holder for holder in holders if holder.container == name]
         if held := _cards_of(name, own, views.get(name), cards):
-            replica = any(has_replicas(holder.tickets) for holder in own)
-            wanted = None if replica else demands.get(name, Demand(whole=True))
-            parts[name] = tuple(_part(card, wanted, recorded.get(name, ())) for card in held)
+            wanted = demands.get(name, Demand(whole=True))
+            parts[name] = tuple(_part(card, place, wanted, own) for place, card in enumerate(held))
             carried[name] = _carried(own, views.get(name))
     grant = Grant(GRANT_VERSION, parts)
     return [
@@ -77,11 +73,10 @@ def _cards_of(
         for item in _listed(h.env, h.mounts, (*h.cdi_names, *h.annotations.values()))
     ]
     if unknown := [item for item in given if item not in cards and item != "all"]:
-        raise UnaccountedError(
-            f"container {quoted(name)} has {quoted(unknown[0])}, which is not a card of this node"
-        )
+        raise _no_card(name, unknown[0])
     found = [*cards.values()] if "all" in given else [cards[item] for item in given]
-    found += _at((path for holder in holders for path in holder.devices), cards)
+    nodes = [path for holder in holders for path in holder.devices if _CARD_NODE.fullmatch(path)]
+    found += _at(nodes, cards)
     if view:
         # `all` is what CUDA images say by themselves. The audit reports such a container.
         asked = _listed(dict(view.env), view.mounts, view.annotations.values())
@@ -90,10 +85,18 @@ def _cards_of(
     # HAMi's IDs, `<uuid>-<n>`, are not the cards that it gave, and so match nothing here.
     ids = (uuid_in(id_) for holder in holders for id_ in sorted(holder.tickets))
     found = found or [cards[id_] for id_ in ids if id_ in cards and cards[id_].uuid == id_]
+    if nodes and not found:
+        raise _no_card(name, nodes[0])
     refused = any(holder.env.get(names.VISIBLE_DEVICES) in _NO_CARD for holder in holders)
     if holders and not (found or view or refused):
         raise UnaccountedError(f"container {quoted(name)} isn't running, and no card is on record")
     return list({card.uuid: card for card in found}.values())
+
+
+def _no_card(container: str, device: str) -> UnaccountedError:
+    return UnaccountedError(
+        f"container {quoted(container)} has {quoted(device)}, which is not a card of this node"
+    )
 
 
 def _listed(env: Mapping[str, str], mounts: Iterable[str], cdi: Iterable[str]) -> Iterator[str]:
@@ -117,22 +120,26 @@ def _at(paths: Iterable[str], cards: Mapping[str, Card]) -> list[Card]:
     return [by_path[path] for path in paths if path in by_path]
 
 
-def _part(card: Card, wanted: Demand | None, recorded: Sequence[RecordedCard]) -> GrantedCard:
-    if wanted is None:
-        return part_of(card, replica=True)
-    for entry in recorded:
-        # HAMi's settings may have made a share of what reads as a whole card, or of another size.
-        if entry.uuid == card.uuid and 0 < (entry.memory_mib or 0) < card.memory_mib:
-            return GrantedCard(card.uuid, entry.memory_mib or 0, entry.compute or 0)
+def _part(card: Card, place: int, wanted: Demand, holders: Sequence[Holder]) -> GrantedCard:
+    ids = {id_ for holder in holders for id_ in holder.tickets}
+    env = {key: value for holder in holders for key, value in holder.env.items()}
+    # The old manager's settings may have made a share of a whole card, or one of another size.
+    mib = _number(env.get(f"{_MEMORY_LIMIT}{place}", "").removesuffix("m"))
+    if mib and (mib < card.memory_mib or not wanted.whole):
+        compute = min(_number(env.get(_COMPUTE_LIMIT, "")), 100)
+        return GrantedCard(card.uuid, min(mib, card.memory_mib), compute)
+    # NVIDIA's plugin limits nothing, whatever else the pod spells.
+    if has_replicas(ids) or card.uuid in ids:
+        return part_of(card, replica=has_replicas(ids))
     return wanted.on(card)
 
 
+def _number(text: str) -> int:
+    return int(text) if re.fullmatch("[0-9]{1,10}", text) else 0
+
+
 def _carried(holders: Sequence[Holder], view: ContainerView | None) -> Carried:
-    carried = Carried.of(
-        {key: value for holder in holders for key, value in holder.env.items()},
-        (path for holder in holders for path in holder.mounts),
-        {key: value for holder in holders for key, value in holder.annotations.items()},
-    )
+    carried = carried_by(holders)
     if view and not holders:
         carried = Carried.of(dict(view.env), view.mounts, view.annotations)
     return replace(carried, adopted=True)

@@ -61,11 +61,18 @@ class Guard:
             reason = f"container {quoted(container.name)} {self.why_left_without()}"
             self._evictor.note(pod, reason, hopeless=True)
             return Adjustment(refusal=reason)
-        guarded = adjust(container, self.config, granted=granted, carried=self.carried(container))
+        carried = self.carried(container)
+        guarded = adjust(container, self.config, granted=granted, carried=carried)
         if guarded.refusal:
+            # Its replacement may get its cards by CDI, where the pod's own variable does no harm.
+            if carried.adopted and (pod := self._pods.by_uid.get(container.pod_uid)):
+                self._evictor.note(pod, guarded.refusal, hopeless=True)
             return guarded
         exempt = container.namespace in self.config.exempt_namespaces
-        return self._injector.on_create(container, guarded, granted=granted, exempt=exempt)
+        by_spec = not (carried.adopted or carried.env)
+        return self._injector.on_create(
+            container, guarded, granted=granted, exempt=exempt, by_spec=by_spec
+        )
 
     def is_granted(self, container: ContainerView) -> bool:
         # During an upgrade the other agent may have written the spec.

@@ -23,7 +23,6 @@ from gpuallot.cdi.driver import DriverError
 from gpuallot.cri import CriError, Runtime
 from gpuallot.dialects import FOREIGN_RESOURCES, BadDemandError, demand_or_none, read_demand
 from gpuallot.dialects.injector import read_injections
-from gpuallot.guard import Carried
 from gpuallot.kube.client import Client, KubeError
 from gpuallot.kube.pods import annotate
 from gpuallot.kube.quotas import read_allowances
@@ -140,12 +139,21 @@ class Handover:
         if driver is None:
             raise _SoonError(self._inventory.problem)
         of_pod = [h for h in every if h.pod_uid == holder.pod_uid and devices.is_ours(h)]
+        if other := devices.second_giver(holder.pod_uid, every):
+            raise NotYetError(
+                f"another device plugin gave this pod cards as {other}; "
+                "remove that plugin from the node, and create the pod again"
+            )
         chosen = devices.CHOSEN in holder.env
+        record = await self._record(holder, of_pod)
+        own = [h for h in of_pod if h.container == holder.container]
+        granted = {part.uuid for part in record.grant.containers.get(holder.container, ())}
         record = replace(
-            await self._record(holder, of_pod),
-            carried=Carried.of(holder.env, holder.mounts, holder.annotations),
+            record,
+            carried=devices.carried_by(own),
             unlimited=chosen and devices.has_replicas(holder.tickets),
-            chosen=chosen,
+            # A pod that came with its grant may hold the IDs of other cards.
+            chosen=chosen and granted == {devices.uuid_in(id_) for h in own for id_ in h.tickets},
         )
         if name := devices.grant_name(holder):
             # Shielded, since other containers wait for the same search.

@@ -63,16 +63,22 @@ class Injector:
             raise DriverError(str(error)) from None
 
     def on_create(
-        self, container: ContainerView, guarded: Adjustment, *, granted: bool, exempt: bool
+        self,
+        container: ContainerView,
+        guarded: Adjustment,
+        *,
+        granted: bool,
+        exempt: bool,
+        by_spec: bool = True,
     ) -> Adjustment:
-        """Add to the guard's answer. A container with a grant has its devices already."""
+        """Add to the guard's answer. A grant that goes `by_spec` brings the devices along."""
         try:
             wishes = screen(
                 read_injection(container.pod_annotations, container.name), self._allowed
             )
             if wishes.cards and not granted:
                 raise without_grant(wishes.cards)
-            devices = () if granted else tuple(map(self._host_device, wishes.devices))
+            devices = () if granted and by_spec else tuple(map(self._host_device, wishes.devices))
         except (BadDemandError, NotAllowedError) as error:
             if not exempt:
                 return Adjustment(refusal=str(error))

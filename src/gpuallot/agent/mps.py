@@ -5,6 +5,7 @@ Its folders are laid out as by NVIDIA's DaemonSet, so either of the two can serv
 """
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Final
 
 from gpuallot.cdi.host import Host
@@ -12,8 +13,15 @@ from gpuallot.model import names
 from gpuallot.model.cards import GPUNodeSpec
 from gpuallot.model.labels import Traits
 from gpuallot.model.nvidia import MPS, PluginSettings
+from gpuallot.model.text import printable
 
 STARTED: Final = ".started"
+# In the MPS root: what our own daemon serves just now, which may lag behind the settings.
+SERVING: Final = ".gpuallot-serving"
+
+
+def service_text(folder: str, replicas: int) -> str:
+    return f"{replicas} replicas of {folder}"
 
 
 def folder_of(settings: PluginSettings) -> str | None:
@@ -36,8 +44,18 @@ def for_client(settings: PluginSettings) -> tuple[dict[str, str], dict[str, str]
 def problem(
     settings: PluginSettings, node: GPUNodeSpec, traits: Iterable[Traits], host: Host
 ) -> str | None:
-    """Why no client can be served just now."""
+    """Why MPS keeps new pods off the cards just now."""
     shared, folder = settings.sharing_of(names.NVIDIA_GPU), folder_of(settings)
+    wanted = service_text(folder, shared.replicas) if shared and folder else None
+    with suppress(OSError):
+        path = f"{settings.mps_root}/{SERVING}"
+        if (found := host.resolve(path)) and (
+            served := host.local(found).read_text(errors="replace")
+        ) != wanted:
+            return (
+                f"`gpuallot mps` serves {printable(served[:80])} until its last client has ended; "
+                f"if it no longer runs, remove {path}"
+            )
     if shared is None or folder is None:
         return None
     if any(card.mig for card in node.cards):

@@ -14,12 +14,13 @@ from typing import Final, NamedTuple
 
 import msgspec
 
-from gpuallot.agent.mps import STARTED, folder_of
+from gpuallot.agent.mps import SERVING, STARTED, folder_of, service_text
 from gpuallot.agent.setup import load_setup, with_driver_root
 from gpuallot.cdi.driver import ROOTS, Driver, DriverError
 from gpuallot.cdi.host import Host
 from gpuallot.cdi.store import SpecStore
 from gpuallot.daemon import run_until_signalled, start_logging
+from gpuallot.files.atomic import write_atomically
 from gpuallot.model import names
 from gpuallot.model.cards import Card, GPUNode
 from gpuallot.model.config import Config
@@ -36,6 +37,10 @@ class _Service(NamedTuple):
     replicas: int
     # MiB by UUID.
     cards: dict[str, int]
+
+    @property
+    def root(self) -> Path:
+        return self.folder.parents[1]
 
 
 class MpsDaemon:
@@ -66,6 +71,7 @@ class MpsDaemon:
             if self._answers(service):
                 self._run(service, _CONTROL, given="quit")
             self._set_mode(service, "DEFAULT")
+            (service.root / SERVING).unlink(missing_ok=True)
             self._running = None
             _log.info("MPS stopped")
 
@@ -83,11 +89,13 @@ class MpsDaemon:
 
     def _start(self, service: _Service) -> None:
         (service.folder / STARTED).unlink(missing_ok=True)
-        shm = service.folder.parents[1] / "shm"
+        shm = service.root / "shm"
         for folder in (service.folder / "pipe", service.folder / "log", shm):
             folder.mkdir(parents=True, exist_ok=True)
         shm.chmod(0o1777)
         self._running = service
+        resource = str(service.folder.relative_to(service.root))
+        write_atomically(service.root / SERVING, service_text(resource, service.replicas).encode())
         self._set_mode(service, "EXCLUSIVE_PROCESS")
         if not self._answers(service):
             self._run(service, _CONTROL, "-d")

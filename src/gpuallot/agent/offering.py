@@ -43,6 +43,7 @@ class Offering:
         handover: Handover,
         chooser: Chooser,
         closed: Callable[[], str | None],
+        awaits_adoption: Callable[[str], bool],
         changes: Changes,
     ) -> None:
         """`closed` says why no new pod may take a card, on a node whose kubelet decides."""
@@ -53,6 +54,7 @@ class Offering:
         self._handover = handover
         self._chooser = chooser
         self._closed = closed
+        self._awaits_adoption = awaits_adoption
         self._changes = changes
         self._plugins: dict[str, DevicePlugin] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
@@ -70,7 +72,7 @@ class Offering:
         async with asyncio.TaskGroup() as group:
             while True:
                 if not self._setup.serves:
-                    self._serve({}, group)
+                    self._serve(self._left_behind(), group)
                 elif not self._setup.awaits_cards:
                     self._serve(self._offers(), group)
                 await changed(_RECHECK_SECONDS)
@@ -93,6 +95,12 @@ class Offering:
             chooser = self._chooser
         before_start, notify = self._handover.before_start, self._changes.notify
         return DevicePlugin(self._dir, resource, allocate, before_start, notify, chooser)
+
+    def _left_behind(self) -> dict[str, Offer]:
+        """No other manager serves our ticket, and its holders can't restart without a plugin."""
+        holders = live_holders(read_holders(self._dir, self._plugins.values()), self._pods)
+        held = held_tickets(names.TICKET, holders)
+        return {names.TICKET: Offer(sorted(held))} if held else {}
 
     def _offers(self) -> dict[str, Offer]:
         node = self._setup.node
@@ -134,6 +142,7 @@ class Offering:
             and not devices.is_ours(h)
             and h.env.get(names.VISIBLE_DEVICES) != "void"
             and not h.tickets <= known.get(h.resource, {}).keys()
+            and self._awaits_adoption(h.pod_uid)
             for h in live
         )
         blocked = any(holding.unknown for holding in holdings.values())

@@ -49,13 +49,15 @@ class Serving:
         self._runtime, self._setup, self._inventory = runtime, setup, inventory
         self._store, self._changes = ledger.store, changes
         self._host = Host(Path(settings.host_root))
+        self._driver_unread = inventory.problem
         self._has_cdi: bool | None = None
         self._runtime_problem: str | None = "the agent has not reached the runtime yet"
         self._runtime_answers = False
         self._evictor = evictor = Evictor(client, node, pods, settings.evict_after_seconds)
         injector = Injector(self._host, settings.injector_allows, lambda: inventory.driver)
         self._adopter = adopter = Adopter(
-            plugin_dir, config.peers, setup, inventory, pods, ledger, runtime, changes
+            *(plugin_dir, Path(settings.state_dir), config.peers),
+            *(setup, inventory, pods, ledger, runtime, changes),
         )
         handover = Handover(
             *(config, plugin_dir, client, runtime, inventory, pods, ledger, evictor, injector),
@@ -64,7 +66,7 @@ class Serving:
         choice = KubeletChoice(setup, inventory, config.policy, lambda: self._has_cdi)
         self.offering = Offering(
             *(plugin_dir, setup, pods, ledger, handover, choice),
-            *(lambda: adopter.unaccounted or self._unmet(), changes),
+            *(self._withholds_cards, adopter.is_due, changes),
         )
         guard = Guard(
             *(config.guard, self._store, pods, evictor, injector),
@@ -103,6 +105,15 @@ class Serving:
         if not closed and not self.offering.connected:
             closed = "its agent is not registered with the kubelet"
         return closed or self._unmet() or self._adopter.closed
+
+    def _withholds_cards(self) -> str | None:
+        """Other schedulers don't read the GPUNode, so free cards must be unhealthy instead.
+
+        Not for what a new agent has yet to learn: that would fail the pods that are on their way.
+        """
+        driver = self._inventory.problem if self._inventory.problem != self._driver_unread else None
+        runtime = self.runtime_problem if self._runtime_answers else None
+        return driver or runtime or self._adopter.unaccounted or self._unmet()
 
     def _unmet(self) -> str | None:
         """What NVIDIA's settings need of this machine, and it lacks."""

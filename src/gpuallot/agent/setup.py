@@ -71,10 +71,9 @@ class NodeSetup:
         self._state_dir = Path(config.agent.state_dir)
         # The last run's setup lets the plugins register before the API server has answered.
         saved = load_setup(self._state_dir)
-        self.current = saved or Setup(1)
         # A release before this file had only the default.
-        self._is_good = bool(saved or inventory.node.cards)
-        self._known = self._is_good and not config.peers.keep_nodes
+        self.current = saved or Setup(1, unset=not inventory.node.cards)
+        self._known = not (self.current.unset or config.peers.keep_nodes)
         # Why the configuration that the node should have is not in force.
         self.problem: str | None = None
         self.host: Node | None = None
@@ -86,7 +85,7 @@ class NodeSetup:
 
     @property
     def serves(self) -> bool:
-        return self._known and self._is_good and not self.current.kept
+        return self._known and not (self.current.unset or self.current.kept)
 
     @property
     def closed(self) -> str | None:
@@ -118,8 +117,10 @@ class NodeSetup:
         return labels
 
     async def run(self) -> None:
+        # Before any cards are saved, which alone would pass for an earlier release's.
+        self._save()
         await wait_for(self._due, _LABELS_SECONDS)
-        self._known = self._known or self._is_good
+        self._known = self._known or not self.current.unset
         self._changes.notify()
         has_file = source_of(self._config.nvidia, variables(self._config.nvidia, os.environ))
         while True:
@@ -144,8 +145,8 @@ class NodeSetup:
         except (InputError, SettingError) as error:
             self.problem = str(error)
         else:
-            setup = replace(setup, decider=decider, settings=settings)
-            self.problem, self._is_good = None, True
+            setup = replace(setup, decider=decider, settings=settings, unset=False)
+            self.problem = None
         self.current, self._known = setup, True
         if (self.current, self.problem, self.serves) != before:
             self._take_effect()
@@ -172,12 +173,15 @@ class NodeSetup:
             _log.info("set up decider=%s kept=%s", setup.decider, setup.kept)
             for note in setup.settings.notes:
                 _log.info("a setting of NVIDIA's works differently: %s", note)
-        if self._is_good:
+        if not setup.unset:
             self._inventory.see_mig_strategy(setup.settings.mig_strategy)
-            try:
-                write_atomically(self._state_dir / SETUP_FILE, msgspec.json.encode(setup))
-            except OSError as error:
-                _log.warning("the setup was not saved: %s", error)
+        self._save()
+
+    def _save(self) -> None:
+        try:
+            write_atomically(self._state_dir / SETUP_FILE, msgspec.json.encode(self.current))
+        except OSError as error:
+            _log.warning("the setup was not saved: %s", error)
 
 
 def _machine_type(file: Path) -> str:

@@ -124,12 +124,17 @@ class Setup(Value, frozen=True):
     kept: bool = False
     # The UUIDs in HAMi's annotation.
     cordoned: tuple[str, ...] = ()
+    # The node has never had good settings, so `decider` and `settings` say nothing.
+    unset: bool = False
 
     def laid_over(self, node: GPUNodeSpec) -> GPUNodeSpec:
         cards = node.cards
         if self.cordoned:
             why = f"named in the Node's annotation {CORDON_ANNOTATION}"
-            cards = tuple(replace(c, cordon=why) if c.uuid in self.cordoned else c for c in cards)
+            named = set(self.cordoned)
+            cards = tuple(
+                replace(c, cordon=why) if named & {c.uuid, c.gpu_uuid} else c for c in cards
+            )
         return replace(node, cards=cards, decider=self.decider, sharing=self.settings.sharing)
 
 
