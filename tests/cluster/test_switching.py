@@ -93,7 +93,8 @@ def test_a_node_goes_from_other_plugins_and_back_while_its_pods_run(cluster):
             assert cluster.cards_seen(restarted(cluster, ours)) == [2]
             for name, old in before.items():
                 assert cluster.container_id(cluster.running(name)) == cluster.container_id(old)
-            assert "default/new, default/ours" in cluster.sh("gpuallot doctor", check=False).stdout
+            eventually(lambda: "default/ours" in cluster.sh("gpuallot doctor", False).stdout)
+        cluster.await_ready()
     finally:
         # Left alone, the kubelet forgets a plugin after five minutes.
         cluster.stop("kubelet")

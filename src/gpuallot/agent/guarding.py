@@ -157,9 +157,10 @@ class Audit:
         name = quoted(container.name)
         findings = {}
         if exposed:
+            cure = "create the pod again" if carried.adopted else "restart it"
             findings["GPUUnguarded"] = (
                 f"Container {name} started while gpuallot's guard was away, with {exposed}. Under "
-                "NVIDIA's runtime it can use cards that it wasn't granted; restart it to end that."
+                f"NVIDIA's runtime it can use cards that it wasn't granted; {cure} to end that."
             )
         pod = self._pods.by_uid.get(container.pod_uid)
         if not granted and pod and not pod.grant_text and self._guard.pod_left_without(container):

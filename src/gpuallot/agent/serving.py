@@ -46,6 +46,7 @@ class Serving:
     ) -> None:
         settings = config.agent
         plugin_dir = Path(settings.kubelet_dir) / "device-plugins"
+        state_dir = Path(settings.state_dir)
         self._runtime, self._setup, self._inventory = runtime, setup, inventory
         self._store, self._changes = ledger.store, changes
         self._host = Host(Path(settings.host_root))
@@ -56,8 +57,7 @@ class Serving:
         self._evictor = evictor = Evictor(client, node, pods, settings.evict_after_seconds)
         injector = Injector(self._host, settings.injector_allows, lambda: inventory.driver)
         self._adopter = adopter = Adopter(
-            *(plugin_dir, Path(settings.state_dir), config.peers),
-            *(setup, inventory, pods, ledger, runtime, changes),
+            plugin_dir, state_dir, config.peers, setup, inventory, pods, ledger, runtime, changes
         )
         handover = Handover(
             *(config, plugin_dir, client, runtime, inventory, pods, ledger, evictor, injector),
