@@ -175,7 +175,7 @@ def test_a_probe_whose_agent_has_gone_ends_without_a_word():
     reader, writer = os.pipe()
     os.close(reader)
     command = [sys.executable, "-m", "gpuallot.nvml.looks", "/absent", "0"]
-    with open(writer, "wb") as nobody:
+    with os.fdopen(writer, "wb") as nobody:
         ended = subprocess.run(command, stdout=nobody, stderr=subprocess.PIPE, check=False)
     assert (ended.returncode, ended.stderr) == (-signal.SIGPIPE, b"")
 
