@@ -2,8 +2,8 @@
 
     gpuallot demo -- python bench/binding.py
 
-Only the scheduler that is measured runs. Both look at every node and have the same rate limits.
-The pods exist before it starts, and the rate is from the first Binding to the last.
+Only the scheduler that is measured runs. Both get the same pods, look at every node and have the
+same rate limits. The pods exist before it starts, and the rate is from first Binding to last.
 """
 
 import asyncio
@@ -15,12 +15,24 @@ from contextlib import asynccontextmanager
 
 import aiohttp
 import hollow
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 from targets import Targets
 
 # Nodes, and pods in each round.
-SIZES = eval(__import__("os").environ.get("XS", "{1000: 1500, 5000: 500}"))
-ROUNDS = int(__import__("os").environ.get("XR", 2))
+SIZES = {1000: 1000, 5000: 400}
+ROUNDS = 2
+# Then our scheduler scores every node that fits, as the stock one always does.
+_ZONE = {"matchExpressions": [{"key": "zone", "operator": "In", "values": ["0"]}]}
+_PREFERRED = {
+    "preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 1, "preference": _ZONE}]
+}
+SOFT = {"affinity": {"nodeAffinity": _PREFERRED}}
+KINDS = {
+    "whole cards": (lambda _: {"nvidia.com/gpu": 1}, {}),
+    "mostly shares": (hollow.any_demand, {}),
+    "the same with a soft affinity": (hollow.any_demand, SOFT),
+}
 OURS = ("control", "gpuallot-scheduler")
 
 
@@ -64,20 +76,31 @@ async def bindings(session):
         yield wait
 
 
-async def one_round(session, count, chance, *, ours):
+def processor_seconds():
+    """Of each component that runs."""
+    pids = {file.stem: int(file.read_text()) for file in sorted(hollow.CLUSTER.glob("*.pid"))}
+    running = {name: psutil.Process(pid) for name, pid in pids.items() if psutil.pid_exists(pid)}
+    return {name: sum(process.cpu_times()[:2]) for name, process in running.items()}
+
+
+async def one_round(session, count, demand, spec, *, ours):
     """The rate, writes to pods for each pod, and binds that failed."""
-    if ours:
-        hollow.start("control")
-        await hollow.control_is_ready()
+    chance, scheduler = random.Random(1), "gpuallot" if ours else "stock"
+    hollow.start("control")
+    await hollow.control_is_ready()
     pods = (
-        hollow.pod(f"p{n}", hollow.any_demand(chance) if ours else {"example.com/gpu": 1})
-        for n in range(count)
+        hollow.pod(f"p{n}", demand(chance), schedulerName=scheduler, **spec) for n in range(count)
     )
     await hollow.create(session, ((hollow.PODS, pod) for pod in pods))
+    if not ours:
+        hollow.stop("control")
     before = await pod_writes(session)
     async with bindings(session) as bound:
         hollow.start("gpuallot-scheduler" if ours else "scheduler")
-        times = await bound(count)
+        times, began = await bound(1), processor_seconds()
+        times += await bound(count - 1)
+        spent = (f"{n} {1000 * (s - began[n]) / count:.1f}" for n, s in processor_seconds().items())
+        print(f"  {'ours' if ours else 'stock'}, processor ms for each pod: {', '.join(spent)}")
     writes, failed = await pod_writes(session) - before, await failed_binds() if ours else 0
     hollow.stop(*(OURS if ours else ["scheduler"]))
     await session.delete(hollow.PODS)
@@ -99,25 +122,42 @@ async def needle(session):
     return max(waits[1:])
 
 
+def report(targets, title, ours, stock, count):
+    (rates, writes, failed), (stock_rates, _, _) = zip(*ours, strict=True), zip(*stock, strict=True)
+    each = (", ".join(f"{rate:.0f}" for rate in side) for side in (rates, stock_rates))
+    print("{}, pods a second: ours {}; stock {}".format(title, *each))
+    targets.check("  ours / stock", sum(rates) / sum(stock_rates), least=0.8)
+    targets.check("  writes for each pod", round(max(writes), 2), most=1)
+    targets.check("  binds that failed, %", 100 * sum(failed) / count / ROUNDS, most=2)
+
+
+def make_stock_alike():
+    """Our scheduler's settings, but with the stock plugins and no extender."""
+    file = hollow.CLUSTER / "scheduler.yaml"
+    ours = json.loads((hollow.CLUSTER / "gpuallot-scheduler.yaml").read_text())
+    ignored = [c for c in ours["profiles"][0]["pluginConfig"] if c["name"] == "NodeResourcesFit"]
+    alike = {
+        "percentageOfNodesToScore": ours["percentageOfNodesToScore"],
+        "profiles": [{"schedulerName": "stock", "pluginConfig": ignored}],
+    }
+    file.write_text(json.dumps(json.loads(file.read_text()) | alike))
+
+
 async def main():
     hollow.stop("agent", "kubelet", "containerd", "controllers", "scheduler", *OURS)
-    settings = json.loads((file := hollow.CLUSTER / "scheduler.yaml").read_text())
-    file.write_text(json.dumps(settings | {"percentageOfNodesToScore": 100}))
-    targets, chance, have = Targets(), random.Random(1), 1
+    make_stock_alike()
+    targets, have = Targets(), 1
     async with hollow.api() as session:
         await session.delete("/api/v1/nodes/node1")
         await hollow.create(session, hollow.nodes([0], 2 * hollow.CARD_MIB))
         for size, count in SIZES.items():
             await hollow.create(session, hollow.nodes(range(have, size)))
-            have, rounds = size, {True: [], False: []}
-            for ours in (False, True) * ROUNDS:
-                rounds[ours].append(await one_round(session, count, chance, ours=ours))
-            (rates, writes, failed), (stock, _, _) = (zip(*r, strict=True) for r in rounds.values())
-            each = (", ".join(f"{rate:.0f}" for rate in side) for side in (rates, stock))
-            print("{} nodes, pods a second: ours {}; stock {}".format(size, *each))
-            targets.check("  ours / stock", sum(rates) / sum(stock), least=0.8)
-            targets.check("  writes for each pod", round(max(writes), 2), most=1)
-            targets.check("  binds that failed, %", 100 * sum(failed) / count / ROUNDS, most=2)
+            have = size
+            for kind, asks in KINDS.items():
+                rounds = {True: [], False: []}
+                for ours in (False, True) * ROUNDS:
+                    rounds[ours].append(await one_round(session, count, *asks, ours=ours))
+                report(targets, f"{size} nodes, {kind}", rounds[True], rounds[False], count)
         targets.check(f"a pod that fits one node of {have}, s", await needle(session), most=5)
     sys.exit(targets.missed)
 

@@ -75,10 +75,11 @@ def node_name(node):
 
 def nodes(numbers, mib=CARD_MIB):
     now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
-    room = {"cpu": "128", "memory": "1Ti", "pods": "110", "example.com/gpu": CARDS}
+    room = {"cpu": "128", "memory": "1Ti", "pods": "110"}
     room |= {"nvidia.com/gpu": CARDS, "gpuallot.io/ticket": 32 * CARDS}
     for node in numbers:
         metadata = {"name": node_name(node), "labels": {"gpuallot.io/agent": "true"}}
+        metadata["labels"]["zone"] = str(node % 3)
         cards = [
             {"uuid": card_uuid(node, card), "model": "NVIDIA H100", "memoryMiB": mib}
             | {"numa": card // 4, "minor": card, "nvswitchLinks": 18}

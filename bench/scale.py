@@ -110,7 +110,7 @@ async def main():
         admission = "/apis/admissionregistration.k8s.io/v1"
         await session.delete(f"{admission}/mutatingwebhookconfigurations/gpuallot")
         await session.delete(f"{admission}/validatingadmissionpolicybindings/gpuallot-grants")
-        for size, most in list(SIZES.items())[: int(__import__("os").environ.get("XN", 9))]:
+        for size, most in SIZES.items():
             await hollow.create(session, hollow.nodes(range(have, size)))
             await hollow.create(session, residents(range(have, size), chance))
             async with session.get(f"{hollow.PODS}/resident-0-0") as response:
