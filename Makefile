@@ -1,5 +1,7 @@
 BIN := .venv/bin
 UV := scripts/uv
+# A folder with Alibaba's trace, which is not in the repository.
+TRACES ?= ../shared/openb
 
 .PHONY: demo test check bench pin generate
 
@@ -22,6 +24,9 @@ bench: .venv/installed
 	$(BIN)/gpuallot demo --node bench/node.yaml -- $(BIN)/python bench/metrics.py
 	$(BIN)/gpuallot demo -- $(BIN)/python bench/commands.py
 	$(BIN)/python bench/limiter.py
+	$(BIN)/python bench/packing.py $(TRACES)
+	$(BIN)/gpuallot demo -- $(BIN)/python bench/scale.py
+	$(BIN)/gpuallot demo -- $(BIN)/python bench/binding.py
 
 pin:
 	$(UV) pip compile --quiet --universal --generate-hashes --no-header --no-annotate \
