@@ -8,9 +8,17 @@ TRACES ?= ../shared/openb
 demo: .venv/installed
 	$(BIN)/gpuallot demo
 
-# Everything that CI runs. Without root, the tests that need a cluster skip.
+# Everything that CI runs. Without root, the tests that need a cluster skip. Those mostly wait, so
+# the unit tests run beside them, and report last.
 test: check
+ifdef TESTS
 	$(BIN)/pytest $(TESTS)
+else
+	@mkdir -p build
+	$(BIN)/pytest tests/unit >build/unit.log 2>&1 & unit=$$!; trap 'kill $$unit' INT TERM; \
+	$(BIN)/pytest --ignore tests/unit; others=$$?; \
+	wait $$unit; unit=$$?; cat build/unit.log; exit $$((unit ? unit : others))
+endif
 
 check: .venv/installed
 	$(BIN)/ruff check
