@@ -108,6 +108,8 @@ def test_nvidias_plugin_alone_becomes_the_agent_alone(tmp_path):
     assert "kubectl label --overwrite node a gpuallot.io/decider=kubelet" in commands(
         beside.forward
     )
+    cordons = [each for each in commands(beside.forward) if "cordon" in each or "keep-" in each]
+    assert [each.split()[1] for each in cordons] == ["cordon", "label", "uncordon"]
     assert "kubectl label --overwrite node NODE gpu=on  # only on a node of HAMi" in commands(
         beside.back
     )

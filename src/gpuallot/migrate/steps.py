@@ -60,6 +60,12 @@ def forward(
     yield Step(
         f"Install gpuallot's API objects, and its agent with the configuration above{extras}."
     )
+    if schedules:
+        yield Step(
+            "Cordon the first node. Until the webhook is there, the old scheduler would send it "
+            "pods that the agent can't serve.",
+            ("kubectl cordon NODE",),
+        )
     yield Step(
         "Switch one node. The agent registers in the old plugin's place and adopts its pods; the "
         "node takes no new ones until each has a grant, and `doctor` names any that it waits for.",
@@ -71,9 +77,10 @@ def forward(
     )
     if schedules:
         yield Step(
-            "After the first node, install control, its scheduler and the webhook. From then on "
-            "new GPU pods go to switched nodes, except those that select the label "
-            f"{KEEP}=true, which are left to the old manager."
+            "After the first node, install control, its scheduler and the webhook, and open that "
+            "node again. From then on new GPU pods go to switched nodes, except those that select "
+            f"the label {KEEP}=true, which are left to the old manager.",
+            ("kubectl uncordon NODE",),
         )
     yield Step("Switch the other nodes in the same way, as fast as new pods need room.")
     yield from _last(managers, installs, draft)
