@@ -121,10 +121,8 @@ class Extender:
     def _route(
         self, path: str, kind: type[_T], answer: Callable[[_T], Awaitable[Any]], step: str = ""
     ) -> web.RouteDef:
-        decoder, seconds = (
-            msgspec.json.Decoder(kind),
-            self._decisions.seconds.labels(step or path[1:]),
-        )
+        decoder = msgspec.json.Decoder(kind)
+        seconds = self._decisions.seconds.labels(step or path[1:])
 
         async def handle(request: web.Request) -> web.Response:
             try:
@@ -145,20 +143,15 @@ class Extender:
             fitting, scores, reasons = self._shortlist(pod, nodes, narrow)
         except BadDemandError as error:
             fitting, scores, reasons = [], [], dict.fromkeys(nodes, str(error))
-        passed = (
-            candidates.nodes
-            if len(fitting) == len(nodes)
-            else msgspec.Raw(msgspec.json.encode(fitting))
-        )
+        passed = candidates.nodes
+        if len(fitting) < len(nodes):
+            passed = msgspec.Raw(msgspec.json.encode(fitting))
         self._filtered = pod.uid, passed, scores
         # Unresolvable, since stock preemption can't see cards and would search in vain. But the
         # scheduler drops the nomination of such a node, and with it the CPU and RAM held there.
-        nominated = pod.status.nominated_node_name
-        soon = (
-            {nominated: reasons.pop(nominated)}
-            if nominated in reasons and pod.uid in self._book.holds
-            else {}
-        )
+        nominated, soon = pod.status.nominated_node_name, {}
+        if nominated in reasons and pod.uid in self._book.holds:
+            soon[nominated] = reasons.pop(nominated)
         return {"NodeNames": passed, "FailedNodes": soon, "FailedAndUnresolvableNodes": reasons}
 
     def _shortlist(self, pod: Pod, nodes: list[str], narrow: bool) -> _Shortlist:
@@ -176,12 +169,8 @@ class Extender:
         if demand and pod.uid and isinstance(offer := book.offer(pod, demand, best[0]), Offer):
             # The next pod's filter comes before this one's bind, and would want the same cards.
             book.hold(pod, offer, time.monotonic() + _EXPECTED_SECONDS)
-        if (
-            demand
-            and narrow
-            and self._preferences
-            and not self._preferences.may_overrule(pod, best[0])
-        ):
+        preferences = self._preferences if demand and narrow else None
+        if preferences and not preferences.may_overrule(pod, best[0]):
             return _Shortlist(best, [], {})
         scores = list(map(_Score, ranking.best(len(_SCORES)), _SCORES))
         # A pod without GPUs strands nothing on a node without cards, so those are all as good.
