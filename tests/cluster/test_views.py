@@ -136,6 +136,9 @@ def test_a_tenant_sees_its_own_and_a_viewer_sees_all(cluster):
         return cluster.sh(f"COLUMNS=300 {command}", check=False)
 
     assert "default/busy" in run("tenant", "top").stdout
+    # Its last try may have met a pod or a cordon of an earlier test.
+    cluster.sh("kubectl annotate pod large try=again")
+    cluster.unbound("large", "4384 MiB and 40% compute free")
     told = run("tenant", "explain large").stdout
     assert "4384 MiB and 40% compute free" in told
     assert "you may list the pods of default only" in told
