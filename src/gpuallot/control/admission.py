@@ -108,10 +108,9 @@ def route_plain(raw: Json, namespace: str, config: Config) -> list[Json]:
         namespace in ("kube-system", config.namespace, *config.guard.exempt_namespaces)
         or pod.spec.scheduler_name != DEFAULT_SCHEDULER
         or pod.spec.node_name
-        or pod.is_mirror
+        or pod.belongs_to_its_node
         or opts_out(pod)
         or confined(pod, config.peers)
-        or any(owner.kind == "DaemonSet" for owner in pod.metadata.owner_references)
         or any(holds_replicas(container) for _, _, container in pod.containers())
         or demand_or_none(pod)
     )

@@ -56,11 +56,7 @@ def kai_key(pod: Pod) -> str | None:
     """The annotation by which the pod speaks KAI's dialect, if it does."""
     if (key := kai.amount_key(pod.metadata.annotations)) is None:
         return None
-    asks_otherwise = any(
-        _rivals_kai(name) and str(amount) != "0"
-        for _, _, container in pod.containers()
-        for name, amount in container.resources.spelled.items()
-    )
+    asks_otherwise = any(map(_rivals_kai, pod.resources_asked()))
     return key if kai.is_meant(pod, asks_otherwise) else None
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from fractions import Fraction
-from functools import lru_cache
 from typing import Final, NoReturn
 
 from gpuallot.model.peers import USUAL_TERMS, Terms
@@ -12,9 +11,6 @@ from gpuallot.model.text import printable, quoted
 
 # No card comes near this size, so such a figure was written in the wrong unit.
 IMPLAUSIBLE_MIB: Final = 10**7
-
-# A cluster's pods spell few distinct figures, and each is read at every step of a pod's path.
-_remembered: Final = lru_cache(maxsize=1024)(parse_quantity)
 
 
 class BadDemandError(ValueError):
@@ -84,7 +80,7 @@ class Limits:
 
     def _parse(self, name: str, quantity: Quantity) -> Fraction:
         try:
-            return _remembered(str(quantity))
+            return parse_quantity(quantity)
         except ValueError:
             self.refuse(
                 name, f"{quoted(str(quantity))} is not a quantity, such as 2, 60, 512Mi or 6Gi"

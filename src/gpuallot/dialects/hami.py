@@ -26,6 +26,8 @@ ANNOTATIONS: Final = (
 )
 MODE: Final = "nvidia.com/vgpu-mode"
 WEIGHTS: Final = "hami.io/device-scoring-weights"
+# An annotation of a Node, which lists its cards.
+REGISTER: Final = "hami.io/node-nvidia-register"
 # A label, of a pod or a namespace.
 OPT_OUT: Final = ("hami.io/webhook", "ignore")
 

@@ -29,11 +29,7 @@ def stays(pod: Pod, peers: PeersConfig, node_labels: Mapping[str, str] | None = 
     """Whether it is for the old manager. `node_labels` are those of the node that it names."""
     if not peers.keep_nodes:
         return False
-    foreign = kai_key(pod) or any(
-        str(container.resources.spelled.get(name, 0)) != "0"
-        for _, _, container in pod.containers()
-        for name in FOREIGN_RESOURCES
-    )
+    foreign = kai_key(pod) or pod.resources_asked().intersection(FOREIGN_RESOURCES)
     if foreign and not _names_ours(pod, peers):
         return True
     return confined(pod, peers, node_labels)

@@ -28,7 +28,6 @@ from gpuallot.model.cards import Decider
 from gpuallot.model.node import Node
 from gpuallot.model.pod import Pod
 
-_HAMI_NODE: Final = "hami.io/node-nvidia-register"
 _OWN_NAMES: Final = {
     Manager.TKESTACK: tkestack.RESOURCES,
     Manager.VOLCANO: volcano.RESOURCES,
@@ -45,19 +44,14 @@ def managers_of(node: Node, installs: Sequence[Install]) -> list[Manager]:
         plugins = [install for install in installs if install.role is Role.PLUGIN]
         here = {install.manager for install in plugins if install.selects(node)}
         # HAMi leaves its annotation behind when it goes.
-        registered = _HAMI_NODE in node.metadata.annotations and Manager.NVIDIA not in here
+        registered = hami.REGISTER in node.metadata.annotations and Manager.NVIDIA not in here
         found.append(Manager.HAMI if Manager.HAMI in here or registered else Manager.NVIDIA)
     return found
 
 
 def dialect_of(pod: Pod) -> Manager | None:
     """None for a pod that no other manager would give a card."""
-    asked = {
-        name
-        for _, _, container in pod.containers()
-        for name, amount in container.resources.spelled.items()
-        if str(amount) != "0"
-    }
+    asked = pod.resources_asked()
     for manager, own in (*_OWN_NAMES.items(), (Manager.HAMI, hami.AMOUNTS)):
         if asked.intersection(own):
             return manager

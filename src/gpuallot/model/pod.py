@@ -158,6 +158,15 @@ class Pod(Object, frozen=True):
         for index, container in enumerate(self.spec.containers):
             yield "containers", index, container
 
+    def resources_asked(self) -> set[str]:
+        """The names of which some container asks for more than a plain 0."""
+        return {
+            name
+            for _, _, container in self.containers()
+            for name, amount in container.resources.spelled.items()
+            if str(amount) != "0"
+        }
+
     def stages(self) -> Stages:
         """Init containers run in turn, each beside the sidecars that started before it."""
         stages: list[tuple[str, ...]] = []

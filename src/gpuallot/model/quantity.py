@@ -24,6 +24,7 @@ _FORM: Final = re.compile(
 )
 
 
+# A cluster's pods spell few distinct figures, and each is read at every step of a pod's path.
 @lru_cache(maxsize=4096, typed=True)
 def parse_quantity(quantity: Quantity) -> Fraction:
     """The value of `6Gi`, `500m` or `1e3`. Raises ValueError for anything else."""

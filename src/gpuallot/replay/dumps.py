@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from gpuallot.dialects import BadDemandError, read_demand
+from gpuallot.dialects import BadDemandError, hami, read_demand
 from gpuallot.dialects.terms import with_terms
 from gpuallot.model import names
 from gpuallot.model.cards import MAX_CARDS, Card, GPUNodeSpec
@@ -39,7 +39,7 @@ _CAPACITIES: Final = (
     ("aliyun.com/gpu-count", 1, "aliyun.com/gpu-mem", 1024),
     (names.NVIDIA_GPU, 1, "", 0),
 )
-_REGISTERS: Final = ("hami.io/node-nvidia-register", "volcano.sh/node-vgpu-register")
+_REGISTERS: Final = (hami.REGISTER, "volcano.sh/node-vgpu-register")
 
 
 class _Registered(msgspec.Struct):
