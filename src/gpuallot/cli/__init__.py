@@ -102,6 +102,8 @@ def demo(
     feature_gates: Annotated[str, Parameter(env_var="FEATURE_GATES")] = "",
     scheduler_config: Annotated[Path | None, Parameter(env_var="SCHEDULER_CONFIG")] = None,
     keep_logs: Annotated[Path | None, Parameter(env_var="KEEP_LOGS")] = None,
+    tickets: Literal["dra", "plugin", "auto"] | None = None,
+    no_install: bool = False,
 ) -> None:
     """Start a private, real cluster with simulated cards, and take the tour or run a command.
 
@@ -121,12 +123,16 @@ def demo(
         A KubeSchedulerConfiguration for the stock scheduler.
     keep_logs
         Copy every component's log to this folder at the end.
+    tickets
+        What carries tickets: DRA claims, the device plugin, or claims where the cluster has them.
+        Default: as configured, which by default is `plugin`.
+    no_install
+        Leave gpuallot out of the cluster, to try the Helm chart in it.
     """
     from gpuallot.cli.demo import run_demo
 
-    sys.exit(
-        run_demo(command, node, config, containerd, feature_gates, scheduler_config, keep_logs)
-    )
+    cluster_options = containerd, feature_gates, scheduler_config, keep_logs
+    sys.exit(run_demo(command, node, config, *cluster_options, tickets, not no_install))
 
 
 @app.command

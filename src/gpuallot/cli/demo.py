@@ -11,6 +11,7 @@ from gpuallot.cli.plans import show_plan
 from gpuallot.files.config import read_config
 from gpuallot.files.documents import InputError, read_documents
 from gpuallot.files.manifests import read_gpu_node
+from gpuallot.model.config import Tickets
 from gpuallot.sandbox import FAILED, SandboxError, examples
 from gpuallot.sandbox.launch import launch, missing_privilege
 from gpuallot.sandbox.mig import check_instances
@@ -25,9 +26,15 @@ def run_demo(
     feature_gates: str,
     scheduler_file: Path | None,
     keep_logs: Path | None,
+    tickets: str | None = None,
+    install: bool = True,
 ) -> int:
+    if not install and not command:
+        raise InputError("the tour needs gpuallot; with --no-install, give a command after --")
     node_file = node_file or examples() / "node.yaml"
     node, config = read_gpu_node(node_file).spec, read_config(config_file)
+    if tickets:
+        config = replace(config, claims=replace(config.claims, tickets=Tickets(tickets)))
     if not node.cards:
         raise InputError(f"{node_file}: the GPUNode has no cards to simulate")
     try:
@@ -41,6 +48,7 @@ def run_demo(
         feature_gates=feature_gates,
         scheduler_config=_one_object(scheduler_file) if scheduler_file else {},
         keep_logs=str(keep_logs.absolute()) if keep_logs else None,
+        install=install,
     )
     try:
         if not (problem := missing_privilege()):

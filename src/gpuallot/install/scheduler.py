@@ -37,11 +37,15 @@ def scheduler_config(config: Config) -> dict[str, Any]:
         "nodeCacheCapable": True,
         "httpTimeout": "30s",
     }
+    # By default it would contend for the Lease of the cluster's own scheduler.
+    election: dict[str, Any] = {"leaderElect": False}
+    if lease := config.control.leader_lease:
+        place = {"resourceNamespace": config.namespace, "resourceName": lease}
+        election = {"leaderElect": True, **place}
     return {
         "apiVersion": "kubescheduler.config.k8s.io/v1",
         "kind": "KubeSchedulerConfiguration",
-        # By default it would contend for the Lease of the cluster's own scheduler.
-        "leaderElection": {"leaderElect": False},
+        "leaderElection": election,
         # A sample of the nodes can miss the only one with room, and the pod would wait.
         "percentageOfNodesToScore": 100,
         "profiles": [profile],

@@ -126,6 +126,12 @@ class Client:
     async def post(self, path: str, body: Any, params: Mapping[str, str] | None = None) -> bytes:
         return await self._send("POST", path, body, "application/json", params)
 
+    async def put(self, path: str, body: Any) -> bytes:
+        return await self._send("PUT", path, body)
+
+    async def delete(self, path: str) -> bytes:
+        return await self._send("DELETE", path)
+
     async def merge(self, path: str, body: Any, seconds: float = TIMEOUT_SECONDS) -> bytes:
         return await self._send("PATCH", path, body, "application/merge-patch+json", None, seconds)
 

@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from gpuallot.model import names
+from gpuallot.model import claims, names
 from gpuallot.model.pod import Pod
 
 PODS: Final = "/api/v1/pods"
@@ -12,6 +12,9 @@ GPU_NODES: Final = f"/apis/{names.API_VERSION}/gpunodes"
 GPU_REPORTS: Final = f"/apis/{names.API_VERSION}/gpureports"
 BUDGETS: Final = "/apis/policy/v1/poddisruptionbudgets"
 LEASES: Final = "/apis/coordination.k8s.io/v1/leases"
+DRA: Final = f"/apis/{claims.API_VERSION}"
+CLAIMS: Final = f"{DRA}/resourceclaims"
+SLICES: Final = f"{DRA}/resourceslices"
 ADMISSION: Final = "/apis/admissionregistration.k8s.io/v1"
 
 # A pod that finishes leaves a watch with this selector, just as a deleted one does.
@@ -28,6 +31,14 @@ def pods(namespace: str) -> str:
 
 def quotas(namespace: str) -> str:
     return f"/api/v1/namespaces/{namespace}/resourcequotas"
+
+
+def claim_named(namespace: str, name: str) -> str:
+    return f"{DRA}/namespaces/{namespace}/resourceclaims/{name}"
+
+
+def claim_templates(namespace: str) -> str:
+    return f"{DRA}/namespaces/{namespace}/resourceclaimtemplates"
 
 
 def pod_named(namespace: str, name: str) -> str:

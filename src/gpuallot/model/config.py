@@ -15,6 +15,7 @@ from gpuallot.model.peers import PeersConfig
 
 AbsolutePath = Annotated[str, Meta(pattern=r"^/[^\x00]*\Z")]
 Namespace = Annotated[str, Meta(pattern=r"^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?\Z")]
+ObjectName = Annotated[str, Meta(pattern=r"^[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?\Z")]
 Variable = Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_.-]*\Z")]
 Port = Annotated[int, Meta(ge=1, le=65535)]
 
@@ -37,6 +38,12 @@ class Overuse(StrEnum):
 class LogFormat(StrEnum):
     TEXT = "text"
     JSON = "json"
+
+
+class Tickets(StrEnum):
+    PLUGIN = "plugin"
+    DRA = "dra"
+    AUTO = "auto"
 
 
 class MetricNames(StrEnum):
@@ -218,6 +225,35 @@ class ControlConfig(Value, frozen=True, forbid_unknown_fields=True):
     preempt: Annotated[
         bool, _doc("Evict pods of lower priority to make room on cards for one that waits.")
     ] = True
+    leader_lease: Annotated[
+        ObjectName | None,
+        _doc(
+            "For several replicas: control acts only while the kube-scheduler in its own pod holds "
+            "this Lease. Unset: it is the only one."
+        ),
+    ] = None
+    certificate_secret: Annotated[
+        ObjectName | None,
+        _doc("A Secret in which control issues and renews its own certificate, in place of files."),
+    ] = None
+
+
+class ClaimsConfig(Value, frozen=True, forbid_unknown_fields=True):
+    tickets: Annotated[
+        Tickets,
+        _doc(
+            "What carries a new pod's tickets: the device `plugin`, `dra` claims, or `auto`, which "
+            "is claims wherever the API server has `resource.k8s.io/v1`."
+        ),
+    ] = Tickets.PLUGIN
+    whole_cards: Annotated[
+        bool,
+        _doc("Use claims for plain `nvidia.com/gpu` too, which other tools then can't count."),
+    ] = False
+    nvidia_classes: Annotated[
+        bool,
+        _doc("With claims, also serve users' own, of `gpu.nvidia.com` and `mig.nvidia.com`."),
+    ] = True
 
 
 class Config(Value, frozen=True, forbid_unknown_fields=True):
@@ -244,3 +280,4 @@ class Config(Value, frozen=True, forbid_unknown_fields=True):
     ] = LogFormat.TEXT
     nvidia: NvidiaConfig = NvidiaConfig()
     peers: PeersConfig = PeersConfig()
+    claims: ClaimsConfig = ClaimsConfig()

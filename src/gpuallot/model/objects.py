@@ -79,6 +79,7 @@ class LabelSelector(Value, frozen=True):
 class LeaseSpec(Value, frozen=True):
     renew_time: str | None = None
     lease_duration_seconds: int = 0
+    holder_identity: str = ""
 
 
 class Lease(Object, frozen=True):

@@ -17,9 +17,26 @@ _REQUIRED: Final = "requiredDuringSchedulingIgnoredDuringExecution"
 _PREFERRED: Final = "preferredDuringSchedulingIgnoredDuringExecution"
 
 
+class ClaimUse(Value, frozen=True):
+    """A container's use of an entry of its pod's `resourceClaims`."""
+
+    name: str = ""
+    # Empty for all of the claim's requests.
+    request: str = ""
+
+
+class PodClaim(Value, frozen=True):
+    """An entry of `resourceClaims`; or, in the status, the claim that was made for one."""
+
+    name: str = ""
+    claim_name: str | None = field(default=None, name="resourceClaimName")
+    template_name: str | None = field(default=None, name="resourceClaimTemplateName")
+
+
 class Resources(Value, frozen=True):
     limits: dict[str, Quantity] = {}
     requests: dict[str, Quantity] = {}
+    claims: tuple[ClaimUse, ...] = ()
 
     @property
     def spelled(self) -> dict[str, Quantity]:
@@ -94,6 +111,7 @@ class PodSpec(Value, frozen=True):
     resources: Resources = Resources()
     preemption_policy: str = "PreemptLowerPriority"
     topology_spread_constraints: tuple[SpreadConstraint, ...] = ()
+    resource_claims: tuple[PodClaim, ...] = ()
 
 
 class Condition(Value, frozen=True):
@@ -105,6 +123,7 @@ class PodStatus(Value, frozen=True):
     phase: str = ""
     conditions: tuple[Condition, ...] = ()
     nominated_node_name: str = ""
+    resource_claim_statuses: tuple[PodClaim, ...] = ()
 
 
 class Pod(Object, frozen=True):

@@ -28,3 +28,5 @@ class Settings(Struct, frozen=True):
     # Filled in at launch.
     programs: dict[str, str] = {}
     cgroups: tuple[str, ...] = ()
+    # False for the cluster and its cards alone.
+    install: bool = True

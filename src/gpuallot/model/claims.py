@@ -1,0 +1,148 @@
+"""ResourceClaims, as far as gpuallot reads them: its own tickets, and users' claims on cards."""
+
+import math
+import re
+from collections.abc import Iterator
+from typing import Any, Final
+
+from msgspec import field
+
+from gpuallot.model import names
+from gpuallot.model.cards import Card, GPUNodeSpec
+from gpuallot.model.grant import GRANT_VERSION, Grant, GrantedCard
+from gpuallot.model.ledger import Holding
+from gpuallot.model.objects import Object, Value
+from gpuallot.model.pod import Container, Pod
+from gpuallot.model.quantity import MIB, Quantity, parse_quantity
+
+API_VERSION: Final = "resource.k8s.io/v1"
+
+TICKET_DRIVER: Final = names.GROUP
+TICKET_CLASS: Final = f"ticket.{names.GROUP}"
+TICKET_TEMPLATE: Final = "gpuallot-ticket"
+TICKET_REQUEST: Final = "ticket"
+
+# NVIDIA's names, which users' selectors and opaque configurations spell.
+CARD_DRIVER: Final = "gpu.nvidia.com"
+GPU_CLASS: Final = "gpu.nvidia.com"
+MIG_CLASS: Final = "mig.nvidia.com"
+# A device's capacities, of which a claim can take a part.
+MEMORY: Final = "memory"
+COMPUTE: Final = "compute"
+
+# On a claim that was made from a template: its name among the pod's `resourceClaims`.
+POD_CLAIM_NAME: Final = "resource.kubernetes.io/pod-claim-name"
+
+_NOT_IN_A_NAME: Final = re.compile("[^a-z0-9]+")
+_MAX_NAME: Final = 63
+
+
+class Allotted(Value, frozen=True):
+    """One device of an allocation. Our pools are named after their nodes."""
+
+    request: str = ""
+    driver: str = ""
+    pool: str = ""
+    device: str = ""
+    admin_access: bool | None = None
+    share_id: str | None = field(default=None, name="shareID")
+    consumed_capacity: dict[str, Quantity] = {}
+
+
+class Opaque(Value, frozen=True):
+    driver: str = ""
+    parameters: Any = None
+
+
+class DeviceConfig(Value, frozen=True):
+    # Empty for all of them.
+    requests: tuple[str, ...] = ()
+    opaque: Opaque = Opaque()
+
+
+class AllottedDevices(Value, frozen=True):
+    results: tuple[Allotted, ...] = ()
+    config: tuple[DeviceConfig, ...] = ()
+
+
+class Allocation(Value, frozen=True):
+    devices: AllottedDevices = AllottedDevices()
+
+
+class Consumer(Value, frozen=True):
+    resource: str = ""
+    name: str = ""
+    uid: str = ""
+
+
+class ClaimStatus(Value, frozen=True):
+    allocation: Allocation = Allocation()
+    reserved_for: tuple[Consumer, ...] = ()
+
+
+class ResourceClaim(Object, frozen=True):
+    status: ClaimStatus = ClaimStatus()
+
+    @property
+    def uid(self) -> str:
+        return self.metadata.uid
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.metadata.namespace}/{self.name}"
+
+    def devices_of(self, driver: str) -> tuple[Allotted, ...]:
+        return tuple(d for d in self.status.allocation.devices.results if d.driver == driver)
+
+    @property
+    def node(self) -> str:
+        """Where its cards are; empty while it has none."""
+        return next((device.pool for device in self.devices_of(CARD_DRIVER)), "")
+
+
+def device_name(uuid: str) -> str:
+    """A card's name in a ResourceSlice. Unlike an index, it can never come to mean another card."""
+    return _NOT_IN_A_NAME.sub("-", uuid.lower())[-_MAX_NAME:].strip("-")
+
+
+def claim_grant(claim: ResourceClaim, node: GPUNodeSpec) -> Grant:
+    """With the claim's requests in place of containers. Cards that the node lacks are left out."""
+    cards = {device_name(card.uuid): card for card in node.cards}
+    requests: dict[str, tuple[GrantedCard, ...]] = {}
+    for device in claim.devices_of(CARD_DRIVER):
+        if card := cards.get(device.device):
+            requests[device.request] = (*requests.get(device.request, ()), _part(device, card))
+    return Grant(GRANT_VERSION, requests)
+
+
+def claim_holding(claim: ResourceClaim, node: GPUNodeSpec) -> Holding:
+    """Charged once, however many containers and pods share it. Admin access only looks on."""
+    onlookers = {d.request for d in claim.devices_of(CARD_DRIVER) if d.admin_access}
+    requests = claim_grant(claim, node).containers
+    charged = {request: parts for request, parts in requests.items() if request not in onlookers}
+    return Holding.of(Grant(GRANT_VERSION, charged), ())
+
+
+def _part(device: Allotted, card: Card) -> GrantedCard:
+    consumed = {name.rpartition("/")[2]: value for name, value in device.consumed_capacity.items()}
+    if MEMORY not in consumed:
+        return GrantedCard(card.uuid, card.memory_mib, 100, whole=True)
+    memory_mib = math.ceil(parse_quantity(consumed[MEMORY]) / MIB)
+    compute = min(100, math.ceil(parse_quantity(consumed.get(COMPUTE, 0))))
+    if memory_mib >= card.memory_mib and compute in (0, 100):
+        return GrantedCard(card.uuid, card.memory_mib, 100, whole=True)
+    return GrantedCard(card.uuid, memory_mib, compute)
+
+
+def ticket_holders(pod: Pod) -> Iterator[tuple[Container, str]]:
+    """The containers whose tickets are claims, each with that entry of `resourceClaims`."""
+    ours = {e.name for e in pod.spec.resource_claims if e.template_name == TICKET_TEMPLATE}
+    for _, _, container in pod.containers() if ours else ():
+        yield from ((container, u.name) for u in container.resources.claims if u.name in ours)
+
+
+def own_claims(pod: Pod) -> list[str]:
+    """The names of the pod's other ResourceClaims, as far as they have been made."""
+    made = {each.name: each.claim_name for each in pod.status.resource_claim_statuses}
+    entries = (e for e in pod.spec.resource_claims if e.template_name != TICKET_TEMPLATE)
+    return [name for entry in entries if (name := entry.claim_name or made.get(entry.name))]
