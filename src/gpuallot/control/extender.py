@@ -12,6 +12,7 @@ from aiohttp import web
 
 from gpuallot.control.book import Book, Booking
 from gpuallot.control.evicting import Evictor, Proposal
+from gpuallot.control.leading import Leadership
 from gpuallot.control.metrics import Decisions
 from gpuallot.control.preferences import Preferences
 from gpuallot.control.waking import Waiting
@@ -93,7 +94,9 @@ class Extender:
         decisions: Decisions | None = None,
         evictor: Evictor | None = None,
         preferences: Preferences | None = None,
+        leadership: Leadership | None = None,
     ) -> None:
+        self._leadership = leadership
         self._preferences = preferences
         self._decisions = decisions or Decisions()
         self._evictor = evictor or Evictor(
@@ -127,6 +130,8 @@ class Extender:
         async def handle(request: web.Request) -> web.Response:
             try:
                 arguments = decoder.decode(await request.read())
+                if self._leadership:
+                    await self._leadership.await_lead()
                 # Half a book would overbook. On an error the scheduler tries again by itself.
                 problem, began = self._not_ready(), time.perf_counter()
                 reply = {"Error": f"gpuallot: {problem}"} if problem else await answer(arguments)
@@ -217,6 +222,9 @@ class Extender:
         return {"Error": f"gpuallot: {problem}" if problem else ""}
 
     async def _book_and_bind(self, pod: Pod, node: str) -> str | None:
+        # Again, since the lead may have passed while the pod was being read.
+        if problem := self._not_ready():
+            return problem
         demand = read_demand(pod, self._book.policy)
         if demand is None:
             await bind(self._express, pod, node, {})

@@ -1,7 +1,9 @@
 """Build control's parts, and run them until a signal."""
 
 import asyncio
+import socket
 import time
+from collections.abc import Coroutine
 from contextlib import aclosing
 from functools import partial
 from pathlib import Path
@@ -14,6 +16,7 @@ from gpuallot.control.book import Book, concerns_gpus
 from gpuallot.control.certificate import Certificate
 from gpuallot.control.evicting import Evictor
 from gpuallot.control.extender import Extender
+from gpuallot.control.leading import Leadership
 from gpuallot.control.liveness import Liveness
 from gpuallot.control.metrics import ControlMetrics, Decisions
 from gpuallot.control.preferences import Preferences
@@ -39,7 +42,7 @@ from gpuallot.web import liveness, readiness, serving
 
 # A review holds a pod twice, and the API server takes objects of up to 3 MiB.
 MAX_REQUEST_BYTES: Final = 8 * 2**20
-# Short, since a watch that has died in silence keeps cards booked. There is only one of us.
+# Short, since a watch that has died in silence keeps cards booked. There are only a few of us.
 _WATCH_SECONDS: Final = 15
 # Even an idle watch ends, and so is heard from, that often.
 _SILENT_SECONDS: Final = 3 * _WATCH_SECONDS
@@ -78,13 +81,22 @@ class Control:
             follow(paths.NODES, Node, self._see_host, slim=slim_node),
             follow(paths.BUDGETS, Budget, self._evictor.see_budget),
         ]
+        # What another leader may have booked.
+        self._bookkeeping: list[Informer[Any]] = [pods]
+        lease = config.control.leader_lease
+        self._leadership = Leadership(socket.gethostname() if lease else None)
+        if lease:
+            named = {"fieldSelector": f"metadata.name={lease}"}
+            see = self._leadership.see
+            self._informers.append(follow(paths.leases(config.namespace), Lease, see, named))
         self._ready = asyncio.Event()
         self._reasons = Reasons(self._book, self._waiting)
         self._extender = Extender(
-            *(client, self._book, self._waiting, pods, self._not_ready, self._changes),
+            *(client, self._book, self._waiting, pods, self._may_not_place, self._changes),
             decisions=self._decisions,
             evictor=self._evictor,
             preferences=self._preferences,
+            leadership=self._leadership,
         )
 
     async def run(self) -> None:
@@ -94,6 +106,7 @@ class Control:
         metrics = ControlMetrics(
             *(self._book, self._waiting, self._reasons, self._decisions, problem),
             *(lambda: certificate.expires, self._config.metrics.also),
+            leads=lambda: self._leadership.leads,
         )
         reviews = webhook.routes(
             *(self._config.guard, self._decisions),
@@ -143,20 +156,34 @@ class Control:
     def _not_ready(self) -> str | None:
         return None if self._ready.is_set() else "control is still reading the cluster"
 
+    def _may_not_place(self) -> str | None:
+        return self._not_ready() or self._leadership.problem()
+
     async def _act(self) -> None:
         """What must not be done on half a book."""
         for informer in self._informers:
             await informer.synced.wait()
         # Otherwise the first pod would wait for this.
         self._book.placer().prices()
+        if self._config.control.leader_lease:
+            # A follower is ready too: it serves the webhook.
+            self._ready.set()
+        await self._leadership.run(self._catch_up, self._take_over)
+
+    async def _catch_up(self) -> None:
+        await asyncio.gather(*(informer.catch_up() for informer in self._bookkeeping))
+
+    def _take_over(self) -> list[Coroutine[Any, Any, None]]:
+        """What only the leader does."""
         self._evictor.resume()
         self._ready.set()
         client, book, changes = self._client, self._book, self._changes
-        async with asyncio.TaskGroup() as group:
-            group.create_task(keep_waking(client, book, self._waiting, changes))
-            group.create_task(keep_quotas_current(client, book, self._quotas.items, changes))
-            group.create_task(self._evictor.run())
-            group.create_task(self._reasons.run())
+        return [
+            keep_waking(client, book, self._waiting, changes),
+            keep_quotas_current(client, book, self._quotas.items, changes),
+            self._evictor.run(),
+            self._reasons.run(),
+        ]
 
     def _see_pod(self, old: Pod | None, new: Pod | None) -> None:
         self._preferences.see_pod(old, new)

@@ -85,7 +85,9 @@ class ControlMetrics:
         problem: Callable[[], str | None],
         certificate_expiry: Callable[[], float],
         also: Collection[MetricNames] = (),
+        leads: Callable[[], bool] = lambda: True,
     ) -> None:
+        self._leads = leads
         self._book = book
         self._waiting = waiting
         self._why = why
@@ -122,7 +124,13 @@ class ControlMetrics:
                 "When the certificate that the webhook serves expires.",
                 self._certificate_expiry(),
             ),
+            GaugeMetricFamily(
+                "gpuallot_control_leader", "1 on the replica that places pods.", self._leads()
+            ),
         ]
+        # Sums over all replicas would count the cluster twice.
+        if not self._leads():
+            return _Moment({}, [], [], made)
         for legacy in self._hami:
             made += hami.quotas(book.all_accounts(), legacy=legacy)
         return _Moment(

@@ -9,6 +9,7 @@ import logging
 import random
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Final, Generic, TypeVar
 
 import msgspec
@@ -70,16 +71,29 @@ class Informer(Generic[_O]):
         self._slim = slim
         self._watch_seconds = watch_seconds
         self._version: str | None = None
+        self._behind: list[asyncio.Event] = []
+        self._watching: asyncio.Timeout | None = None
+
+    async def catch_up(self) -> None:
+        """Returns once `items` has every write that had landed before this call."""
+        self._behind.append(listed := asyncio.Event())
+        if self._watching and not self._watching.expired():
+            self._watching.reschedule(0)
+        await listed.wait()
 
     async def run(self) -> None:
         failures = 0
         while True:
             self.asked_at = time.monotonic()
             try:
-                if self._version is None:
+                while self._version is None or self._behind:
+                    askers = list(self._behind)
                     await self.read()
                     failures = min(failures, 1)
-                await self._watch()
+                    for asker in askers:
+                        self._behind.remove(asker)
+                        asker.set()
+                await self._watch_until_asked()
                 failures = 0
             except (KubeError, msgspec.DecodeError) as error:
                 # With no answer, or under load, the version may still be good. Any other
@@ -116,6 +130,14 @@ class Informer(Generic[_O]):
             self._store(uid, item)
         self._version = page.metadata.resource_version
         self.synced.set()
+
+    async def _watch_until_asked(self) -> None:
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(None) as self._watching:
+                    await self._watch()
+        finally:
+            self._watching = None
 
     async def _watch(self) -> None:
         params = {
