@@ -242,7 +242,7 @@ class Evictor:
     async def _evict_one(self, victim: Pod, *, dry_run: bool) -> None:
         """Raises KubeError, unless the pod is gone anyway."""
         try:
-            await evict(self._client, victim, dry_run=dry_run)
+            await evict(self._client, victim, dry_run=dry_run, by_agent=False)
         except KubeError as error:
             if error.status == 404:
                 return

@@ -236,8 +236,9 @@ class Extender:
             return f"{node} no longer fits: {outcome}"
         booking = self._book.bookings[pod.uid]
         grant = "" if booking.offer.by_kubelet else outcome.grant.to_text()
+        stamp = self._leadership.stamp if self._leadership else {}
         try:
-            await bind(self._express, pod, node, {names.GRANT: grant} if grant else {})
+            await bind(self._express, pod, node, {names.GRANT: grant, **stamp} if grant else {})
         except KubeError as error:
             # After any other failure a Binding may have landed, so the cards stay booked.
             if error.refused and not sent_before:

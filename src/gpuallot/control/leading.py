@@ -11,6 +11,7 @@ from typing import Any, Final
 
 from gpuallot.daemon import Changes, wait_for
 from gpuallot.kube.client import TIMEOUT_SECONDS
+from gpuallot.model import names
 from gpuallot.model.objects import Lease
 
 _log = logging.getLogger(__name__)
@@ -36,6 +37,8 @@ class Leadership:
         self._follows_another = False
         self._renewed_at = 0.0
         self._leading = asyncio.Event()
+        # For each Binding with a grant, so that the API server can refuse an earlier leader's.
+        self.stamp: dict[str, str] = {}
 
     @property
     def leads(self) -> bool:
@@ -47,6 +50,8 @@ class Leadership:
         ours = holder.rpartition("_")[0] == self._host
         self._follows_another |= not ours and new is not None
         self._renewed_at = time.monotonic()
+        if ours and new and new.spec.acquire_time:
+            self.stamp = {names.LEADER_SINCE: new.spec.acquire_time}
         if (holder := holder if ours else "") != self._holder:
             self._holder, self._term = holder, self._term + 1
             self._leading.clear()

@@ -75,11 +75,13 @@ async def mark_preempted(client: Client, pod: Pod, message: str) -> None:
     await client.merge_lists(f"{paths.pod(pod)}/status", patch)
 
 
-async def evict(client: Client, pod: Pod, *, dry_run: bool = False) -> None:
+async def evict(client: Client, pod: Pod, *, dry_run: bool = False, by_agent: bool = True) -> None:
+    # The policy that keeps an agent to its own node's pods looks them up only for this label.
+    labels = {names.AGENT_LABEL: "true"} if by_agent else {}
     eviction = {
         "apiVersion": "policy/v1",
         "kind": "Eviction",
-        "metadata": {"name": pod.name, "namespace": pod.namespace},
+        "metadata": {"name": pod.name, "namespace": pod.namespace, "labels": labels},
         "deleteOptions": {"preconditions": {"uid": pod.uid}, "dryRun": ["All"] * dry_run},
     }
     await client.post(f"{paths.pod(pod)}/eviction", eviction)

@@ -104,7 +104,7 @@ class Needs(Value, frozen=True, forbid_unknown_fields=True):
 class HealthConfig(Value, frozen=True, forbid_unknown_fields=True):
     needs: Needs = Needs()
     hung_seconds: Annotated[
-        int, Meta(ge=1, le=600), _doc("How long a call about a card may take before it is hung.")
+        int, Meta(ge=1, le=600), _doc("How long a call to the driver may take before it is hung.")
     ] = 10
     probe_seconds: Annotated[
         int, Meta(ge=1, le=3600), _doc("How often the agent looks at a card that it has let go of.")
@@ -112,6 +112,11 @@ class HealthConfig(Value, frozen=True, forbid_unknown_fields=True):
     foreign_floor_mib: Annotated[
         int, Meta(ge=0), _doc("Up to this much memory held with no grant costs a card nothing.")
     ] = field(default=256, name="foreignFloorMiB")
+    scan_seconds: Annotated[
+        int,
+        Meta(ge=1, le=600),
+        _doc("How often the agent looks at the driver and its cards. An Xid is heard at once."),
+    ] = 5
 
 
 class GuardConfig(Value, frozen=True, forbid_unknown_fields=True):

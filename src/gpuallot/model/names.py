@@ -27,6 +27,7 @@ FABRIC: Final = f"{GROUP}/fabric"
 GRANT: Final = f"{GROUP}/grant"
 TERMS: Final = f"{GROUP}/terms"
 WOKEN: Final = f"{GROUP}/woken-at"
+LEADER_SINCE: Final = f"{GROUP}/leader-since"
 
 AGENT_LABEL: Final = f"{GROUP}/agent"
 MIRROR: Final = "kubernetes.io/config.mirror"

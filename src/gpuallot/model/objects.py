@@ -80,6 +80,7 @@ class LeaseSpec(Value, frozen=True):
     renew_time: str | None = None
     lease_duration_seconds: int = 0
     holder_identity: str = ""
+    acquire_time: str | None = None
 
 
 class Lease(Object, frozen=True):
