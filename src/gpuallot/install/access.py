@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, Final
 
+from gpuallot.install import claims
 from gpuallot.model import names
 
 AGENT: Final = "gpuallot-agent"
@@ -25,6 +26,7 @@ _CLUSTER_RULES: Final = {
         ("", "nodes/status", "patch"),
         (names.GROUP, "gpunodes", "list watch create patch"),
         (names.GROUP, "gpureports", "create patch"),
+        *claims.AGENT_RULES,
     ),
     CONTROL: (
         ("", "pods", "get list watch patch"),  # The patch wakes a waiting pod.
@@ -36,6 +38,7 @@ _CLUSTER_RULES: Final = {
         ("", "resourcequotas/status", "patch"),
         ("policy", "poddisruptionbudgets", "list watch"),
         (names.GROUP, "gpunodes", "list watch"),
+        *claims.CONTROL_RULES,
     ),
 }
 _NAMESPACE_RULES: Final = {
@@ -54,6 +57,7 @@ _PEOPLES_RULES: Final = {
             "validatingadmissionpolicybindings",
             "get list",
         ),
+        *claims.VIEWER_RULES,
     ),
     "gpuallot-cordoner": ((names.GROUP, "gpunodes", "get list patch"),),
 }

@@ -8,6 +8,7 @@ from gpuallot.dialects import DEMAND_ANNOTATIONS, RESOURCES, hami, kai
 from gpuallot.dialects.injector import KEY_PATTERN
 from gpuallot.dialects.routing import DEFAULT_SCHEDULER
 from gpuallot.install.access import AGENT, CONTROL, username
+from gpuallot.install.claims import HAS_CLAIMS
 from gpuallot.model import names
 from gpuallot.model.config import Config
 
@@ -84,7 +85,7 @@ def _rule(operation: str, *resources: str) -> dict[str, Any]:
     }
 
 
-def webhooks(config: Config, url: str, ca_pem: bytes) -> dict[str, Any]:
+def webhooks(config: Config, url: str, ca_pem: bytes, claims: bool = False) -> dict[str, Any]:
     def hook(name: str) -> dict[str, Any]:
         return {
             "name": f"{name}.{names.GROUP}",
@@ -121,6 +122,13 @@ def webhooks(config: Config, url: str, ca_pem: bytes) -> dict[str, Any]:
         "matchConditions": [{"name": "plain", "expression": _is_plain(config)}],
         "namespaceSelector": _opt_out("NotIn"),
     }
+    own_claims = hook("claims") | {
+        "rules": [_rule("CREATE", "pods")],
+        "matchConditions": [{"name": "has-claims", "expression": HAS_CLAIMS}],
+        "namespaceSelector": _opt_out("NotIn"),
+    }
+    if claims:
+        hooks.append(own_claims | optional | {"timeoutSeconds": 5})
     if config.guard.webhook:
         hooks.append(guard | optional)
     if config.control.route_all_pods:

@@ -15,7 +15,8 @@ from msgspec.structs import replace
 from gpuallot.install import access, cluster_objects
 from gpuallot.model import names
 from gpuallot.model.cards import Decider, GPUNode, MigStrategy
-from gpuallot.model.config import Config
+from gpuallot.model.claims import API_VERSION, TICKET_DRIVER, TICKET_TEMPLATE
+from gpuallot.model.config import Config, Tickets
 from gpuallot.model.nvidia import devices_of
 from gpuallot.sandbox import SandboxError
 from gpuallot.sandbox.components import sandbox_config, write_files
@@ -40,7 +41,6 @@ def get(*what: str) -> Any:
 
 def start_cluster(settings: Settings) -> None:
     config = sandbox_config(_with_mig_strategy(settings))
-    alone = config.nvidia.decider is Decider.KUBELET
     _set_environment(config)
     write_files(settings, config)
     install_driver(settings.node, DRIVER_ROOT)
@@ -53,19 +53,39 @@ def start_cluster(settings: Settings) -> None:
     run("ctr", "-n", "k8s.io", "images", "import", "-", given=images)
     _await("apiserver", lambda: run("kubectl", "get", "--raw", "/readyz"))
     _start("kubelet", "controllers")
-    url = f"https://127.0.0.1:{config.control.webhook_port}"
-    objects = cluster_objects(config, url, (CLUSTER / "ca.crt").read_bytes())
-    wanted = (o for o in objects if not alone or o["kind"] != "MutatingWebhookConfiguration")
-    run("kubectl", "create", "-f", "-", given="\n".join(map(json.dumps, wanted)).encode())
-    _start("agent", "scheduler", *(() if alone else ("control", access.SCHEDULER)))
+    claims = _install(config) if settings.install else False
+    _start("scheduler")
     _await("kubelet", lambda: run("kubectl", "wait", "--for=condition=Ready", f"node/{NODE}"))
     # The controller that would do this is off.
     run("kubectl", "patch", "node", NODE, "-p", '{"spec": {"taints": null}}')
-    _await("agent", _agent_is_ready)
     _await("controllers", lambda: get("serviceaccount", "default"))
-    if not alone:
-        _await("control", lambda: _fetch(f"http://127.0.0.1:{config.control.extender_port}/readyz"))
-        _await("control", _admission_works)
+    if settings.install:
+        _await_gpuallot(config, claims)
+
+
+def _install(config: Config) -> bool:
+    """Gives whether tickets are claims. Their objects go in anyway, so that this can change."""
+    alone = config.nvidia.decider is Decider.KUBELET
+    served = API_VERSION in run("kubectl", "api-versions").split()
+    if config.claims.tickets is Tickets.DRA and not served:
+        raise SandboxError(f"tickets can't be claims: this API server has no {API_VERSION}")
+    url = f"https://127.0.0.1:{config.control.webhook_port}"
+    objects = cluster_objects(config, url, (CLUSTER / "ca.crt").read_bytes(), served)
+    wanted = (o for o in objects if not alone or o["kind"] != "MutatingWebhookConfiguration")
+    run("kubectl", "create", "-f", "-", given="\n".join(map(json.dumps, wanted)).encode())
+    _start("agent", *(() if alone else ("control", access.SCHEDULER)))
+    return served and config.claims.tickets is not Tickets.PLUGIN
+
+
+def _await_gpuallot(config: Config, claims: bool) -> None:
+    _await("agent", _agent_is_ready)
+    if config.nvidia.decider is Decider.KUBELET:
+        return
+    if claims:
+        tickets = f"--field-selector=spec.driver={TICKET_DRIVER}"
+        _await("agent", lambda: get("resourceslices", tickets)["items"])
+    _await("control", lambda: _fetch(f"http://127.0.0.1:{config.control.extender_port}/readyz"))
+    _await("control", _admission_works)
 
 
 def _with_mig_strategy(settings: Settings) -> Config:
@@ -145,4 +165,6 @@ def _admission_works() -> bool:
         except SandboxError as error:
             return str(error)
 
-    return names.TICKET in rehearse(pod) and "only gpuallot may write" in rehearse(binding)
+    admitted = rehearse(pod)
+    ticketed = names.TICKET in admitted or TICKET_TEMPLATE in admitted
+    return ticketed and "only gpuallot may write" in rehearse(binding)

@@ -187,6 +187,8 @@ def _start_script(feature_gates: str) -> str:
         # Without the lifecycle controller, a stopped kubelet doesn't get its pods evicted.
         "controllers": f"kube-controller-manager {gates} {alone} --kubeconfig kubeconfig "
         "--service-account-private-key-file accounts.key --root-ca-file ca.crt "
+        # At its default of 20 requests a second, it would make few claims.
+        "--kube-api-qps 1000 --kube-api-burst 2000 "
         "--flex-volume-plugin-dir /run/flex --controllers '*,-node-lifecycle-controller'",
         "scheduler": f"kube-scheduler {gates} {alone} --config scheduler.yaml",
         "containerd": "containerd --config containerd.toml",

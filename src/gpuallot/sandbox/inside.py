@@ -25,7 +25,8 @@ def main(settings: Settings) -> int:
     except OSError as error:
         raise SandboxError(f"can't isolate the sandbox: {error}") from None
     try:
-        print("Starting a private Kubernetes cluster with gpuallot...", file=sys.stderr)
+        with_what = "gpuallot" if settings.install else "simulated cards"
+        print(f"Starting a private Kubernetes cluster with {with_what}...", file=sys.stderr)
         start_cluster(settings)
         if settings.command:
             return _run(settings.command)
