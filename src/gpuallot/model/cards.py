@@ -18,6 +18,7 @@ from gpuallot.model.topology import (
     LinkCount,
     Nic,
     Place,
+    Profile,
     Topology,
 )
 from gpuallot.model.topology import Mig as Mig
@@ -82,6 +83,9 @@ class Card(Value, frozen=True):
     # Shares may add up to this times the card's memory and compute.
     memory_scaling: Scaling = 1.0
     compute_scaling: Scaling = 1.0
+    # For a GPU under `partitioned`: instances are made as pods need them, of these profiles.
+    on_demand: bool = False
+    profiles: Annotated[tuple[Profile, ...], Meta(max_length=16)] = ()
 
     @property
     def resource(self) -> str:
@@ -154,13 +158,29 @@ class GPUNodeSpec(Value, frozen=True):
                     f"card {quoted(card.uuid)} is in MIG mode, so it can't be offered whole too; "
                     "list it under partitioned alone"
                 )
+        self._check_on_demand()
         for name, count in Counter(nic.name for nic in self.nics).items():
             if count > 1:
                 raise ValueError(f"NIC {quoted(name)} is listed {count} times")
 
+    def _check_on_demand(self) -> None:
+        if odd := next((card for card in self.cards if card.on_demand), None):
+            raise ValueError(f"GPU {quoted(odd.uuid)} has onDemand, so list it under partitioned")
+        for gpu in self.on_demand:
+            if len({profile.name for profile in gpu.profiles}) < len(gpu.profiles):
+                raise ValueError(f"GPU {quoted(gpu.uuid)} lists a profile twice")
+            for card in self.instances_of(gpu.uuid):
+                if card.mig and not card.mig.size:
+                    raise ValueError(f"card {quoted(card.uuid)} needs mig.size on an onDemand GPU")
+
     @property
     def max_shares(self) -> int:
         return self.shares_per_card or DEFAULT_SHARES_PER_CARD
+
+    @property
+    def on_demand(self) -> tuple[Card, ...]:
+        """Those GPUs."""
+        return tuple(gpu for gpu in self.partitioned if gpu.on_demand) if self.partitioned else ()
 
     def with_cordons(self) -> "GPUNodeSpec":
         if not self.cordons:

@@ -6,6 +6,7 @@ from typing import Final, Self
 from gpuallot.model.cards import Card, GPUNodeSpec
 from gpuallot.model.grant import Grant, GrantedCard, UnreadableGrantError, read_grant
 from gpuallot.model.objects import Value
+from gpuallot.model.partitions import tiled
 from gpuallot.model.pod import Pod, Stages
 
 
@@ -110,7 +111,7 @@ class Ledger(Value, frozen=True):
             blocked = blocked or holding.unknown
             for uuid, charge in holding.charges.items():
                 used[uuid] = used.get(uuid, NOTHING) + charge
-        return Ledger(self.node, used, blocked)
+        return Ledger(tiled(self.node, used), used, blocked)
 
     def use_of(self, card: Card) -> Charge:
         return self.used.get(card.uuid, NOTHING)

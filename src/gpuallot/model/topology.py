@@ -4,10 +4,12 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from enum import IntEnum
+from itertools import pairwise
 from typing import Annotated, Final, Protocol, TypeVar
 
 from msgspec import Meta, field
 
+from gpuallot.model import names
 from gpuallot.model.objects import Value
 
 MAX_NICS: Final = 256
@@ -29,6 +31,8 @@ Text = Annotated[str, Meta(max_length=255)]
 Uuid = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9/._-]*\Z", max_length=95)]
 # As NVIDIA's tools spell it: `1g.10gb`, `1g.10gb+me`, `1c.2g.20gb`. It ends up in labels' names.
 _PROFILE: Final = r"^(?:([1-9])c\.)?([1-9])g\.([0-9]{1,4})gb(?:[+-][a-z.]{0,7}[a-z])?\Z"
+_PLAIN_PROFILE: Final = r"^[1-9]g\.[0-9]{1,4}gb\Z"
+MemorySlice = Annotated[int, Meta(ge=0, le=15)]
 
 _ADDRESS: Final = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{2}:[0-9a-f]{2}\.[0-7])")
 
@@ -138,6 +142,30 @@ class Engines(Value, frozen=True):
     ofa: Natural = 0
 
 
+class Profile(Value, frozen=True):
+    """A kind of instance that a GPU can make, and where."""
+
+    name: Annotated[str, Meta(pattern=_PLAIN_PROFILE)]
+    memory_mib: Annotated[int, Meta(ge=1, le=2**31 - 1)] = field(name="memoryMiB")
+    # In memory slices.
+    size: Annotated[int, Meta(ge=1, le=8)]
+    starts: Annotated[tuple[MemorySlice, ...], Meta(min_length=1, max_length=8)]
+    engines: Engines = Engines()
+
+    def __post_init__(self) -> None:
+        if any(later - start < self.size for start, later in pairwise(sorted(self.starts))):
+            raise ValueError(f"the starts of profile {self.name} are closer than its size")
+
+    @property
+    def slices(self) -> int:
+        """Of compute."""
+        return int(self.name[0])
+
+    @property
+    def resource(self) -> str:
+        return names.MIG_PREFIX + self.name
+
+
 class Mig(Value, frozen=True):
     """Where on its GPU a MIG instance is."""
 
@@ -150,6 +178,15 @@ class Mig(Value, frozen=True):
     # Its number on the GPU, as in the 1 of `NVIDIA_VISIBLE_DEVICES=0:1`.
     index: Natural = 0
     engines: Engines = Engines()
+    # Its memory slices, on a GPU that is partitioned on demand. Elsewhere `size` is 0.
+    start: MemorySlice = 0
+    size: Annotated[int, Meta(ge=0, le=8)] = 0
+    # There the card's UUID is ours, and this is the driver's while the instance exists.
+    driver_uuid: Uuid | None = None
+
+    @property
+    def mask(self) -> int:
+        return (1 << self.size) - 1 << self.start
 
     @property
     def slices(self) -> tuple[int, int]:

@@ -1,14 +1,17 @@
 """The node's own check of a grant, before any container of the pod starts."""
 
+from itertools import combinations
 from typing import Final
 
 from gpuallot.injector import borrowers_mismatch
 from gpuallot.model.demand import PodDemand
 from gpuallot.model.grant import Grant
 from gpuallot.model.ledger import Holding, Ledger
+from gpuallot.model.partitions import overlap
 from gpuallot.model.text import counted, quoted
 from gpuallot.placement.fitting import no_room, unsuitable
-from gpuallot.placement.refusal import Cause, Refusal, Shortfall, Unavailable
+from gpuallot.placement.partitions import resources_of, shortfalls_under, widened
+from gpuallot.placement.refusal import Cause, Refusal, Shortfall, Unavailable, describe_cards
 
 # A figure that follows from a card's size shifts when ECC is switched or a new driver keeps more.
 # The grant outlives that, since the pod is checked again after a reboot.
@@ -19,9 +22,13 @@ def check_grant(demand: PodDemand, grant: Grant, ledger: Ledger) -> Refusal | No
     """None if the grant is what the pod asked for, and fits beside what the ledger holds."""
     if ledger.blocked:
         return Unavailable(Cause.BLOCKED, ledger.blocked)
+    listed, ledger = ledger, widened(ledger, resources_of(demand))
     if mismatch := _mismatch(demand, grant, ledger) or borrowers_mismatch(demand.borrowers, grant):
         return Unavailable(Cause.MISMATCH, f"the grant doesn't match the pod: {mismatch}")
     charges = Holding.of(grant, demand.stages).charges
+    for one, other in combinations([c for c in ledger.node.cards if c.uuid in charges], 2):
+        if overlap(one, other):
+            return Unavailable(Cause.MISMATCH, f"the grant's {one.uuid} and {other.uuid} overlap")
     for index, card in enumerate(ledger.node.cards):
         if not (wanted := charges.get(card.uuid)):
             continue
@@ -30,6 +37,10 @@ def check_grant(demand: PodDemand, grant: Grant, ledger: Ledger) -> Refusal | No
         if cause := cause if card.healthy else Cause.UNHEALTHY:
             need = f"{wanted.memory_mib} MiB and {wanted.compute}% compute"
             state = Shortfall(cause, index, card, used).state()
+            if card.mig and card.mig.size:
+                short = shortfalls_under([Shortfall(cause, index, card, used)], listed)
+                text = f"it is for {card.uuid} ({describe_cards(short)})"
+                return Unavailable(cause, f"the grant doesn't fit: {text}")
             return Unavailable(
                 cause,
                 f"the grant doesn't fit: it is for {'all' if wanted.whole else need} "

@@ -4,7 +4,7 @@ Cards that differ only in name are of one kind, and cards of a kind that hold th
 in one state. A question is answered once for each state, and then looked up for each card.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from collections.abc import Set as AbstractSet
 from enum import IntEnum
 from itertools import combinations, repeat
@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from gpuallot.model.cards import Card, Decider, GPUNodeSpec
 from gpuallot.model.demand import Constraints, Demand
 from gpuallot.model.ledger import NOTHING, Charge, Ledger
+from gpuallot.model.partitions import every_card, mask_of, slots_of
 from gpuallot.placement.fitting import kind_of, unsuitable
 from gpuallot.placement.hosts import UNLIMITED, Host
 from gpuallot.placement.refusal import Cause
@@ -79,7 +80,8 @@ class Nodes(NamedTuple):
     # That of its last idle card.
     kind: Floats
     nvlinks: Floats
-    # Whether arrays can't tell what it takes: its kubelet decides, or knows leftover resources.
+    # Whether arrays can't tell what it takes: its kubelet decides, or knows leftover resources,
+    # or it makes MIG instances on demand.
     odd: Floats
 
 
@@ -92,6 +94,7 @@ class _Layout(NamedTuple):
     nvlinks: NVLinks
     # Equal for nodes that differ only in their cards' names.
     likeness: int
+    odd: bool
 
 
 class Fleet:
@@ -105,6 +108,7 @@ class Fleet:
         self._states = np.zeros((len(States._fields), 1), np.intp)
         self._states[States._fields.index("room_mib")] = -1
         self._sweep_at = _SPARE_STATES
+        self._makes: set[Hashable] = {()}
         self._rows: dict[str, int] = {}
         self._spare_rows: list[int] = []
         self._ledgers: list[Ledger | None] = [None]
@@ -142,7 +146,7 @@ class Fleet:
         self._likeness[row] = hash((layout.likeness, *keys))
         self._nodes[:, row] = (
             *(room.cpu_milli, room.ram_mib, RANK[gate], len(states), open_cards, idle, fullness),
-            *(idle_kind, layout.nvlinks, spec.decider is Decider.KUBELET or bool(spec.leftovers)),
+            *(idle_kind, layout.nvlinks, layout.odd),
         )
 
     def drop(self, node: str) -> None:
@@ -217,8 +221,20 @@ class Fleet:
         places = tuple((c.numa, c.place, c.pci_address, c.nvswitch_links) for c in spec.cards)
         rest = spec.nics, spec.leftovers, spec.decider, spec.sharing
         kinds = tuple(map(self._kind_of, spec.cards))
-        likeness = hash((links, places, rest))
-        return _Layout(spec, tuple(positions), kinds, _nvlinks(spec, links), likeness)
+        gpus = {gpu.uuid: slots_of(gpu) for gpu in spec.on_demand}
+        order = {uuid: number for number, uuid in enumerate(gpus)}
+        tiles = tuple((order.get(c.gpu_uuid), mask_of([c])) for c in spec.cards) if gpus else ()
+        likeness = hash((links, places, rest, tiles, *gpus.values()))
+        # What a quota would count for an instance is known from its kind.
+        if (
+            makes := tuple((gpu.model, *gpus[gpu.uuid]) for gpu in spec.on_demand)
+        ) not in self._makes:
+            self._makes.add(makes)
+            for card in every_card(spec):
+                self._kind_of(replace(card, healthy=True, cordon=None))
+        uuids = *positions, *(slot.id_on(gpu) for gpu in spec.on_demand for slot in gpus[gpu.uuid])
+        odd = spec.decider is Decider.KUBELET or bool(spec.leftovers or gpus)
+        return _Layout(spec, uuids, kinds, _nvlinks(spec, links), likeness, odd)
 
     def _kind_of(self, card: Card) -> int:
         kind = kind_of(card)

@@ -93,6 +93,11 @@ def try_node(
     return Offer(node, outcome, _cost(demand.policy, ledger, outcome), by_kubelet)
 
 
+def coarse_loss(policy: Policy, placement: Placement) -> int:
+    """Under 64. Nodes are compared by the largest instances that the pod would rule out."""
+    return 0 if policy is Policy.SPREAD else placement.loss.bit_length()
+
+
 def _cost(policy: Policy, ledger: Ledger, placement: Placement) -> tuple[float, ...]:
     charges = placement.holding.charges
     cards = [card for card in ledger.node.cards if card.takes_pods]
@@ -109,4 +114,9 @@ def _cost(policy: Policy, ledger: Ledger, placement: Placement) -> tuple[float, 
     }[policy]
     # Sums of the same fractions in another order must still tie.
     rounded = (round(part, 9) for part in cost)
-    return *placement.unmet, placement.pairs_without_nvlink, *rounded
+    return (
+        *placement.unmet,
+        placement.pairs_without_nvlink,
+        coarse_loss(policy, placement),
+        *rounded,
+    )

@@ -1,7 +1,7 @@
 """Choose among a cluster's nodes. The extender, `plan`, `explain` and `replay` all ask this.
 
 Arrays settle most pods on most nodes. Where they can't (links, several containers on few cards,
-a quota that is nearly spent) the node is tried exactly, once for all the nodes that are like it.
+a quota that is nearly spent, MIG on demand) the node is tried exactly, once for all like it.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from gpuallot.placement.costs import Fit, Stranded, by_fullness, card_costs, str
 from gpuallot.placement.fleet import FITS, RANK, Fleet, Floats, Ints, Nodes, NVLinks, States
 from gpuallot.placement.hosts import UNLIMITED, Host
 from gpuallot.placement.mix import Mix, running_together
-from gpuallot.placement.nodes import NO_GPU_NODE, Offer, try_node
+from gpuallot.placement.nodes import NO_GPU_NODE, Offer, coarse_loss, try_node
 from gpuallot.placement.prices import Prices, learn
 from gpuallot.placement.quota import Allowance, excess, over_quota
 from gpuallot.placement.ranking import NO_CARDS, Ranking
@@ -29,11 +29,12 @@ _REMEMBERED_DEMANDS: Final = 64
 _REMEMBERED_NODES: Final = 16384
 # More than the pairs of cards that any pod has.
 _UNMET: Final = 2**20
+_LOSSES: Final = 64
 
 
 class _Trial(NamedTuple):
     cause: int
-    # Preferences that go unmet, then pairs of cards without NVLink, as one figure.
+    # Preferences that go unmet, then pairs of cards without NVLink, then MIG's loss, as one figure.
     apart: int = 0
     total: Charge = NOTHING
 
@@ -150,7 +151,7 @@ class Placer:
             certain[:] = False
         apart = None
         if pairs := sum(each.cards * (each.cards - 1) // 2 for each in wanted):
-            apart = np.where(nodes.nvlinks == NVLinks.NONE, min(pairs, _UNMET), 0)
+            apart = np.where(nodes.nvlinks == NVLinks.NONE, min(pairs, _UNMET) * _LOSSES, 0)
             certain &= nodes.nvlinks != NVLinks.SOME
         if allowed:
             least, most = self.amounts(demand)
@@ -192,7 +193,7 @@ class Placer:
         answers = []
         for like, row in zip(alike.tolist(), rows[first].tolist(), strict=True):
             if (trial := known.get(like)) is None:
-                trial = known[like] = _trial(self._offer(demand, "", row, prices))
+                trial = known[like] = _trial(demand, self._offer(demand, "", row, prices))
             over = allowed and excess(trial.total, allowed)
             answers.append((RANK[Cause.QUOTA] if over else trial.cause, trial.apart))
         return np.array(answers)[positions].T
@@ -215,10 +216,11 @@ class Placer:
         return causes, nearness
 
 
-def _trial(outcome: Offer | Refusal) -> _Trial:
+def _trial(demand: PodDemand, outcome: Offer | Refusal) -> _Trial:
     if isinstance(outcome, Refusal):
         return _Trial(RANK[outcome.cause])
     placed, unmet = outcome.placement, 0
     for goes_without in placed.unmet:
         unmet = 2 * unmet + goes_without
-    return _Trial(FITS, unmet * _UNMET + placed.pairs_without_nvlink, placed.holding.total())
+    apart = (unmet * _UNMET + placed.pairs_without_nvlink) * _LOSSES
+    return _Trial(FITS, apart + coarse_loss(demand.policy, placed), placed.holding.total())

@@ -91,7 +91,8 @@ class Shortfall(Value, frozen=True):
 
     def _room(self) -> str:
         if self.used.whole:
-            return "granted whole"
+            mig = self.card.mig
+            return f"granted as {mig.profile}" if mig and mig.size else "granted whole"
         free = f"{self.free_mib} MiB and {self.free_compute}% compute free"
         if self.card.foreign_mib:
             free += f", {self.card.foreign_mib} MiB held by processes with no grant"
@@ -158,6 +159,23 @@ class TooFarApart(Refusal, frozen=True):
         found = "no two are" if len(self.closest) < 2 else f"only {_listed(self.closest)} are"
         others = f" ({describe_cards(self.shortfalls)})" if self.shortfalls else ""
         return f"{need}; cards {_listed(self.fitting)} fit, and of those {found} that close{others}"
+
+
+class NoPlace(Refusal, frozen=True):
+    """Too few instances of one container's profile are free, or can be made."""
+
+    container: str
+    demand: Demand
+    room: int
+    # The cards that are in the way.
+    shortfalls: tuple[Shortfall, ...]
+    required: tuple[Closeness, ...] = ()
+
+    def __str__(self) -> str:
+        need = f"container {quoted(self.container)} needs {self.demand}{_wanted(self.demand)}"
+        close = _close(self.required) if self.required else ""
+        others = f" ({describe_cards(self.shortfalls)})" if self.shortfalls else ""
+        return f"{need}{close}, and the GPUs have room for {self.room}{others}"
 
 
 class NotTogether(Refusal, frozen=True):

@@ -9,9 +9,11 @@ from gpuallot.model.cards import Card
 from gpuallot.model.demand import Demand, PodDemand
 from gpuallot.model.ledger import NOTHING, Charge, Holding, Ledger
 from gpuallot.model.objects import Value
+from gpuallot.model.partitions import overlap
 from gpuallot.placement.fitting import obstacle
 from gpuallot.placement.mix import running_together
 from gpuallot.placement.nodes import Offer, try_node
+from gpuallot.placement.partitions import resources_of, widened
 
 # The least set is NP-hard to find. Up to these many tries it is found; beyond, one near to it.
 _SETS_ON_A_CARD: Final = 128
@@ -70,6 +72,7 @@ class _Search:
         self._candidates = candidates
         self._disruptions = disruptions
         self._full = self._without(frozenset())
+        self._wide = widened(staying, resources_of(demand))
 
     def fits(self, gone: _Set) -> bool:
         return isinstance(try_node(self._demand, "", self._without(gone)), Offer)
@@ -81,7 +84,7 @@ class _Search:
     def among(self, pool: list[int]) -> _Set | None:
         """Clear each card at the least harm, and try the cheapest sets of cards."""
         wanted = running_together(self._demand)
-        cards = self._staying.node.cards
+        cards = self._wide.node.cards
         each = [
             sorted((s for c in cards if (s := self._clear(d, c, pool)) is not None), key=self._harm)
             for d in wanted
@@ -92,13 +95,16 @@ class _Search:
             grown = {union.union(*chosen) for union in unions for chosen in sets}
             unions = set(sorted(filter(self.allowed, grown), key=self._harm)[:_SETS_TRIED_EXACTLY])
         found = list(islice(filter(self.fits, sorted(unions, key=self._harm)), 1))
-        if len(self._demand.containers) == 1 and found and not self._staying.node.sharing:
+        node = self._staying.node
+        if len(self._demand.containers) == 1 and found and not (node.sharing or node.on_demand):
             return found[0]
         # Links, replicas of a card, or containers that compete for one: spare whoever can be.
         spared = (self._spare(gone) for gone in (*found, frozenset(pool)))
         return min(filter(self.allowed, spared), key=self._harm, default=None)
 
     def _clear(self, demand: Demand, card: Card, pool: list[int]) -> _Set | None:
+        if card.mig and card.mig.size:
+            return self._clear_slices(demand, card, pool)
         charges = {
             index: charge
             for index in pool
@@ -119,6 +125,15 @@ class _Search:
             if best is not None:
                 return best
         return None
+
+    def _clear_slices(self, demand: Demand, card: Card, pool: list[int]) -> _Set | None:
+        """For an instance that is made on demand, all that overlaps it has to go."""
+        if obstacle(demand, card, self._wide.use_of(card), 1):
+            return None
+        way = {card.uuid, *(c.uuid for c in self._full.node.cards if overlap(card, c))}
+        each = enumerate(self._candidates)
+        gone = frozenset(index for index, c in each if not way.isdisjoint(c.holding.charges))
+        return gone if gone.issubset(pool) and self.allowed(gone) else None
 
     def _sets_of(self, size: int, charges: dict[int, Charge]) -> Iterator[Iterable[int]]:
         yield sorted(charges, key=lambda index: -charges[index].memory_mib)[:size]
