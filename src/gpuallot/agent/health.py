@@ -57,6 +57,7 @@ class Health:
         self._file = Path(config.agent.state_dir) / "health.json"
         self._boot = _BOOT_ID.read_text().strip()
         self._histories = self._load()
+        self._unsaved = False
         self.last_xids = {uuid: past.xids[-1] for uuid, past in self._histories.items()}
 
     def see_xid(self, uuid: str, number: int) -> bool:
@@ -85,6 +86,9 @@ class Health:
             elif (silence := self._watch.silence_of(uuid)).lost or silence.needs_reset:
                 self._remember(uuid, history.after(None))
             self._assess(uuid)
+        # Again each time, in case the disk was full or the file has been damaged.
+        if self._histories or self._unsaved:
+            self._save()
 
     def forget(self, uuid: str) -> None:
         self._remember(uuid, History())
@@ -125,12 +129,19 @@ class Health:
         if not history.xids:
             del self._histories[uuid]
             self.last_xids.pop(uuid, None)
+        self._save()
+
+    def _save(self) -> None:
         try:
             write_atomically(
                 self._file, msgspec.json.encode(_Saved(1, self._boot, self._histories))
             )
         except OSError as error:
-            _log.warning("the cards' Xids were not saved: %s", error)
+            if not self._unsaved:
+                _log.warning("the cards' Xids were not saved: %s", error)
+            self._unsaved = True
+        else:
+            self._unsaved = False
 
     def _load(self) -> dict[str, History]:
         try:

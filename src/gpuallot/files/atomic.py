@@ -11,8 +11,7 @@ def write_atomically(path: Path, content: bytes) -> None:
         if path.read_bytes() == content:
             return
     path.parent.mkdir(parents=True, exist_ok=True)
-    # The suffix keeps a runtime from reading half a CDI spec.
-    temporary = path.with_name(f".{path.name}.tmp")
+    temporary = path.with_name(_draft_name(path.name))
     try:
         with temporary.open("wb") as file:
             file.write(content)
@@ -21,3 +20,14 @@ def write_atomically(path: Path, content: bytes) -> None:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def remove_drafts(folder: Path, pattern: str) -> None:
+    """What a killed writer left of files that match. Nobody may be writing one meanwhile."""
+    for draft in folder.glob(_draft_name(pattern)):
+        draft.unlink(missing_ok=True)
+
+
+def _draft_name(name: str) -> str:
+    # The suffix keeps a runtime from reading half a CDI spec.
+    return f".{name}.tmp"

@@ -1,7 +1,7 @@
 """One folder for each container with a share: the limiter, its limits, and its usage.
 
-A folder is named by all that it holds, appears whole, and is never written again. So a running
-container keeps what it started with, and one that starts after an upgrade gets a new folder.
+A folder is named by all that it holds, appears whole, and is written again only to mend it. So a
+running container keeps what it started with, and one that starts after an upgrade gets a new one.
 """
 
 import hashlib
@@ -42,17 +42,25 @@ class ShareFolders:
     def provide(
         self, pod_uid: str, container: str, granted: Sequence[GrantedCard], burst: int = 0
     ) -> Path:
-        """Raises OSError."""
+        """Doing this again mends the folder, also for a running container. Raises OSError."""
         library = self._library.read_bytes()
         limits = encode_limits(granted, burst, _tenant(pod_uid, container))
         # The usage holds times that mean nothing after a reboot.
         name = _digest(container.encode(), library, limits, _BOOT_ID.read_bytes())
         folder = self._shares / pod_uid / name
-        usage = empty_usage(len(granted))
-        fixed = {LIBRARY: library, "limits": limits, PRELOAD: f"{INSIDE}/{LIBRARY}\n".encode()}
-        if not _is_whole(folder, fixed, usage):
-            self._make(folder, fixed | {USAGE: usage}, granted)
-        return folder
+        files = {LIBRARY: library, "limits": limits, PRELOAD: f"{INSIDE}/{LIBRARY}\n".encode()}
+        files[USAGE] = empty_usage(len(granted))
+        if folder.exists():
+            self._fill(folder, files, granted)
+            return folder
+        draft = folder.with_name("draft")
+        shutil.rmtree(draft, ignore_errors=True)
+        # Only containers, through their mounts, may reach a file that anyone can write.
+        self._shares.mkdir(mode=0o700, parents=True, exist_ok=True)
+        draft.mkdir(parents=True)
+        draft.chmod(0o755)
+        self._fill(draft, files, granted)
+        return draft.rename(folder)
 
     def counters(
         self, pod_uid: str, containers: Mapping[str, Sequence[GrantedCard]]
@@ -83,37 +91,37 @@ class ShareFolders:
         with suppress(FileNotFoundError):
             shutil.rmtree(self._shares / pod_uid)
 
-    def _make(self, folder: Path, files: dict[str, bytes], granted: Sequence[GrantedCard]) -> None:
-        draft = folder.with_name("draft")
-        for stale in (draft, folder):
-            shutil.rmtree(stale, ignore_errors=True)
-        # Only containers, through their mounts, may reach a file that anyone can write.
-        self._shares.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._cards.mkdir(mode=0o700, exist_ok=True)
-        draft.mkdir(parents=True)
-        draft.chmod(0o755)
+    def _fill(self, folder: Path, files: dict[str, bytes], granted: Sequence[GrantedCard]) -> None:
+        """A loader that can't read its preload runs the program without it, so damage is mended."""
         for name, content in files.items():
-            (draft / name).write_bytes(content)
-            (draft / name).chmod(0o666 if name == USAGE else 0o444)
+            if not _is_whole(folder / name, content):
+                _write_in_place(folder / name, content, 0o666 if name == USAGE else 0o444)
         for index, part in enumerate(granted):
+            if (link := folder / f"card{index}").exists():
+                continue
+            self._cards.mkdir(mode=0o700, exist_ok=True)
             board = self._cards / _digest(part.uuid.encode())
             if not board.exists():
                 board.touch()
-                board.chmod(0o444)
-            os.link(board, draft / f"card{index}")
-        draft.rename(folder)
+            board.chmod(0o444)
+            os.link(board, link)
 
 
-def _is_whole(folder: Path, fixed: dict[str, bytes], usage: bytes) -> bool:
-    """A loader that can't read its preload runs the program without it, so damage is mended."""
-    try:
-        with (folder / USAGE).open("rb") as file:
-            used = file.read(len(usage) + 1)
-        same = all((folder / name).read_bytes() == content for name, content in fixed.items())
-    except FileNotFoundError:
-        return False
+def _is_whole(file: Path, content: bytes) -> bool:
+    found = _read(str(file), len(content) + 1, 0)
     # Past its magic and version, the usage is the container's to write.
-    return same and len(used) == len(usage) and used[:12] == usage[:12]
+    fixed = 12 if file.name == USAGE else len(content)
+    return len(found) == len(content) and found[:fixed] == content[:fixed]
+
+
+def _write_in_place(file: Path, content: bytes, mode: int) -> None:
+    """A running container's mounts lead to this very file, and would not follow a new one."""
+    with suppress(FileNotFoundError):
+        file.chmod(mode | 0o200)
+    with os.fdopen(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, mode), "wb") as opened:
+        opened.write(content)
+        opened.truncate()
+    file.chmod(mode)
 
 
 def _listing(folder: str) -> list[str]:

@@ -1,0 +1,50 @@
+"""The agent's files after a kill, a truncation or a full disk, one at a time and with no cluster."""
+
+import os
+
+import pytest
+
+from builders import uuid
+from gpuallot.agent.health import Health
+from gpuallot.agent.watching import CardWatch
+from gpuallot.files.atomic import remove_drafts, write_atomically
+from gpuallot.limiter.folders import LIBRARY, ShareFolders
+from gpuallot.model.config import AgentConfig, Config
+from gpuallot.model.grant import GrantedCard
+
+
+@pytest.mark.parametrize("name", [LIBRARY, "limits", "usage", "preload"])
+def test_mending_a_share_reaches_the_container_that_has_it_mounted(tmp_path, name):
+    folders, granted = ShareFolders(tmp_path), [GrantedCard(uuid(0), 4000, 30)]
+    folder = folders.provide("pod", "main", granted)
+    files = {file: (file.stat(), file.read_bytes()) for file in folder.iterdir()}
+    os.truncate(folder / name, 5)
+    assert folders.provide("pod", "main", granted) == folder
+    for file, (status, content) in files.items():
+        assert (file.stat()[:2], file.read_bytes()) == (status[:2], content)
+        assert file.name == name or file.stat().st_mtime_ns == status.st_mtime_ns
+
+
+def test_a_killed_writers_draft_is_removed_and_nothing_else(tmp_path):
+    if not (writer := os.fork()):
+        os.fsync = lambda _: os._exit(0)
+        write_atomically(tmp_path / "ours-1.json", b"{}")
+    os.waitpid(writer, 0)
+    others = {tmp_path / "ours-2.json", tmp_path / ".theirs.json.tmp"}
+    for file in others:
+        file.touch()
+    assert len(list(tmp_path.iterdir())) == 3
+    remove_drafts(tmp_path, "ours-*")
+    assert set(tmp_path.iterdir()) == others
+
+
+@pytest.mark.parametrize("trouble", ["truncated", "not written"])
+def test_an_xid_is_saved_again_at_the_next_look(tmp_path, trouble):
+    config = Config(agent=AgentConfig(state_dir=str(tmp_path)))
+    health, file = Health(config, CardWatch(config, ())), tmp_path / "health.json"
+    if trouble == "not written":
+        file.mkdir()
+    health.see_xid(uuid(0), 119)
+    file.rmdir() if file.is_dir() else os.truncate(file, 5)
+    health.see_looks([uuid(0)])
+    assert Health(config, CardWatch(config, ())).last_xids == {uuid(0): 119}
