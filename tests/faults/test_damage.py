@@ -1,4 +1,4 @@
-"""The agent's files after a kill, a truncation or a full disk, one at a time and with no cluster."""
+"""The agent's files after a kill, a truncation or a full disk, with no cluster."""
 
 import os
 
