@@ -26,9 +26,7 @@ from gpuallot.nvml import DriverReplacedError, Listing, NvmlError
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
-_SCAN_SECONDS: Final = 5.0
 _REST_SECONDS: Final = 0.5
-_OVERDUE_SECONDS: Final = 10.0
 
 
 class Inventory:
@@ -41,6 +39,7 @@ class Inventory:
     ) -> None:
         """`fields` are those of DCGM's to read. With no strategy, the last run's stands."""
         self._config = config.agent
+        self._timing = config.health
         self._scaling = config.peers.memory_scaling, config.peers.compute_scaling
         self._changes = changes
         self._hurry = asyncio.Event()
@@ -74,7 +73,7 @@ class Inventory:
                 await self._refresh()
                 # A storm of Xids must not become a storm of scans.
                 await asyncio.sleep(_REST_SECONDS)
-                await wait_for(self._hurry, _SCAN_SECONDS - _REST_SECONDS)
+                await wait_for(self._hurry, self._timing.scan_seconds - _REST_SECONDS)
 
     def see_cordons(self, cordons: dict[str, str]) -> None:
         if cordons != self._cordons:
@@ -151,9 +150,9 @@ class Inventory:
 
     async def _awaited(self, work: asyncio.Future[_T]) -> _T:
         """A call into a wedged driver can't be cancelled, but the node can close meanwhile."""
-        await asyncio.wait([work], timeout=_OVERDUE_SECONDS)
+        await asyncio.wait([work], timeout=self._timing.hung_seconds)
         if not work.done():
-            self._update(f"the driver has not answered for {_OVERDUE_SECONDS:g} s")
+            self._update(f"the driver has not answered for {self._timing.hung_seconds:g} s")
         return await work
 
     def _update(self, problem: str | None) -> None:

@@ -99,6 +99,16 @@ class Card(Value, frozen=True):
         return self.mig.parent if self.mig else self.uuid
 
     @property
+    def driver_uuid(self) -> str:
+        """What NVML and CUDA call it. That isn't `uuid` for an instance that was made on demand."""
+        return (self.mig and self.mig.driver_uuid) or self.uuid
+
+    @property
+    def exists(self) -> bool:
+        """False for an instance that would first have to be made."""
+        return not self.mig or not self.mig.size or self.mig.driver_uuid is not None
+
+    @property
     def shares_memory(self) -> bool:
         """Whether it is a compute instance that doesn't fill its GPU instance."""
         return self.mig is not None and self.mig.slices[0] < self.mig.slices[1]

@@ -41,6 +41,8 @@ class Traits(Value, frozen=True):
     capability: tuple[int, int] | None = None
     mig_capable: bool = False
     clique: str | None = None
+    # As NVIDIA's DRA driver spells it.
+    brand: str | None = None
 
 
 class Machine(Value, frozen=True):

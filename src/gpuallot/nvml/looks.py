@@ -41,6 +41,14 @@ _ACTIONS: Final = {
     pynvml.NVML_GPU_RECOVERY_ACTION_NODE_REBOOT: Condition.WANTS_REBOOT,
     pynvml.NVML_GPU_RECOVERY_ACTION_SYSTEM_REBOOT: Condition.WANTS_REBOOT,
 }
+_BRANDS: Final = {
+    getattr(pynvml, f"NVML_BRAND_{name.upper()}"): name.replace("_", "")
+    for name in (
+        *("Quadro", "Tesla", "NVS", "Grid", "GeForce", "Titan", "Nvidia", "Nvidia_Cloud_Gaming"),
+        *("Nvidia_VApps", "Nvidia_VPC", "Nvidia_VCS", "Nvidia_VWS"),
+        *("Quadro_RTX", "Nvidia_RTX", "GeForce_RTX", "Titan_RTX"),
+    )
+}
 
 
 class Look(Value, frozen=True, tag=True):
@@ -156,6 +164,7 @@ def _traits(handle: Any) -> Traits:
         reading(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
         reading(pynvml.nvmlDeviceGetMigMode, handle) is not None,
         reading(_clique, handle),
+        _BRANDS.get(reading(pynvml.nvmlDeviceGetBrand, handle)),
     )
 
 

@@ -4,13 +4,14 @@ from itertools import combinations
 from typing import Final
 
 from gpuallot.injector import borrowers_mismatch
+from gpuallot.model import names
 from gpuallot.model.demand import PodDemand
 from gpuallot.model.grant import Grant
 from gpuallot.model.ledger import Holding, Ledger
-from gpuallot.model.partitions import overlap
+from gpuallot.model.partitions import every_card, overlap, parse_id
 from gpuallot.model.text import counted, quoted
 from gpuallot.placement.fitting import no_room, unsuitable
-from gpuallot.placement.partitions import resources_of, shortfalls_under, widened
+from gpuallot.placement.partitions import shortfalls_under, widened
 from gpuallot.placement.refusal import Cause, Refusal, Shortfall, Unavailable, describe_cards
 
 # A figure that follows from a card's size shifts when ECC is switched or a new driver keeps more.
@@ -22,23 +23,31 @@ def check_grant(demand: PodDemand, grant: Grant, ledger: Ledger) -> Refusal | No
     """None if the grant is what the pod asked for, and fits beside what the ledger holds."""
     if ledger.blocked:
         return Unavailable(Cause.BLOCKED, ledger.blocked)
-    listed, ledger = ledger, widened(ledger, resources_of(demand))
     if mismatch := _mismatch(demand, grant, ledger) or borrowers_mismatch(demand.borrowers, grant):
         return Unavailable(Cause.MISMATCH, f"the grant doesn't match the pod: {mismatch}")
-    charges = Holding.of(grant, demand.stages).charges
-    for one, other in combinations([c for c in ledger.node.cards if c.uuid in charges], 2):
+    return check_holding(Holding.of(grant, demand.stages), ledger)
+
+
+def check_holding(holding: Holding, ledger: Ledger) -> Refusal | None:
+    """None if its cards are healthy and have room. Those that the node lacks are passed over."""
+    if ledger.blocked:
+        return Unavailable(Cause.BLOCKED, ledger.blocked)
+    charges = holding.charges
+    ids = filter(None, map(parse_id, charges if ledger.node.on_demand else ()))
+    wide = widened(ledger, {names.MIG_PREFIX + profile for _, profile, _ in ids})
+    for one, other in combinations([c for c in wide.node.cards if c.uuid in charges], 2):
         if overlap(one, other):
             return Unavailable(Cause.MISMATCH, f"the grant's {one.uuid} and {other.uuid} overlap")
-    for index, card in enumerate(ledger.node.cards):
+    for index, card in enumerate(wide.node.cards):
         if not (wanted := charges.get(card.uuid)):
             continue
-        used = ledger.use_of(card)
+        used = wide.use_of(card)
         cause = no_room(wanted, used, card, ledger.node.max_shares)
         if cause := cause if card.healthy else Cause.UNHEALTHY:
             need = f"{wanted.memory_mib} MiB and {wanted.compute}% compute"
             state = Shortfall(cause, index, card, used).state()
             if card.mig and card.mig.size:
-                short = shortfalls_under([Shortfall(cause, index, card, used)], listed)
+                short = shortfalls_under([Shortfall(cause, index, card, used)], ledger)
                 text = f"it is for {card.uuid} ({describe_cards(short)})"
                 return Unavailable(cause, f"the grant doesn't fit: {text}")
             return Unavailable(
@@ -52,7 +61,7 @@ def check_grant(demand: PodDemand, grant: Grant, ledger: Ledger) -> Refusal | No
 def _mismatch(demand: PodDemand, grant: Grant, ledger: Ledger) -> str | None:
     if odd := grant.containers.keys() ^ demand.containers.keys():
         return f"container {quoted(min(odd))} has a grant or a demand, but not both"
-    cards = {card.uuid: card for card in ledger.node.cards}
+    cards = {card.uuid: card for card in every_card(ledger.node)}
     for name, wanted in demand.containers.items():
         granted = grant.containers[name]
         asks = f"container {quoted(name)} asks for {wanted}"
