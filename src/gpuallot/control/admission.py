@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Final, TypeAlias
 
 import msgspec
+from msgspec.structs import replace
 
 from gpuallot.dialects import BadDemandError, demand_or_none, is_resource, read_demand
 from gpuallot.dialects.devices import unadvertised, with_device
@@ -11,9 +12,10 @@ from gpuallot.dialects.injector import read_injections, stray_keys
 from gpuallot.dialects.nvidia import holds_replicas
 from gpuallot.dialects.routing import DEFAULT_SCHEDULER, confined, opts_out, stays, takes_over
 from gpuallot.dialects.terms import Environments, remarks, variables, with_terms
+from gpuallot.dialects.tickets import TicketClaims, without_nvidia_gpu
 from gpuallot.guard import guarded_env
 from gpuallot.model import names
-from gpuallot.model.config import Config, GuardConfig
+from gpuallot.model.config import ClaimsConfig, Config, GuardConfig
 from gpuallot.model.peers import PeersConfig
 from gpuallot.model.pod import Pod, Resources
 from gpuallot.model.text import quoted
@@ -34,8 +36,12 @@ def route_demand(
     peers: PeersConfig = _NO_PEERS,
     opted_out: bool = False,
     node_labels: NodeLabels | None = None,
+    claims: ClaimsConfig | None = None,
 ) -> list[Json]:
-    """Give each demand its kubelet device, and the pod our scheduler. Raises BadDemandError."""
+    """Give each demand its ticket, and the pod our scheduler. Raises BadDemandError.
+
+    With `claims`, the tickets of a pod that our scheduler gets are claims.
+    """
     given = msgspec.convert(raw, Pod)
     # The kubelet runs a mirror's file, not this copy, so edits would only mislead.
     if given.is_mirror or stays(given, peers, (node_labels or _unlabelled)(given.spec.node_name)):
@@ -46,28 +52,37 @@ def route_demand(
     # Their devices then travel in a CDI spec, which fails closed as NRI doesn't.
     annotated = read_injections(pod) if demand else {}
     expected = variables(pod, demand) if demand else {}
-    spelled = False
+    ours = takes_over(pod, peers, opted_out)
+    # Only a scheduler allocates claims.
+    claims = claims if ours and not pod.spec.node_name else None
+    tickets, spelled = TicketClaims(pod, wanted=claims is not None), False
     for (field, index, container), (_, _, before) in zip(
         pod.containers(), given.containers(), strict=True
     ):
         wanted = demand.containers.get(container.name) if demand else None
-        resources = with_device(container.resources, wanted)
+        resources = container.resources
+        if claims and claims.whole_cards:
+            resources = without_nvidia_gpu(resources, wanted)
+        resources = with_device(resources, wanted)
         if wanted is None and container.name in annotated:
             ticket = {names.TICKET: "1"}
-            resources = Resources(resources.limits | ticket, resources.requests | ticket)
+            resources = replace(
+                resources, limits=resources.limits | ticket, requests=resources.requests | ticket
+            )
         spelled |= any(is_resource(k) and str(v) != "0" for k, v in resources.limits.items())
         # The raw object keeps the fields that our own types leave out.
         path, whole = f"/spec/{field}/{index}", raw["spec"][field][index]
-        if resources != before.resources:
-            sides = {"limits": resources.limits, "requests": resources.requests}
-            value = whole.get("resources", {}) | sides
+        if (resources := tickets.exchange(resources)) != before.resources:
+            value = _spelled_out(resources, whole.get("resources", {}))
             patch.append({"op": "add", "path": f"{path}/resources", "value": value})
         env = whole.get("env", [])
         known = {entry["name"] for entry in env}
         if unset := {k: v for k, v in expected.get(container.name, {}).items() if k not in known}:
             patch.append(_set_env(path, env, unset))
+    if (entries := tickets.entries(earlier := raw["spec"].get("resourceClaims", []))) != earlier:
+        patch.append({"op": "add", "path": "/spec/resourceClaims", "value": entries})
     # Even with no demand: the stock scheduler would wait for names that no node advertises.
-    if spelled and pod.spec.scheduler_name != names.SCHEDULER and takes_over(pod, peers, opted_out):
+    if spelled and pod.spec.scheduler_name != names.SCHEDULER and ours:
         patch.append(_TO_OUR_SCHEDULER)
     return patch
 
@@ -117,6 +132,12 @@ def route_plain(raw: Json, namespace: str, config: Config) -> list[Json]:
     return [_TO_OUR_SCHEDULER] if config.control.route_all_pods and not excepted else []
 
 
+def route_claims(pod: Pod, peers: PeersConfig) -> list[Json]:
+    """For a pod with claims of its own for cards, so that they are checked before it is bound."""
+    stock = pod.spec.scheduler_name == DEFAULT_SCHEDULER and not pod.spec.node_name
+    return [_TO_OUR_SCHEDULER] if stock and not opts_out(pod) and not confined(pod, peers) else []
+
+
 def guard_env(
     raw: Json, old: Json | None, namespace: str, config: GuardConfig, peers: PeersConfig = _NO_PEERS
 ) -> list[Json]:
@@ -140,6 +161,12 @@ def guard_env(
             if any(_effective(env, name) != value for name, value in wanted.items()):
                 patch.append(_set_env(f"/spec/{field}/{index}", env, wanted))
     return patch
+
+
+def _spelled_out(resources: Resources, raw: Json) -> Json:
+    others = {key: value for key, value in raw.items() if key != "claims"}
+    uses = {"claims": list(map(msgspec.to_builtins, resources.claims))} if resources.claims else {}
+    return others | {"limits": resources.limits, "requests": resources.requests} | uses
 
 
 def _annotate(before: Mapping[str, str], after: Mapping[str, str]) -> list[Json]:

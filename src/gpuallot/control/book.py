@@ -15,9 +15,11 @@ from msgspec.structs import replace
 
 from gpuallot.control.accounts import Accounts
 from gpuallot.control.arrivals import Arrivals
+from gpuallot.control.claimed import Claimed, check_holding, stand_in
 from gpuallot.control.hosting import Hosting
 from gpuallot.dialects import demand_or_none
 from gpuallot.model.cards import GPUNode, GPUNodeSpec
+from gpuallot.model.claims import ResourceClaim
 from gpuallot.model.demand import PodDemand, Policy
 from gpuallot.model.ledger import Holding, Ledger
 from gpuallot.model.pod import Pod
@@ -27,7 +29,7 @@ from gpuallot.placement.fitting import no_room
 from gpuallot.placement.hosts import host_of
 from gpuallot.placement.nodes import Decision, Memo, Offer, decide
 from gpuallot.placement.placer import Placer
-from gpuallot.placement.quota import Account, Allowance, allowances
+from gpuallot.placement.quota import Account, Allowance, allowances, over_quota
 from gpuallot.placement.ranking import Ranking
 from gpuallot.placement.refusal import Cause, Refusal, Unavailable
 
@@ -81,6 +83,7 @@ class Book:
         self._by_node: defaultdict[str, dict[str, Tenant]] = defaultdict(dict)
         self._ledgers: dict[str, Ledger] = {}
         self._accounts = Accounts()
+        self.claimed = Claimed(self._accounts)
         # The version at which each last changed for the better; they stand in that order.
         self._node_versions: dict[str, int] = {}
 
@@ -90,7 +93,30 @@ class Book:
             self._improved(old.name)
         if new:
             self._nodes[new.name] = new.spec.with_cordons()
+            self.claimed.see_node(new.name, new.spec)
             self._improved(new.name)
+
+    def see_claim(self, old: ResourceClaim | None, new: ResourceClaim | None) -> None:
+        """For a user's own claim, while it has cards."""
+        if new and self.claimed.get(new) is not None:
+            return
+        if old:
+            self.claimed.remove(old)
+            self._improved(old.node)
+            self._accounts.ease(old.metadata.namespace, self.version)
+        if new:
+            self.claimed.add(new, self._nodes.get(new.node))
+            self._changed(new.node)
+
+    def collision(self, claim: ResourceClaim) -> Refusal | None:
+        """What a claim that is counted overbooks. Pods that are about to be bound choose again."""
+        passing = (uid for uid, hold in self.holds.items() if not hold.nominated)
+        ledger = self.ledger_without(claim.node, {claim.uid, *passing})
+        if (holding := self.claimed.get(claim)) is None or ledger is None:
+            return Unavailable(Cause.CLOSED, f"{claim.node} has no GPUNode")
+        accounts = self._accounts.without(claim.metadata.namespace, [claim.uid])
+        allowed = allowances(stand_in(claim), accounts)
+        return check_holding(holding, ledger) or over_quota(holding, allowed)
 
     def see_agent(self, node: str, *, alive: bool) -> None:
         if alive != (node in self._alive):
@@ -244,6 +270,7 @@ class Book:
             spec = replace(spec, closed=spec.closed or "its agent has stopped renewing its Lease")
         tenants = [t for uid, t in self._by_node.get(node, {}).items() if uid not in uids]
         ledger = Ledger(spec).plus(*(tenant.holding for tenant in tenants if tenant.holding))
+        ledger = ledger.plus(*(held for c, held in self.claimed.on(node) if c.uid not in uids))
         # The agent is about to place these with the same function, so keep their room.
         for pod in (tenant.pod for tenant in tenants if tenant.holding is None):
             demand = demand_or_none(pod, self.policy)

@@ -15,6 +15,7 @@ from gpuallot.control.evicting import Evictor, Proposal
 from gpuallot.control.leading import Leadership
 from gpuallot.control.metrics import Decisions
 from gpuallot.control.preferences import Preferences
+from gpuallot.control.vetting import Vetter
 from gpuallot.control.waking import Waiting
 from gpuallot.daemon import Changes
 from gpuallot.dialects import BadDemandError, demand_or_none, read_demand
@@ -23,6 +24,7 @@ from gpuallot.kube.express import Express
 from gpuallot.kube.informer import Informer
 from gpuallot.kube.pods import bind, get_pod
 from gpuallot.model import names
+from gpuallot.model.claims import lacks_claim_names
 from gpuallot.model.pod import Pod
 from gpuallot.placement.nodes import Offer
 from gpuallot.placement.refusal import Refusal, reasons_by_node
@@ -95,7 +97,9 @@ class Extender:
         evictor: Evictor | None = None,
         preferences: Preferences | None = None,
         leadership: Leadership | None = None,
+        vetter: Vetter | None = None,
     ) -> None:
+        self._vetter = vetter
         self._leadership = leadership
         self._preferences = preferences
         self._decisions = decisions or Decisions()
@@ -206,9 +210,9 @@ class Extender:
 
     async def _bind(self, request: _BindRequest) -> dict[str, str]:
         try:
-            pod = self._pods.items.get(request.uid) or await get_pod(
-                self._client, request.namespace, request.name, request.uid
-            )
+            pod = self._pods.items.get(request.uid)
+            if pod is None or lacks_claim_names(pod):
+                pod = await get_pod(self._client, request.namespace, request.name, request.uid)
             problem = await self._book_and_bind(pod, request.node) if pod else "the pod is gone"
             outcome = "refused" if problem else "bound"
         except (KubeError, BadDemandError) as error:
@@ -222,7 +226,10 @@ class Extender:
         return {"Error": f"gpuallot: {problem}" if problem else ""}
 
     async def _book_and_bind(self, pod: Pod, node: str) -> str | None:
-        # Again, since the lead may have passed while the pod was being read.
+        if self._vetter and (problem := await self._vetter.problem(pod)):
+            self._release(pod.uid)
+            return problem
+        # Again, since the lead may have passed meanwhile.
         if problem := self._not_ready():
             return problem
         demand = read_demand(pod, self._book.policy)

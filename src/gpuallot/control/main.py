@@ -14,6 +14,7 @@ from aiohttp import web
 from gpuallot.control import webhook
 from gpuallot.control.book import Book, concerns_gpus
 from gpuallot.control.certificate import Certificate
+from gpuallot.control.claiming import Claiming
 from gpuallot.control.evicting import Evictor
 from gpuallot.control.extender import Extender
 from gpuallot.control.leading import Leadership
@@ -23,6 +24,8 @@ from gpuallot.control.preferences import Preferences
 from gpuallot.control.quotas import keep_quotas_current
 from gpuallot.control.reasons import Reasons
 from gpuallot.control.slim import slim_node, slim_pod
+from gpuallot.control.templates import Templates
+from gpuallot.control.vetting import Vetter
 from gpuallot.control.waking import Waiting, keep_waking
 from gpuallot.daemon import Changes, run_until_signalled, start_logging
 from gpuallot.kube import paths
@@ -31,6 +34,7 @@ from gpuallot.kube.informer import Informer
 from gpuallot.model import names
 from gpuallot.model.budget import Budget
 from gpuallot.model.cards import GPUNode
+from gpuallot.model.claims import TICKET_LABEL, ResourceClaim
 from gpuallot.model.config import Config
 from gpuallot.model.finding import About
 from gpuallot.model.node import Node
@@ -81,8 +85,13 @@ class Control:
             follow(paths.NODES, Node, self._see_host, slim=slim_node),
             follow(paths.BUDGETS, Budget, self._evictor.see_budget),
         ]
-        # What another leader may have booked.
-        self._bookkeeping: list[Informer[Any]] = [pods]
+        self._pods = pods
+        not_tickets = {"labelSelector": f"!{TICKET_LABEL}"}
+        self._claims: Informer[ResourceClaim] = follow(
+            paths.CLAIMS, ResourceClaim, self._see_claim, not_tickets, lambda c: bool(c.node)
+        )
+        self._claiming = Claiming(client, config.claims, self._claims)
+        self._templates = Templates(client)
         lease = config.control.leader_lease
         self._leadership = Leadership(socket.gethostname() if lease else None)
         if lease:
@@ -97,6 +106,7 @@ class Control:
             evictor=self._evictor,
             preferences=self._preferences,
             leadership=self._leadership,
+            vetter=Vetter(client, self._book, pods.items, self._changes),
         )
 
     async def run(self) -> None:
@@ -112,6 +122,7 @@ class Control:
             *(self._config.guard, self._decisions),
             *(lambda: About(certificate.expires, problem()), self._config),
             lambda node: self._node_labels.get(node, {}),
+            self._claiming,
         )
 
         def app(routes: list[web.RouteDef]) -> web.Application:
@@ -131,6 +142,7 @@ class Control:
             await run_until_signalled(
                 [
                     *(informer.run() for informer in self._informers),
+                    self._claiming.run(),
                     self._liveness.run(),
                     self._extender.keep_settling(),
                     self._extender.keep_releasing(),
@@ -163,6 +175,7 @@ class Control:
         """What must not be done on half a book."""
         for informer in self._informers:
             await informer.synced.wait()
+        await self._claiming.settled.wait()
         # Otherwise the first pod would wait for this.
         self._book.placer().prices()
         if self._config.control.leader_lease:
@@ -171,7 +184,10 @@ class Control:
         await self._leadership.run(self._catch_up, self._take_over)
 
     async def _catch_up(self) -> None:
-        await asyncio.gather(*(informer.catch_up() for informer in self._bookkeeping))
+        """With all that another leader may have booked."""
+        await self._pods.catch_up()
+        if self._claiming.served:
+            await self._claims.catch_up()
 
     def _take_over(self) -> list[Coroutine[Any, Any, None]]:
         """What only the leader does."""
@@ -183,10 +199,12 @@ class Control:
             keep_quotas_current(client, book, self._quotas.items, changes),
             self._evictor.run(),
             self._reasons.run(),
+            self._templates.run(),
         ]
 
     def _see_pod(self, old: Pod | None, new: Pod | None) -> None:
         self._preferences.see_pod(old, new)
+        self._templates.see_pod(old, new)
         # One that stops concerning GPUs has to leave the book now: its deletion will pass it by.
         with_gpus = new if new and concerns_gpus(new) else None
         if with_gpus or (old and concerns_gpus(old)):
@@ -208,6 +226,10 @@ class Control:
         self._book.see_node(old, new)
         self._changes.notify()
 
+    def _see_claim(self, old: ResourceClaim | None, new: ResourceClaim | None) -> None:
+        self._book.see_claim(old, new)
+        self._changes.notify()
+
     def _see_quota(self, old: ResourceQuota | None, new: ResourceQuota | None) -> None:
         self._book.see_quota(old, new)
         self._changes.notify()
@@ -221,7 +243,7 @@ class Control:
 
 
 def _matters(pod: Pod) -> bool:
-    return bool(pod.spec.node_name) or concerns_gpus(pod)
+    return bool(pod.spec.node_name or pod.spec.resource_claims) or concerns_gpus(pod)
 
 
 async def run_control(config: Config, kubeconfig: Path | None) -> None:

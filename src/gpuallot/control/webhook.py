@@ -1,8 +1,10 @@
 """The API server's admission reviews."""
 
 import base64
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
+from typing import TypeAlias
 
 import msgspec
 from aiohttp import web
@@ -12,14 +14,18 @@ from gpuallot.control.admission import (
     NodeLabels,
     demand_warnings,
     guard_env,
+    route_claims,
     route_demand,
     route_plain,
 )
+from gpuallot.control.claiming import Claiming
 from gpuallot.control.metrics import Decisions
 from gpuallot.dialects import BadDemandError
+from gpuallot.kube.client import KubeError
 from gpuallot.model.config import Config, GuardConfig
 from gpuallot.model.finding import ABOUT, About
 from gpuallot.model.objects import Object
+from gpuallot.model.pod import Pod
 
 
 class _Request(msgspec.Struct, rename="camel"):
@@ -28,6 +34,9 @@ class _Request(msgspec.Struct, rename="camel"):
     namespace: str = ""
     old_object: Json | None = None
     dry_run: bool = False
+
+
+_Rule: TypeAlias = Callable[[_Request], list[Json] | Awaitable[list[Json]]]
 
 
 class _Review(msgspec.Struct):
@@ -40,12 +49,14 @@ def routes(
     about: Callable[[], About] | None = None,
     config: Config | None = None,
     node_labels: NodeLabels | None = None,
+    claiming: Claiming | None = None,
 ) -> list[web.RouteDef]:
     settings = config or Config()
     peers = settings.peers
 
     def demand(opted_out: bool, request: _Request) -> list[Json]:
-        patch = route_demand(request.object, peers, opted_out, node_labels)
+        claims = settings.claims if claiming and claiming.carries_tickets else None
+        patch = route_demand(request.object, peers, opted_out, node_labels, claims)
         probed = ABOUT in msgspec.convert(request.object, Object).metadata.annotations
         if about and probed and request.dry_run:
             path = f"/metadata/annotations/{ABOUT.replace('/', '~1')}"
@@ -56,6 +67,14 @@ def routes(
     def warn(opted_out: bool, raw: Json) -> list[str]:
         return demand_warnings(raw, peers, opted_out, node_labels)
 
+    async def own_claims(request: _Request) -> list[Json]:
+        pod = msgspec.convert(request.object, Pod)
+        # The node checks a pod that isn't routed.
+        with suppress(KubeError):
+            if claiming and await claiming.claims_cards(pod, request.namespace):
+                return route_claims(pod, peers)
+        return []
+
     timed = partial(_route, decisions or Decisions())
     return [
         timed("/demand", partial(demand, False), partial(warn, False)),
@@ -63,20 +82,21 @@ def routes(
         timed("/demand-only", partial(demand, True), partial(warn, True)),
         timed("/guard", lambda r: guard_env(r.object, r.old_object, r.namespace, guard, peers)),
         timed("/route", lambda r: route_plain(r.object, r.namespace, settings)),
+        timed("/claims", own_claims),
     ]
 
 
 def _route(
     decisions: Decisions,
     path: str,
-    make_patch: Callable[[_Request], list[Json]],
+    make_patch: _Rule,
     warn: Callable[[Json], list[str]] = lambda _: [],
 ) -> web.RouteDef:
     async def handle(http: web.Request) -> web.Response:
         try:
             request = msgspec.json.decode(await http.read(), type=_Review).request
             with decisions.seconds.labels(path[1:]).time():
-                verdict = _verdict(request, make_patch)
+                verdict = await _verdict(request, make_patch)
             if warnings := warn(request.object):
                 verdict["warnings"] = warnings
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
@@ -91,9 +111,9 @@ def _route(
     return web.post(path, handle)
 
 
-def _verdict(request: _Request, make_patch: Callable[[_Request], list[Json]]) -> Json:
+async def _verdict(request: _Request, make_patch: _Rule) -> Json:
     try:
-        patch = make_patch(request)
+        patch = await made if isinstance(made := make_patch(request), Awaitable) else made
     except BadDemandError as error:
         return {"allowed": False, "status": {"code": 400, "message": str(error)}}
     if not patch:

@@ -1,5 +1,7 @@
 """Which kubelet device each container holds, so that the kubelet calls the agent for it."""
 
+from msgspec.structs import replace
+
 from gpuallot.dialects import FOREIGN_RESOURCES, is_resource, native
 from gpuallot.model import names
 from gpuallot.model.demand import Demand, PodDemand
@@ -22,7 +24,8 @@ def with_device(resources: Resources, demand: Demand | None) -> Resources:
         if parse_quantity(ours.get(names.MEMORY, 0)).denominator != 1:
             ours[names.MEMORY] = f"{demand.memory_mib}Mi"
     # An extended resource's request has to equal its limit.
-    return Resources(
+    return replace(
+        resources,
         limits={k: v for k, v in resources.limits.items() if not is_resource(k)} | ours,
         requests={k: v for k, v in resources.requests.items() if not is_resource(k)} | ours,
     )

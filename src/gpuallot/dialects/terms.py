@@ -16,7 +16,7 @@ from gpuallot.dialects.routing import takes_over
 from gpuallot.model import names
 from gpuallot.model.demand import PodDemand
 from gpuallot.model.peers import CARD_POLICIES, USUAL_TERMS, HamiConfig, PeersConfig, Terms
-from gpuallot.model.pod import Container, Pod, PodStatus, Resources
+from gpuallot.model.pod import Container, Pod, PodStatus
 from gpuallot.model.text import quoted
 
 # By container, the variables that have a literal value.
@@ -143,7 +143,7 @@ def _plain_as_shares(pod: Pod, config: HamiConfig) -> Pod:
         if asked - {hami.PRIORITY, names.TICKET} != {names.NVIDIA_GPU}:
             return container
         given = container.resources
-        resources = Resources(given.limits | cores, given.requests | cores)
+        resources = replace(given, limits=given.limits | cores, requests=given.requests | cores)
         return container if hami.CORES in given.spelled else replace(container, resources=resources)
 
     spec = replace(

@@ -10,12 +10,13 @@ _GROUP: Final = "resource.k8s.io"
 # (API group, resources, verbs). Given whatever the setting, since claims outlive a change of it.
 AGENT_RULES: Final = (
     (_GROUP, "resourceclaims", "get"),  # The kubelet names a claim, and not what it holds.
-    (_GROUP, "resourceslices", "list watch create update delete"),
+    (_GROUP, "resourceslices", "list watch create patch delete"),
 )
 CONTROL_RULES: Final = (
     (_GROUP, "resourceclaims", "get list watch"),
     (_GROUP, "resourceclaims/status", "patch"),  # Undoes an allocation that collides with a grant.
     (_GROUP, "resourceclaimtemplates", "get create"),
+    (_GROUP, "deviceclasses", "get"),  # To tell a claim for cards from one for other devices.
 )
 VIEWER_RULES: Final = ((_GROUP, "resourceclaims", "get list watch"),)
 
@@ -25,6 +26,29 @@ HAS_CLAIMS: Final = (
     "has(object.spec.resourceClaims) && !has(object.spec.nodeName) && "
     "object.spec.schedulerName == 'default-scheduler'"
 )
+
+
+def ticket_policy() -> list[dict[str, Any]]:
+    """The kubelet gives a prepared claim's devices to any pod that it is reserved for, unasked."""
+    api, metadata = "admissionregistration.k8s.io/v1", {"name": "gpuallot-tickets"}
+    rule = {"apiGroups": [_GROUP], "apiVersions": ["v1"], "operations": ["UPDATE"]}
+    is_ticket = (
+        "object.?status.?allocation.?devices.?results.orValue([])"
+        f".exists(r, r.driver == '{claims.TICKET_DRIVER}')"
+    )
+    users = "object.status.?reservedFor.orValue([])"
+    owners = "object.metadata.?ownerReferences.orValue([])"
+    its_own = f"size({users}) <= 1 && {users}.all(u, {owners}.exists(o, o.uid == u.uid))"
+    message = "a ticket claim is only for the pod that it was made for"
+    policy = {
+        "failurePolicy": "Fail",
+        "matchConstraints": {"resourceRules": [rule | {"resources": ["resourceclaims/status"]}]},
+        "matchConditions": [{"name": "is-a-ticket", "expression": is_ticket}],
+        "validations": [{"expression": its_own, "message": message, "reason": "Forbidden"}],
+    }
+    binding = {"policyName": metadata["name"], "validationActions": ["Deny"]}
+    specs = {"ValidatingAdmissionPolicy": policy, "ValidatingAdmissionPolicyBinding": binding}
+    return [{"apiVersion": api, "kind": k, "metadata": metadata, "spec": specs[k]} for k in specs]
 
 
 def device_classes(config: Config) -> list[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """Where the API server keeps what we use."""
 
+import re
 from typing import Final
 
 from gpuallot.model import claims, names
@@ -14,11 +15,17 @@ BUDGETS: Final = "/apis/policy/v1/poddisruptionbudgets"
 LEASES: Final = "/apis/coordination.k8s.io/v1/leases"
 DRA: Final = f"/apis/{claims.API_VERSION}"
 CLAIMS: Final = f"{DRA}/resourceclaims"
+CLASSES: Final = f"{DRA}/deviceclasses"
 SLICES: Final = f"{DRA}/resourceslices"
 ADMISSION: Final = "/apis/admissionregistration.k8s.io/v1"
 
 # A pod that finishes leaves a watch with this selector, just as a deleted one does.
 UNFINISHED: Final = "status.phase!=Succeeded,status.phase!=Failed"
+
+
+def is_name(text: str) -> bool:
+    """Whether it can stand in a path. A webhook sees names before the API server checks them."""
+    return re.fullmatch(r"[a-z0-9][-.a-z0-9]{0,252}", text) is not None
 
 
 def leases(namespace: str) -> str:

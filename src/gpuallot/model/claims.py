@@ -21,6 +21,8 @@ TICKET_DRIVER: Final = names.GROUP
 TICKET_CLASS: Final = f"ticket.{names.GROUP}"
 TICKET_TEMPLATE: Final = "gpuallot-ticket"
 TICKET_REQUEST: Final = "ticket"
+# On every ticket claim, so that control needn't watch them.
+TICKET_LABEL: Final = names.TICKET
 
 # NVIDIA's names, which users' selectors and opaque configurations spell.
 CARD_DRIVER: Final = "gpu.nvidia.com"
@@ -134,6 +136,14 @@ def _part(device: Allotted, card: Card) -> GrantedCard:
     return GrantedCard(card.uuid, memory_mib, compute)
 
 
+def classes_in(raw: dict[str, Any]) -> set[str]:
+    """The DeviceClasses that a ResourceClaim, or a template of one, asks for."""
+    spec = raw.get("spec", {})
+    requests = spec.get("spec", spec).get("devices", {}).get("requests", ())
+    options = (o for r in requests for o in r.get("firstAvailable") or [r.get("exactly", {})])
+    return {name for option in options if (name := option.get("deviceClassName"))}
+
+
 def ticket_holders(pod: Pod) -> Iterator[tuple[Container, str]]:
     """The containers whose tickets are claims, each with that entry of `resourceClaims`."""
     ours = {e.name for e in pod.spec.resource_claims if e.template_name == TICKET_TEMPLATE}
@@ -146,3 +156,9 @@ def own_claims(pod: Pod) -> list[str]:
     made = {each.name: each.claim_name for each in pod.status.resource_claim_statuses}
     entries = (e for e in pod.spec.resource_claims if e.template_name != TICKET_TEMPLATE)
     return [name for entry in entries if (name := entry.claim_name or made.get(entry.name))]
+
+
+def lacks_claim_names(pod: Pod) -> bool:
+    """Whether this copy of the pod is from before its own claims were made from their templates."""
+    own = sum(entry.template_name != TICKET_TEMPLATE for entry in pod.spec.resource_claims)
+    return len(own_claims(pod)) < own
