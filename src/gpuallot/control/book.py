@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from gpuallot.control.accounts import Accounts
 from gpuallot.control.arrivals import Arrivals
-from gpuallot.control.claimed import Claimed, check_holding, stand_in
+from gpuallot.control.claimed import Claimed
 from gpuallot.control.hosting import Hosting
 from gpuallot.dialects import demand_or_none
 from gpuallot.model.cards import GPUNode, GPUNodeSpec
@@ -29,7 +29,7 @@ from gpuallot.placement.fitting import no_room
 from gpuallot.placement.hosts import host_of
 from gpuallot.placement.nodes import Decision, Memo, Offer, decide
 from gpuallot.placement.placer import Placer
-from gpuallot.placement.quota import Account, Allowance, allowances, over_quota
+from gpuallot.placement.quota import Account, Allowance, allowances
 from gpuallot.placement.ranking import Ranking
 from gpuallot.placement.refusal import Cause, Refusal, Unavailable
 
@@ -108,15 +108,10 @@ class Book:
             self.claimed.add(new, self._nodes.get(new.node))
             self._changed(new.node)
 
-    def collision(self, claim: ResourceClaim) -> Refusal | None:
-        """What a claim that is counted overbooks. Pods that are about to be bound choose again."""
+    def ledger_beside(self, claim: ResourceClaim) -> Ledger | None:
+        """What a claim has to fit in. Pods that are only about to be bound can choose again."""
         passing = (uid for uid, hold in self.holds.items() if not hold.nominated)
-        ledger = self.ledger_without(claim.node, {claim.uid, *passing})
-        if (holding := self.claimed.get(claim)) is None or ledger is None:
-            return Unavailable(Cause.CLOSED, f"{claim.node} has no GPUNode")
-        accounts = self._accounts.without(claim.metadata.namespace, [claim.uid])
-        allowed = allowances(stand_in(claim), accounts)
-        return check_holding(holding, ledger) or over_quota(holding, allowed)
+        return self.ledger_without(claim.node, {claim.uid, *passing})
 
     def see_agent(self, node: str, *, alive: bool) -> None:
         if alive != (node in self._alive):

@@ -5,11 +5,14 @@ from collections.abc import Iterable
 
 from gpuallot.control.accounts import Accounts
 from gpuallot.model.cards import GPUNodeSpec
-from gpuallot.model.claims import ResourceClaim, claim_holding
+from gpuallot.model.claims import CARD_DRIVER, ResourceClaim, claim_holding, device_name
 from gpuallot.model.ledger import Holding, Ledger
+from gpuallot.model.partitions import every_card
 from gpuallot.model.pod import Pod
-from gpuallot.placement.fitting import no_room
-from gpuallot.placement.refusal import Refusal, Shortfall, Unavailable
+from gpuallot.placement.check import check_holding
+from gpuallot.placement.partitions import untangled
+from gpuallot.placement.quota import allowances, over_quota
+from gpuallot.placement.refusal import Refusal
 
 
 class Claimed:
@@ -28,18 +31,25 @@ class Claimed:
         claims = self._by_node.get(node, {}).items()
         return [(claim, self._holdings[uid]) for uid, claim in claims if uid in self._holdings]
 
+    def collision(self, claim: ResourceClaim, others: Ledger) -> Refusal | None:
+        """What a claim that is counted overbooks, of cards or of quota."""
+        holding = self._holdings[claim.uid]
+        accounts = self._accounts.without(claim.metadata.namespace, [claim.uid])
+        allowed = allowances(_stand_in(claim), accounts)
+        return check_holding(holding, others) or over_quota(holding, allowed)
+
     def add(self, claim: ResourceClaim, spec: GPUNodeSpec | None) -> None:
         self._by_node[claim.node][claim.uid] = claim
         if spec:
             self._holdings[claim.uid] = holding = claim_holding(claim, spec)
-            self._accounts.charge(stand_in(claim), holding)
+            self._accounts.charge(_stand_in(claim), holding)
 
     def remove(self, claim: ResourceClaim) -> None:
         if (claims := self._by_node.get(claim.node)) and claims.pop(claim.uid, None):
             if not claims:
                 del self._by_node[claim.node]
             if self._holdings.pop(claim.uid, None):
-                self._accounts.refund(stand_in(claim))
+                self._accounts.refund(_stand_in(claim))
 
     def see_node(self, node: str, spec: GPUNodeSpec) -> None:
         """A claim names devices, and only the node knows their sizes."""
@@ -48,16 +58,22 @@ class Claimed:
             self.add(claim, spec)
 
 
-def stand_in(claim: ResourceClaim) -> Pod:
+def _stand_in(claim: ResourceClaim) -> Pod:
     """For quota, whose scopes are of pods: one with no class, deadline, CPU or RAM."""
     return Pod(metadata=claim.metadata)
 
 
-def check_holding(holding: Holding, ledger: Ledger) -> Refusal | None:
-    for index, card in enumerate(ledger.node.cards):
-        wanted, used = holding.charges.get(card.uuid), ledger.use_of(card)
-        if wanted and (cause := no_room(wanted, used, card, ledger.node.max_shares)):
-            return Unavailable(
-                cause, f"card {index}: {Shortfall(cause, index, card, used).state()}"
-            )
-    return None
+def moves(claim: ResourceClaim, ledger: Ledger) -> dict[int, str]:
+    """Better places for its instances that are yet to be made, by position in its allocation.
+
+    Slices can't say that two devices overlap, so the scheduler may well have chosen such.
+    """
+    uuids = {device_name(card.uuid): card.uuid for card in every_card(ledger.node)}
+    chosen = {
+        position: uuids[each.device]
+        for position, each in enumerate(claim.status.allocation.devices.results)
+        if each.driver == CARD_DRIVER and each.device in uuids and not each.admin_access
+    }
+    better = untangled(list(chosen.values()), ledger) or ()
+    pairs = zip(chosen.items(), better, strict=False)
+    return {position: device_name(new) for (position, old), new in pairs if new != old}

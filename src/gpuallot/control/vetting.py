@@ -11,8 +11,9 @@ from collections.abc import Mapping
 from typing import Final
 
 from gpuallot.control.book import Book
+from gpuallot.control.claimed import moves
 from gpuallot.daemon import Changes
-from gpuallot.kube.claims import deallocate, get_claim
+from gpuallot.kube.claims import deallocate, get_claim, reallocate
 from gpuallot.kube.client import Client
 from gpuallot.model import names
 from gpuallot.model.claims import ResourceClaim, own_claims
@@ -50,14 +51,17 @@ class Vetter:
                     return f"claim {name}: {problem}"
         return None
 
-    async def _vet(self, claim: ResourceClaim) -> str | None:
-        if not await self._is_counted(claim):
+    async def _vet(self, claim: ResourceClaim, *, may_move: bool = True) -> str | None:
+        book = self._book
+        if not await self._is_counted(claim) or not (others := book.ledger_beside(claim)):
             return "control has not seen its allocation, or its node's GPUNode, yet"
-        if not self._may_change(claim) or not (refusal := self._book.collision(claim)):
+        if not self._may_change(claim) or not (refusal := book.claimed.collision(claim, others)):
             return None
+        if may_move and (better := moves(claim, others)):
+            return await self._vet(await reallocate(self._client, claim, better), may_move=False)
         await deallocate(self._client, claim)
         # Not left to the watch: a claim that collided with this one is looked at next.
-        self._book.see_claim(claim, None)
+        book.see_claim(claim, None)
         self._changes.notify()
         _log.info("allocation taken back claim=%s: %s", claim.full_name, refusal)
         return f"{refusal}; the scheduler will choose again"

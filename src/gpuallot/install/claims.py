@@ -14,7 +14,8 @@ AGENT_RULES: Final = (
 )
 CONTROL_RULES: Final = (
     (_GROUP, "resourceclaims", "get list watch"),
-    (_GROUP, "resourceclaims/status", "patch"),  # Undoes an allocation that collides with a grant.
+    # Undoes an allocation that collides with a grant. Later Kubernetes asks for the second too.
+    (_GROUP, "resourceclaims/status resourceclaims/binding", "patch"),
     (_GROUP, "resourceclaimtemplates", "get create"),
     (_GROUP, "deviceclasses", "get"),  # To tell a claim for cards from one for other devices.
 )

@@ -1,5 +1,8 @@
 """Reading and changing ResourceClaims, and whether the API server has them at all."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import msgspec
 
 from gpuallot.kube import paths
@@ -17,11 +20,30 @@ async def get_claim(client: Client, namespace: str, name: str) -> ResourceClaim 
     return None if raw is None else msgspec.json.decode(raw, type=ResourceClaim)
 
 
-async def deallocate(client: Client, claim: ResourceClaim) -> None:
+async def deallocate(client: Client, claim: ResourceClaim) -> ResourceClaim:
     """Only if it has not changed since it was read."""
-    metadata = {"resourceVersion": claim.metadata.resource_version}
-    patch = {"metadata": metadata, "status": {"allocation": None, "reservedFor": None}}
-    await client.merge(f"{paths.claim_named(claim.metadata.namespace, claim.name)}/status", patch)
+    return await _set_status(client, claim, {"allocation": None, "reservedFor": None})
+
+
+async def reallocate(
+    client: Client, claim: ResourceClaim, devices: Mapping[int, str]
+) -> ResourceClaim:
+    """Put other devices at these positions. An allocation can't be edited, only made again."""
+    raw = await client.get(paths.claim_named(claim.metadata.namespace, claim.name))
+    cleared = await deallocate(client, claim)
+    # As it was in the copy that we were given, or the line above would have failed.
+    status = msgspec.json.decode(raw)["status"]
+    for position, device in devices.items():
+        status["allocation"]["devices"]["results"][position]["device"] = device
+    return await _set_status(client, cleared, status)
+
+
+async def _set_status(
+    client: Client, claim: ResourceClaim, status: dict[str, Any]
+) -> ResourceClaim:
+    path = f"{paths.claim_named(claim.metadata.namespace, claim.name)}/status"
+    patch = {"metadata": {"resourceVersion": claim.metadata.resource_version}, "status": status}
+    return msgspec.json.decode(await client.merge(path, patch), type=ResourceClaim)
 
 
 async def found(client: Client, path: str) -> bytes | None:

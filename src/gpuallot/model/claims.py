@@ -12,6 +12,7 @@ from gpuallot.model.cards import Card, GPUNodeSpec
 from gpuallot.model.grant import GRANT_VERSION, Grant, GrantedCard
 from gpuallot.model.ledger import Holding
 from gpuallot.model.objects import Object, Value
+from gpuallot.model.partitions import every_card
 from gpuallot.model.pod import Container, Pod
 from gpuallot.model.quantity import MIB, Quantity, parse_quantity
 
@@ -109,7 +110,7 @@ def device_name(uuid: str) -> str:
 
 def claim_grant(claim: ResourceClaim, node: GPUNodeSpec) -> Grant:
     """With the claim's requests in place of containers. Cards that the node lacks are left out."""
-    cards = {device_name(card.uuid): card for card in node.cards}
+    cards = {device_name(card.uuid): card for card in every_card(node)}
     requests: dict[str, tuple[GrantedCard, ...]] = {}
     for device in claim.devices_of(CARD_DRIVER):
         if card := cards.get(device.device):

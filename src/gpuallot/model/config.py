@@ -207,6 +207,11 @@ class AgentConfig(Value, frozen=True, forbid_unknown_fields=True):
     report_seconds: Annotated[
         int, Meta(ge=1, le=3600), _doc("The least time between two writes of use to the GPUReport.")
     ] = 15
+    mig_idle_seconds: Annotated[
+        float,
+        Meta(ge=0),
+        _doc("How long an instance that was made on demand stays after its last pod."),
+    ] = 120
 
 
 class ControlConfig(Value, frozen=True, forbid_unknown_fields=True):

@@ -30,6 +30,7 @@ WOKEN: Final = f"{GROUP}/woken-at"
 LEADER_SINCE: Final = f"{GROUP}/leader-since"
 
 AGENT_LABEL: Final = f"{GROUP}/agent"
+MIG_ON_DEMAND_LABEL: Final = f"{GROUP}/mig-on-demand"
 MIRROR: Final = "kubernetes.io/config.mirror"
 VISIBLE_DEVICES: Final = "NVIDIA_VISIBLE_DEVICES"
 
