@@ -16,7 +16,7 @@ from gpuallot.control.preemption import Clearance, Preemption
 from gpuallot.control.waking import Waiter, Waiting, wake
 from gpuallot.daemon import Changes
 from gpuallot.kube.client import Client, KubeError
-from gpuallot.kube.pods import NOMINATED, evict, mark_preempted, nominate, tell
+from gpuallot.kube.pods import evict, mark_preempted, nominate, nominated_node, tell
 from gpuallot.model.budget import Budget
 from gpuallot.model.demand import PodDemand
 from gpuallot.model.pod import Pod
@@ -118,7 +118,7 @@ class Evictor:
         self._tell_time()
         for waiter in sorted(self._waiting.all(), key=lambda waiter: -waiter.pod.spec.priority):
             pod = waiter.pod
-            node = pod.status.nominated_node_name or pod.metadata.annotations.get(NOMINATED, "")
+            node = nominated_node(pod)
             leaving = self._preemption.leaving(node)
             if node and (offer := self._book.offer_without(pod, waiter.demand, node, leaving)):
                 self._hold(pod, Clearance(offer, [], []))

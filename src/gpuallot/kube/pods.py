@@ -65,6 +65,10 @@ async def nominate(client: Client, pod: Pod, node: str) -> None:
     await client.merge(f"{paths.pod(pod)}/status", patch)
 
 
+def nominated_node(pod: Pod) -> str:
+    return pod.status.nominated_node_name or pod.metadata.annotations.get(NOMINATED, "")
+
+
 async def mark_preempted(client: Client, pod: Pod, message: str) -> None:
     """kube-scheduler keeps a nomination only while a pod with this reason leaves the node."""
     condition = {"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler"}

@@ -14,6 +14,7 @@ from gpuallot.model.finding import Finding, Level
 from gpuallot.model.ledger import Holding
 from gpuallot.model.nvidia import KEPT
 from gpuallot.model.text import counted
+from gpuallot.views.claimants import NO_TICKETS_YET, lacks_tickets
 from gpuallot.views.snapshot import Snapshot
 
 CHECKS: Final = (
@@ -174,7 +175,10 @@ def _of_pods(cluster: Snapshot) -> Iterator[tuple[str, Finding]]:
         runs_here = pod.status.phase == "Running" and pod.spec.node_name in served
         if not pod.spec.node_name:
             unseen = not pod.status.conditions and not pod.metadata.deletion_timestamp
-            if old and unseen and pod.spec.scheduler_name == names.SCHEDULER:
+            if old and unseen and lacks_tickets(pod):
+                problem = f"pods older than {_PATIENCE_SECONDS} s have no ticket claims yet"
+                yield pod.full_name, Finding("scheduler", Level.FAULT, problem, NO_TICKETS_YET)
+            elif old and unseen and pod.spec.scheduler_name == names.SCHEDULER:
                 problem = f"the scheduler has not looked at pods older than {_PATIENCE_SECONDS} s"
                 fix = "See that the kube-scheduler beside control runs, and read its log."
                 yield pod.full_name, Finding("scheduler", Level.FAULT, problem, fix)

@@ -13,6 +13,7 @@ from gpuallot.control.book import Book
 from gpuallot.control.census import free_mib, is_gated
 from gpuallot.control.preemption import Preemption
 from gpuallot.dialects import BadDemandError, demand_or_none, read_demand
+from gpuallot.kube.pods import nominated_node
 from gpuallot.model import names
 from gpuallot.model.cards import Decider
 from gpuallot.model.demand import Closeness, PodDemand, Policy
@@ -25,6 +26,7 @@ from gpuallot.placement.links import links_of
 from gpuallot.placement.nodes import decide
 from gpuallot.placement.quota import Account, allowances
 from gpuallot.placement.refusal import NODES_IN_FULL, Cause, Refusal
+from gpuallot.views import claimants
 from gpuallot.views.nearest import Alternative, alternatives
 from gpuallot.views.snapshot import Snapshot
 from gpuallot.views.strands import Choice, choices
@@ -80,6 +82,8 @@ def explain(pod: Pod, said: str | None, cluster: Snapshot, policy: Policy) -> Ex
         demand = read_demand(pod, policy)
     except BadDemandError as error:
         return replace(base, outcome="refused", reason=f"its request can't be granted: {error}")
+    if demand is None and pod.spec.resource_claims and not pod.finished:
+        return _by_claims(base, pod, cluster, policy)
     if demand is None:
         return replace(base, outcome="no-gpu", reason="it asks for no GPU", gaps=[])
     base = replace(base, request={name: str(d) for name, d in demand.containers.items()})
@@ -105,11 +109,28 @@ def explain(pod: Pod, said: str | None, cluster: Snapshot, policy: Policy) -> Ex
     return _waiting(base, pod, demand, book, _hosts_refusing(pod, cluster, set(book.nodes())))
 
 
+def _by_claims(base: Explanation, pod: Pod, cluster: Snapshot, policy: Policy) -> Explanation:
+    node, claims = pod.spec.node_name, claimants.claims_of(pod, cluster)
+    if not node:
+        return replace(base, reason="kube-scheduler has found no devices for its claims yet")
+    if not claims:
+        return replace(base, outcome="no-gpu", reason="its claims hold no card of gpuallot's")
+    grant = claimants.claimed_grant(claims, cluster)
+    others = cluster.book(policy).ledger_without(node, [claim.uid for claim in claims])
+    cards = list(_held_cards(grant, Holding.of(grant, ()), others, cluster.all_pods))
+    base = replace(base, grant=grant, cards=cards, remarks=list(claimants.sharing_remarks(claims)))
+    if pod.status.phase == "Pending":
+        return replace(
+            base, outcome="held", reason=f"it has its cards on {node}, and has not started"
+        )
+    return replace(base, outcome="placed", reason=f"it has its cards on {node}")
+
+
 def _hold_for_nominated(book: Book, cluster: Snapshot, asker: Pod) -> None:
     """As control does, or the room that victims have left would look free."""
     preemption = Preemption(book)
     for pod in (p for p in cluster.pods if p.uid != asker.uid and not p.spec.node_name):
-        demand = demand_or_none(pod) if (node := pod.status.nominated_node_name) else None
+        demand = demand_or_none(pod) if (node := nominated_node(pod)) else None
         if demand and (offer := book.offer_without(pod, demand, node, preemption.leaving(node))):
             book.hold(pod, offer, 0, nominated=True)
 
@@ -125,6 +146,8 @@ def _scheduling_remarks(pod: Pod) -> Iterator[str]:
         yield f"Its scheduler is {quoted(pod.spec.scheduler_name)}, which doesn't see shares."
     elif nominated := pod.status.nominated_node_name:
         yield f"Pods of lower priority are being evicted from {nominated}, to make room for it."
+    elif claimants.lacks_tickets(pod):
+        yield f"Its ticket claims have not been made yet. {claimants.NO_TICKETS_YET}"
     elif not pod.status.conditions:
         yield "The scheduler has not looked at it yet. If that lasts, run `gpuallot doctor`."
 

@@ -12,6 +12,7 @@ from cryptography import x509
 from gpuallot.kube import paths
 from gpuallot.kube.client import Client, KubeError
 from gpuallot.model import names
+from gpuallot.model.claims import ticket_holders
 from gpuallot.model.finding import ABOUT, About, Finding, Level
 from gpuallot.model.objects import Object, Value
 from gpuallot.model.pod import Pod
@@ -137,7 +138,7 @@ class Probe:
             self._refused(error)
             return
         pod = msgspec.json.decode(body, type=Pod)
-        if not any(names.TICKET in c.resources.limits for _, _, c in pod.containers()):
+        if names.TICKET not in pod.resources_asked() and not any(ticket_holders(pod)):
             problem = f"a GPU pod of namespace {self._namespace} is admitted without the webhook"
             self._fault("webhook", problem, _APPLY)
         try:

@@ -12,6 +12,7 @@ from gpuallot.kube.client import Client, KubeError
 from gpuallot.kube.informer import Informer
 from gpuallot.model import names
 from gpuallot.model.cards import GPUNode
+from gpuallot.model.claims import TICKET_LABEL, ResourceClaim, own_claims
 from gpuallot.model.node import Node
 from gpuallot.model.objects import Object
 from gpuallot.model.pod import Pod
@@ -52,6 +53,7 @@ class Reader:
         # Alone at first, so that a credential plugin runs once.
         self._clock_offset = await self._client.server_time() - time.time()
         reads = [self._list(GPUNode, paths.GPU_NODES), self._pods(extras), self._leases()]
+        reads.append(self._claims())
         if Extra.REPORTS in extras:
             reads.append(self._list(GPUReport, paths.GPU_REPORTS))
         if Extra.NODES in extras:
@@ -69,6 +71,8 @@ class Reader:
 
     def snapshot(self) -> Snapshot:
         gaps = sorted(self._gaps.values())
+        if ResourceClaim not in self._informers and any(map(own_claims, self._items(Pod) or ())):
+            gaps.append("you may not list ResourceClaims, so the cards that they hold look free")
         now = time.time() + self._clock_offset
         heard = [informer.heard_at for informer in self._informers.values()]
         if (
@@ -88,6 +92,7 @@ class Reader:
             self._items(Node),
             self._items(ResourceQuota),
             gaps,
+            self._items(ResourceClaim) or [],
         )
 
     def _items(self, kind: type[_O]) -> list[_O] | None:
@@ -96,13 +101,19 @@ class Reader:
 
     async def _pods(self, extras: Collection[Extra]) -> None:
         selectors = {"fieldSelector": paths.UNFINISHED}
-        keep = (lambda _: True) if Extra.EVERY_POD in extras else concerns_gpus
+        keep = (lambda _: True) if Extra.EVERY_POD in extras else _may_have_cards
         if not await self._list(Pod, paths.PODS, selectors, keep):
             self._all_pods = False
             if await self._list(Pod, paths.pods(self._namespace), selectors, keep):
                 self._gaps[Pod] = f"you may list the pods of {self._namespace} only"
             else:
                 self._gaps[Pod] = f"you may not list the pods of {self._namespace}; try -n"
+
+    async def _claims(self) -> None:
+        not_tickets = {"labelSelector": f"!{TICKET_LABEL}"}
+        await self._list(ResourceClaim, paths.CLAIMS, not_tickets, lambda claim: bool(claim.node))
+        # A cluster without DRA lacks nothing. One who may not list claims is told in `snapshot`.
+        self._gaps.pop(ResourceClaim, None)
 
     async def _leases(self) -> None:
         agents = {"labelSelector": names.AGENT_LABEL}
@@ -135,3 +146,7 @@ class Reader:
         self._gaps.pop(kind, None)
         self._informers[kind] = informer
         return True
+
+
+def _may_have_cards(pod: Pod) -> bool:
+    return bool(pod.spec.resource_claims) or concerns_gpus(pod)

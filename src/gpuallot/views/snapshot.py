@@ -8,6 +8,7 @@ from gpuallot.control.book import Book, concerns_gpus
 from gpuallot.control.liveness import age_seconds
 from gpuallot.model import objects
 from gpuallot.model.cards import GPUNode
+from gpuallot.model.claims import ResourceClaim
 from gpuallot.model.demand import Policy
 from gpuallot.model.node import Node
 from gpuallot.model.pod import Pod
@@ -48,6 +49,8 @@ class Snapshot:
     quotas: list[ResourceQuota] | None = None
     # What couldn't be read, and why.
     gaps: list[str] = field(default_factory=list)
+    # Users' own, that have cards.
+    claims: list[ResourceClaim] = field(default_factory=list)
 
     def alive(self) -> set[str]:
         """The nodes whose agents renew their Leases; all, where that can't be told."""
@@ -66,6 +69,8 @@ class Snapshot:
             book.see_quota(None, quota)
         for host in self.nodes or ():
             book.hosting.see_node(None, host)
+        for claim in self.claims:
+            book.see_claim(None, claim)
         for pod in self.pods:
             # Unbound, it holds nothing, and still counts among the pods that have arrived.
             seen = replace(pod, spec=replace(pod.spec, node_name="")) if pod.uid == without else pod

@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Literal, TypeAlias
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from gpuallot.control.book import Book, Tenant
 from gpuallot.control.census import State, is_gated, state_of
@@ -180,6 +181,7 @@ def _pods(cluster: Snapshot, book: Book, uses: dict[tuple[str, str], CardUse]) -
         if tenant.holding:
             own = by_pod.pop((tenant.node, tenant.pod.namespace, tenant.pod.name), [])
             yield _granted(tenant, own, uses, indices)
+    yield from _by_claims(cluster, book, by_pod, uses, indices)
     for (node, namespace, name), own in by_pod.items():
         # The others are pods that have ended since the report, or that we may not list.
         if stray := [(uuid, use) for uuid, use in own if use.ungranted]:
@@ -194,6 +196,24 @@ def _pods(cluster: Snapshot, book: Book, uses: dict[tuple[str, str], CardUse]) -
     for pod in cluster.pods:
         if not (pod.spec.node_name and pod.grant_text is not None):
             yield from _waiting(pod, cluster.now)
+
+
+def _by_claims(
+    cluster: Snapshot,
+    book: Book,
+    by_pod: dict[tuple[str, str, str], _Uses],
+    uses: dict[tuple[str, str], CardUse],
+    indices: dict[tuple[str, str], int],
+) -> Iterator[PodRow]:
+    """A row for each claim of each pod."""
+    pods = {pod.uid: pod for pod in cluster.pods}
+    for node in book.nodes():
+        for claim, holding in book.claimed.on(node):
+            for pod in filter(None, (pods.get(user.uid) for user in claim.status.reserved_for)):
+                used = by_pod.get((node, pod.namespace, pod.name), [])
+                own = [(uuid, use) for uuid, use in used if uuid in holding.charges]
+                row = _granted(Tenant(pod, node, holding), own, uses, indices)
+                yield replace(row, note=row.note or f"by claim {claim.name}")
 
 
 def _granted(

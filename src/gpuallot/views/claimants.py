@@ -1,0 +1,53 @@
+"""What `explain` says of a pod's claims."""
+
+from collections.abc import Iterator
+from typing import Final
+
+from gpuallot.model.claims import (
+    CARD_DRIVER,
+    TICKET_TEMPLATE,
+    ResourceClaim,
+    claim_grant,
+    own_claims,
+    ticket_holders,
+)
+from gpuallot.model.grant import GRANT_VERSION, Grant
+from gpuallot.model.pod import Pod
+from gpuallot.model.text import counted
+from gpuallot.views.snapshot import Snapshot
+
+NO_TICKETS_YET: Final = (
+    f"Control makes the ResourceClaimTemplate {TICKET_TEMPLATE} in its namespace, and "
+    "kube-controller-manager makes claims from that. The pod's events say what stops them."
+)
+
+
+def lacks_tickets(pod: Pod) -> bool:
+    """No scheduler looks at a pod until its claims exist."""
+    made = {each.name for each in pod.status.resource_claim_statuses}
+    return any(entry not in made for _, entry in ticket_holders(pod))
+
+
+def claims_of(pod: Pod, cluster: Snapshot) -> list[ResourceClaim]:
+    """Its own, that have cards."""
+    wanted = {f"{pod.namespace}/{name}" for name in own_claims(pod)}
+    return [claim for claim in cluster.claims if claim.full_name in wanted]
+
+
+def claimed_grant(claims: list[ResourceClaim], cluster: Snapshot) -> Grant:
+    """With `claim/request` in place of each container."""
+    specs = {node.name: node.spec for node in cluster.gpu_nodes or ()}
+    parts = {
+        f"{claim.name}/{request}": cards
+        for claim in claims
+        if claim.node in specs
+        for request, cards in claim_grant(claim, specs[claim.node]).containers.items()
+    }
+    return Grant(GRANT_VERSION, parts)
+
+
+def sharing_remarks(claims: list[ResourceClaim]) -> Iterator[str]:
+    yield f"kube-scheduler chose these devices of {CARD_DRIVER}, by the claims' selectors."
+    for claim in claims:
+        if others := len(claim.status.reserved_for[1:]):
+            yield f"Claim {claim.name} is shared with {counted(others, 'other pod')}."

@@ -1,0 +1,201 @@
+"""Control's side of claims: the webhook's exchange of tickets, and users' claims in the book."""
+
+import msgspec
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import strategies
+from builders import GPU, TICKET, container, gpu_node, pod, quota, share, typed_pod, uuid
+from gpuallot.control.admission import route_demand
+from gpuallot.control.book import Book
+from gpuallot.control.claimed import moves
+from gpuallot.dialects import read_demand
+from gpuallot.model.cards import GPUNode
+from gpuallot.model.claims import ResourceClaim, classes_in, device_name, ticket_holders
+from gpuallot.model.config import ClaimsConfig
+from gpuallot.model.demand import Policy
+from gpuallot.model.partitions import instance_id
+from gpuallot.model.pod import Pod
+from gpuallot.model.quota import ResourceQuota
+from gpuallot.placement.cards import Placement
+from gpuallot.views.explain import explain
+from gpuallot.views.snapshot import Snapshot
+from gpuallot.views.top import top
+from peers import patched
+
+ON, EVERY_POD = ClaimsConfig(), ClaimsConfig(whole_cards=True)
+
+
+def admitted(manifest, claims):
+    return patched(manifest, route_demand(manifest, claims=claims))
+
+
+def tickets(manifest):
+    """For each container, what makes the kubelet call the agent."""
+    typed = msgspec.convert(manifest, Pod)
+    claims = [holder.name for holder, _ in ticket_holders(typed)]
+    return {
+        c.name: [name for name in (GPU, TICKET) if name in c.resources.spelled]
+        + ["claim"] * claims.count(c.name)
+        for _, _, c in typed.containers()
+    }
+
+
+@given(strategies.pods(), st.sampled_from([ON, EVERY_POD]), st.sampled_from([None, ON, EVERY_POD]))
+@settings(max_examples=150)
+def test_each_demand_has_one_ticket_of_its_own_whatever_the_pod_was_copied_from(made, now, then):
+    before = read_demand(msgspec.convert(admitted(made, None), Pod))
+    after = admitted(admitted(made, then), now)
+    assert route_demand(after, claims=now) == []
+    typed = msgspec.convert(after, Pod)
+    assert read_demand(typed).containers == before.containers
+    for name, held in tickets(after).items():
+        allowed = [["claim"]] + [[GPU]] * (not now.whole_cards)
+        assert held in (allowed if name in before.containers else [[]])
+    entries = [entry for _, entry in ticket_holders(typed)]
+    assert entries == [entry.name for entry in typed.spec.resource_claims]
+    assert len(set(entries)) == len(entries)
+    assert "claim" not in str(tickets(admitted(after, None)).values())
+
+
+@pytest.mark.parametrize("spec", [{"nodeName": "node1"}, {"schedulerName": "another"}])
+def test_a_pod_that_our_scheduler_wont_see_keeps_the_plugins_ticket(spec):
+    copy = admitted(pod("p", share(100)), ON)
+    copy["spec"] |= spec
+    assert tickets(after := admitted(copy, EVERY_POD)) == {"main": [TICKET]}
+    assert not after["spec"]["resourceClaims"]
+    assert tickets(admitted(pod("p", {GPU: 1}, **spec), EVERY_POD)) == {"main": [GPU]}
+
+
+def test_plain_cards_become_a_claim_only_where_the_operator_says_so():
+    assert tickets(admitted(pod("p", {GPU: 2}), ON)) == {"main": [GPU]}
+    main = admitted(pod("p", {GPU: 2}), EVERY_POD)["spec"]["containers"][0]
+    assert main["resources"]["limits"] == {"gpuallot.io/cards": "2"}
+
+
+def test_a_pods_other_claims_stay():
+    nic = {"name": "nic", "resourceClaimName": "rdma"}
+    main = container("main", share(100))
+    main["resources"]["claims"] = [{"name": "nic", "request": "first"}]
+    spec = admitted(pod("p", containers=[main], resourceClaims=[nic]), ON)["spec"]
+    ours = {"name": "gpuallot-0", "resourceClaimTemplateName": "gpuallot-ticket"}
+    assert spec["resourceClaims"] == [nic, ours]
+    uses = spec["containers"][0]["resources"]["claims"]
+    assert uses == [{"name": "nic", "request": "first"}, {"name": "gpuallot-0"}]
+
+
+def test_the_classes_of_claims_and_of_templates_are_found():
+    either = {"firstAvailable": [{"deviceClassName": "b"}, {"deviceClassName": "c"}]}
+    spec = {"devices": {"requests": [{"exactly": {"deviceClassName": "a"}}, either]}}
+    assert classes_in({"spec": spec}) == classes_in({"spec": {"spec": spec}}) == {"a", "b", "c"}
+    assert classes_in({}) == set()
+
+
+def claim(name, *cards, users=(), **fields):
+    results = [
+        {"request": "gpu", "driver": "gpu.nvidia.com", "pool": "node1", "device": device_name(card)}
+        | fields
+        for card in cards
+    ]
+    status = {"allocation": {"devices": {"results": results}}}
+    status["reservedFor"] = [{"uid": user} for user in users]
+    return msgspec.convert(
+        {"metadata": {"name": name, "uid": name}, "status": status}, ResourceClaim
+    )
+
+
+def open_book(node):
+    book = Book(Policy.FIT)
+    book.see_node(None, msgspec.convert(node, GPUNode))
+    book.see_agent("node1", alive=True)
+    return book
+
+
+def booked(book, name, limits):
+    typed = typed_pod(name, limits)
+    typed = msgspec.structs.replace(typed, metadata=type(typed.metadata)(name, uid=name))
+    return book.book(typed, read_demand(typed), "node1", 0)
+
+
+def collision(book, each):
+    return book.claimed.collision(each, book.ledger_beside(each))
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from(["claim", "limit"]), st.integers(0, 1), st.integers(1, 4)))
+)
+@settings(max_examples=150)
+def test_no_order_of_claims_and_limits_overbooks_a_card(steps):
+    book, taken = open_book(gpu_node(4096, 4096)), {uuid(0): 0, uuid(1): 0}
+    for number, (way, index, quarters) in enumerate(steps):
+        mib = 1024 * quarters
+        if way == "limit" and isinstance(
+            placed := booked(book, f"p{number}", share(mib)), Placement
+        ):
+            taken[placed.grant.containers["main"][0].uuid] += mib
+        elif way == "limit":
+            assert min(taken.values()) + mib > 4096
+        else:
+            made = claim(f"c{number}", uuid(index), consumedCapacity={"memory": f"{mib}Mi"})
+            book.see_claim(None, made)
+            assert bool(collision(book, made)) == (taken[uuid(index)] + mib > 4096)
+            if collision(book, made):
+                book.see_claim(made, None)
+            else:
+                taken[uuid(index)] += mib
+        assert max(taken.values()) <= 4096
+
+
+def test_a_claim_counts_against_quota_once_its_node_is_known_and_until_it_is_freed():
+    book, node = Book(Policy.FIT), msgspec.convert(gpu_node(4096, 4096), GPUNode)
+    book.see_quota(
+        None, msgspec.convert(quota({"limits.gpuallot.io/memory": "5Gi"}), ResourceQuota)
+    )
+    first, second, onlooker = (
+        claim("a", uuid(0)),
+        claim("b", uuid(1)),
+        claim("c", uuid(0), adminAccess=True),
+    )
+    for each in (first, onlooker):
+        book.see_claim(None, each)
+    book.see_node(None, node)
+    book.see_node(node, node)
+    book.see_agent("node1", alive=True)
+    assert not collision(book, onlooker)
+    assert "4096 MiB" in str(booked(book, "p", share(2000)))
+    book.see_claim(None, second)
+    assert "quota" in str(collision(book, second))
+    book.see_claim(first, None)
+    assert not collision(book, second)
+
+
+def test_instances_that_the_scheduler_chose_on_top_of_each_other_are_moved_apart():
+    gpu = {"uuid": uuid(0), "model": "NVIDIA A100", "memoryMiB": 40960, "onDemand": True}
+    book = open_book(gpu_node(partitioned=[gpu], migStrategy="mixed"))
+    wanted = [instance_id(uuid(0), profile, 0) for profile in ("1g.5gb", "2g.10gb", "3g.20gb")]
+    book.see_claim(None, tangled := claim("c", *wanted))
+    assert "overlap" in str(collision(book, tangled))
+    better = moves(tangled, book.ledger_beside(tangled))
+    book.see_claim(tangled, apart := claim("c", *(better.get(n, c) for n, c in enumerate(wanted))))
+    assert not collision(book, apart)
+    assert len(book.claimed.get(apart).charges) == 3
+
+
+def test_top_and_explain_show_a_shared_claim_and_charge_it_once():
+    entry = [{"name": "gpu", "resourceClaimName": "both"}]
+    made = [pod(name, nodeName="node1", resourceClaims=entry) for name in "ab"]
+    pods = [
+        msgspec.convert(p | {"metadata": {"name": n, "uid": n}}, Pod)
+        for n, p in zip("ab", made, strict=True)
+    ]
+    nodes = [msgspec.convert(gpu_node(4096, 4096), GPUNode)]
+    cluster = Snapshot(0, nodes, pods, claims=[claim("both", uuid(1), users="ab")])
+    shown = top(cluster, Policy.FIT, None, None)
+    assert shown.cluster.memory.granted == 4096
+    assert [(row.name, row.indices, row.note) for row in shown.pods] == [
+        (name, [1], "by claim both") for name in "ab"
+    ]
+    about = explain(pods[0], None, cluster, Policy.FIT)
+    assert (about.outcome, [card.index for card in about.cards]) == ("placed", [1])
+    assert "Claim both is shared with 1 other pod." in about.remarks
