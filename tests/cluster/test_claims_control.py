@@ -1,0 +1,82 @@
+"""Control's side of claims, on a node whose slices the test writes and never corrects."""
+
+import pytest
+
+from builders import GPU, TICKET, container, pod, share, uuid
+from gpuallot.model.claims import device_name
+from harness import PATHS, eventually, grant_of
+
+SLICES = "/apis/resource.k8s.io/v1/resourceslices"
+FAR = {"nodeSelector": {"name": "far"}}
+
+
+@pytest.fixture
+def far(cluster, add_node):
+    cluster.configure("control", claims={"tickets": "dra"})
+    add_node("far", 4096, tickets=0)
+    card = {"name": device_name(uuid(0)), "attributes": {"type": {"string": "gpu"}}}
+    devices = {"gpuallot.io": [{"name": f"t{n}"} for n in range(64)], "gpu.nvidia.com": [card]}
+    for driver, listed in devices.items():
+        pool = {"name": "far", "generation": 1, "resourceSliceCount": 1}
+        spec = {"driver": driver, "nodeName": "far", "pool": pool, "devices": listed}
+        cluster.request("POST", SLICES, {"metadata": {"name": f"far-{driver}"}, "spec": spec})
+    yield
+    cluster.request("DELETE", SLICES, params={"fieldSelector": "spec.nodeName=far"})
+
+
+def bound(cluster, name, namespace="default"):
+    def check():
+        found = cluster.pod(name, namespace)
+        return "nodeName" in found["spec"] and found
+
+    # Less than the scheduler's sweep of waiting pods, which would hide a missed wake-up.
+    return eventually(check, 25, f"{namespace}/{name} is bound")
+
+
+def claiming(name, claim):
+    main = container("main") | {"resources": {"claims": [{"name": "it"}]}}
+    entries = [{"name": "it", "resourceClaimName": claim}]
+    return pod(name, containers=[main], resourceClaims=entries, **FAR)
+
+
+def test_tickets_are_claims_in_any_namespace_and_users_claims_share_the_book(cluster, far):
+    namespaces = ["default", *(f"claims-{n}" for n in range(3))]
+    two = [container("a", share(100)), container("b", share(100))]
+    for namespace in namespaces:
+        if namespace != "default":
+            cluster.create({"kind": "Namespace", "metadata": {"name": namespace}})
+        for name in "xyz":
+            manifest = pod(name, namespace=namespace, containers=two, **FAR)
+            # A new namespace has no service account for a moment.
+            eventually(lambda manifest=manifest: cluster.create(manifest))
+    for made in (bound(cluster, name, namespace) for namespace in namespaces for name in "xyz"):
+        assert set(grant_of(made)["containers"]) == {"a", "b"}
+        assert len(made["status"]["resourceClaimStatuses"]) == 2
+        assert TICKET not in made["spec"]["containers"][0]["resources"]["limits"]
+
+    templates = PATHS["ResourceClaimTemplate"].format("default")
+    cluster.request("DELETE", f"{templates}/gpuallot-ticket")
+    cluster.create(pod("later", share(100), **FAR))
+    ticket = bound(cluster, "later")["status"]["resourceClaimStatuses"][0]["resourceClaimName"]
+    cluster.create(claiming("neighbour", ticket))
+    cluster.unbound("neighbour", "only for the pod that it was made for")
+
+    request = {"name": "gpu", "exactly": {"deviceClassName": "gpu.nvidia.com"}}
+    spec = {"devices": {"requests": [request]}}
+    cluster.create({"kind": "ResourceClaim", "metadata": {"name": "card"}, "spec": spec})
+    assert cluster.create(claiming("own", "card"))["spec"]["schedulerName"] == "gpuallot"
+    cluster.unbound("own", "the scheduler will choose again")
+    for namespace in namespaces:
+        for name in ("x", "y", "z", *["later"] * (namespace == "default")):
+            path = f"{PATHS['Pod'].format(namespace)}/{name}"
+            cluster.request("DELETE", path, params={"gracePeriodSeconds": 0})
+    bound(cluster, "own")
+    cluster.create(claiming("sharer", "card"), pod("whole", {GPU: 1}, **FAR))
+    bound(cluster, "sharer")
+    cluster.unbound("whole", "0 of 1 card")
+    assert "claim" in cluster.sh("gpuallot explain own")
+    for name in ("own", "sharer"):
+        cluster.delete(name, gracePeriodSeconds=0)
+    assert grant_of(bound(cluster, "whole"))
+    for namespace in namespaces[1:]:
+        cluster.request("DELETE", f"{PATHS['Namespace']}/{namespace}")
