@@ -84,7 +84,6 @@ def processor_seconds():
 
 
 async def one_round(session, count, demand, spec, *, ours):
-    """The rate, writes to pods for each pod, and binds that failed."""
     chance, scheduler = random.Random(1), "gpuallot" if ours else "stock"
     hollow.start("control")
     await hollow.control_is_ready()
@@ -92,6 +91,11 @@ async def one_round(session, count, demand, spec, *, ours):
         hollow.pod(f"p{n}", demand(chance), schedulerName=scheduler, **spec) for n in range(count)
     )
     await hollow.create(session, ((hollow.PODS, pod) for pod in pods))
+    return await bind_all(session, count, ours=ours)
+
+
+async def bind_all(session, count, *, ours):
+    """The rate, writes to pods for each pod, and binds that failed. Control is running."""
     if not ours:
         hollow.stop("control")
     before = await pod_writes(session)
@@ -162,4 +166,5 @@ async def main():
     sys.exit(targets.missed)
 
 
-asyncio.run(main())
+if __name__ == "__main__":
+    asyncio.run(main())

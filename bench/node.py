@@ -121,4 +121,5 @@ async def main():
     return any(value > target for _, value, target in results)
 
 
-sys.exit(asyncio.run(main()))
+if __name__ == "__main__":
+    sys.exit(asyncio.run(main()))

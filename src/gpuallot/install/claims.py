@@ -10,7 +10,7 @@ _GROUP: Final = "resource.k8s.io"
 # (API group, resources, verbs). Given whatever the setting, since claims outlive a change of it.
 AGENT_RULES: Final = (
     (_GROUP, "resourceclaims", "get"),  # The kubelet names a claim, and not what it holds.
-    (_GROUP, "resourceslices", "list watch create patch delete"),
+    (_GROUP, "resourceslices", "list watch create update delete"),
 )
 CONTROL_RULES: Final = (
     (_GROUP, "resourceclaims", "get list watch"),

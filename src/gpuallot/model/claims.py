@@ -110,7 +110,9 @@ def device_name(uuid: str) -> str:
 
 def claim_grant(claim: ResourceClaim, node: GPUNodeSpec) -> Grant:
     """With the claim's requests in place of containers. Cards that the node lacks are left out."""
-    cards = {device_name(card.uuid): card for card in every_card(node)}
+    # The first are the names in claims that NVIDIA's own driver was given, before a switch.
+    cards = {f"gpu-{card.minor}": card for card in node.cards if not card.mig}
+    cards |= {device_name(card.uuid): card for card in every_card(node)}
     requests: dict[str, tuple[GrantedCard, ...]] = {}
     for device in claim.devices_of(CARD_DRIVER):
         if card := cards.get(device.device):
