@@ -122,7 +122,7 @@ async def start(pods):
     for block, kind in enumerate(("plugin", "dra", "dra", "plugin")):
         await set_tickets(kind)
         for n in range(-1, STARTS):
-            # The kubelet looks at its containers once a second. Both kinds meet every phase of that.
+            # Both kinds meet every phase of the second in which the kubelet looks at containers.
             await asyncio.sleep((n + 0.5) / STARTS % 1)
             seconds = await pods.start(name := f"s{block}-{n + 1}", node.KINDS["share"])
             await pods.remove(name)
