@@ -2,23 +2,39 @@ BIN := .venv/bin
 UV := scripts/uv
 # A folder with Alibaba's trace, which is not in the repository.
 TRACES ?= ../shared/openb
+# The tests that start no cluster.
+BESIDE := tests/limiter tests/unit
 
-.PHONY: demo test check bench pin generate
+.PHONY: demo test beside $(BESIDE) bytecode faults check bench pin generate
 
 demo: .venv/installed
 	$(BIN)/gpuallot demo
 
 # Everything that CI runs. Without root, the tests that need a cluster skip. Those mostly wait, so
-# the unit tests run beside them, and report last.
-test: check
+# the rest runs beside them, and reports last. The limiter's go first, during the first downloads.
+test: bytecode
 ifdef TESTS
+	$(MAKE) check
 	$(BIN)/pytest $(TESTS)
 else
 	@mkdir -p build
-	$(BIN)/pytest tests/unit >build/unit.log 2>&1 & unit=$$!; trap 'kill $$unit' INT TERM; \
-	$(BIN)/pytest --ignore tests/unit; others=$$?; \
-	wait $$unit; unit=$$?; cat build/unit.log; exit $$((unit ? unit : others))
+	$(MAKE) --keep-going --jobs=1 beside >build/beside.log 2>&1 & rest=$$!; trap 'kill $$rest' INT TERM; \
+	$(BIN)/pytest $(BESIDE:%=--ignore %); clusters=$$?; \
+	wait $$rest; rest=$$?; cat build/beside.log; exit $$((rest ? rest : clusters))
 endif
+
+beside: tests/limiter check $(BESIDE)
+
+$(BESIDE):
+	$(BIN)/pytest $@
+
+# Tests start our programs hundreds of times, where Python may be told to keep no bytecode itself.
+bytecode: .venv/installed
+	$(BIN)/python -m compileall -q src
+
+# The long fault test.
+faults: bytecode
+	PYTHONPATH=tests $(BIN)/python -m faults $(FAULTS)
 
 check: .venv/installed
 	$(BIN)/ruff check

@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 import time
-from collections import Counter
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -16,8 +15,12 @@ import httpx2
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
-from builders import GPU, GRANT, TICKET, card_indices, gpu_node, uuid
+from audit import CLAIMS, audit
+from builders import GPU, GRANT, TICKET, gpu_node, uuid
+from gpuallot.install import cluster_objects
 from gpuallot.model.cards import GPUNode
+from gpuallot.model.claims import TICKET_TEMPLATE
+from gpuallot.model.config import Config
 from gpuallot.sandbox.driver import (
     inject_fault,
     install_driver,
@@ -32,11 +35,14 @@ PATHS = {
     "Pod": "/api/v1/namespaces/{}/pods",
     "ResourceQuota": "/api/v1/namespaces/{}/resourcequotas",
     "Deployment": "/apis/apps/v1/namespaces/{}/deployments",
+    "ResourceClaim": CLAIMS,
+    "ResourceClaimTemplate": "/apis/resource.k8s.io/v1/namespaces/{}/resourceclaimtemplates",
     "Lease": "/apis/coordination.k8s.io/v1/namespaces/gpuallot/leases",
     "Namespace": "/api/v1/namespaces",
     "Node": "/api/v1/nodes",
     "GPUNode": GPU_NODES,
 }
+CHECKPOINT = "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"
 EVENTS = "/api/v1/namespaces/default/events"
 PODS = PATHS["Pod"].format("default")
 # The proxy lets tests reach the API through a file, from outside the network namespace.
@@ -101,6 +107,7 @@ class Cluster:
         self.http = httpx2.Client(transport=transport, base_url="http://localhost", timeout=30)
         self.node = node
         self.stopped = set()
+        self._configured = set()
         self._config = self.path("/run/cluster/gpuallot.yaml").read_text()
         eventually(lambda: self.get("/api"))
 
@@ -181,26 +188,59 @@ class Cluster:
 
         eventually(reset, what=f"card {index} can be reset")
 
-    def use_cards(self, *cards):
-        if (node := gpu_node(*cards)) != self.node:
+    def use_cards(self, *cards, **settings):
+        """With settings too, as `configure` takes them, in the same restart."""
+        self.use_node(gpu_node(*cards), **settings)
+
+    def use_node(self, node, **settings):
+        if node != self.node:
             self.stop("agent")
             self.change_cards(node)
+        if settings:
+            self.configure(**settings)
+        if "agent" in self.stopped:
             self.start("agent")
             self.await_ready()
 
-    def configure(self, **settings):
-        """Restart the agent with these settings laid over the sandbox's own."""
+    def configure(self, *parts, **settings):
+        """Lay these settings over the sandbox's own, and restart those parts: by default the agent.
+
+        With "control" among them, the webhook and the other installed objects follow too.
+        """
         config = json.loads(self._config)
         for key, value in settings.items():
             config[key] = config.get(key, {}) | value if isinstance(value, dict) else value
         file = self.path("/run/cluster/gpuallot.yaml")
-        if config != json.loads(file.read_text()):
-            file.write_text(json.dumps(config))
-            self.restart("agent")
+        if config == (before := json.loads(file.read_text())):
+            return
+        file.write_text(json.dumps(config))
+        parts = self._configured | set(parts or ["agent"])
+        self._configured = parts if settings else set()
+        if "control" in parts:
+            self._reinstall(before, config)
+        self.restart(*sorted(parts))
 
-    def restart(self, name):
-        self.stop(name)
-        self.start(name)
+    def _reinstall(self, *configs):
+        place = "https://127.0.0.1:9443", self.path("/run/cluster/ca.crt").read_bytes()
+        old, new = (
+            {
+                (each["kind"], each["metadata"]["name"]): json.dumps(each)
+                for each in cluster_objects(msgspec.convert(config, Config), *place)
+            }
+            for config in configs
+        )
+        file = "/run/cluster/object.json"
+        for key, text in (old | new).items():
+            if old.get(key) != new.get(key):
+                self.path(file).write_text(text)
+                verb = f"patch --type merge --patch-file {file}" if key in old else "create"
+                self.sh(f"kubectl {verb if key in new else 'delete'} -f {file}")
+
+    def restart(self, *names):
+        for name in names:
+            if name not in self.stopped:
+                self.stop(name)
+            self.start(name)
         self.await_ready()
 
     def await_ready(self):
@@ -240,6 +280,12 @@ class Cluster:
     def delete(self, name, **params):
         self.request("DELETE", f"{PODS}/{name}", params=params)
 
+    def end(self, name):
+        """Delete a running pod, and spare the two seconds that the kubelet gives its process."""
+        process = self.process(self.pod(name))
+        self.delete(name)
+        self.sh(f"kill -s KILL {process.name}", check=False)
+
     def gpu_node(self):
         return self.get(f"{GPU_NODES}/node1")["spec"]
 
@@ -266,9 +312,22 @@ class Cluster:
         selector = f"involvedObject.name={name},reason={reason}"
         return [e["message"] for e in self.get("/api/v1/events", fieldSelector=selector)["items"]]
 
-    def running(self, name, namespace="default", seconds=45):
+    def nudge(self, name, namespace="default"):
+        """After a failure the kubelet waits 10 s or more, unless the pod changes."""
+        patch = {"metadata": {"annotations": {"nudged": str(time.time())}}}
+        self.request("PATCH", f"{PATHS['Pod'].format(namespace)}/{name}", patch)
+
+    def running(self, name, namespace="default", seconds=45, nudge=False):
+        """With `nudge`, a bound pod is tried again each second, and so doesn't start unaided."""
+        nudged = 0
+
         def check():
+            nonlocal nudged
             pod = self.pod(name, namespace)
+            stuck = nudge and "nodeName" in pod["spec"] and not is_running(pod)
+            if stuck and time.monotonic() > nudged + 1:
+                nudged = time.monotonic()
+                self.nudge(name, namespace)
             if pod["status"]["phase"] == "Failed":
                 raise RuntimeError(f"{name} failed: {pod['status']}")
             assert is_running(pod), pod["status"]
@@ -305,12 +364,12 @@ class Cluster:
 
         eventually(check, what=f"{name} is held")
 
-    def bind(self, name, grant):
+    def bind(self, name, grant, node="node1"):
         """Bind with a grant of our choosing, as a faulty control would."""
         metadata = {"name": name, "annotations": {GRANT: grant}}
         body = {"apiVersion": "v1", "kind": "Binding", "metadata": metadata}
         self.path("/run/cluster/binding.json").write_text(
-            json.dumps(body | {"target": {"name": "node1"}})
+            json.dumps(body | {"target": {"name": node}})
         )
         self.sh(
             "kubectl --kubeconfig $CLUSTER/gpuallot-control.kubeconfig create --raw "
@@ -348,36 +407,26 @@ class Cluster:
         return self.sh(f"kubectl exec {target} -- sh -c {shlex.quote(script)}")
 
     def audit(self):
-        """Every container has its grant's cards and no others, and no card is overbooked."""
-        memory, compute, tenants, whole = Counter(), Counter(), Counter(), set()
-        for pod in self.pods():
-            assert pod["status"]["phase"] != "Failed", pod["status"]
-            if not is_running(pod) or "deletionTimestamp" in pod["metadata"]:
-                continue
-            grant = grant_of(pod) or {"containers": {}}
-            sidecars = [c for c in pod["spec"].get("initContainers", ()) if "restartPolicy" in c]
-            for name in (c["name"] for c in pod["spec"]["containers"] + sidecars):
-                parts = grant["containers"].get(name, [])
-                indices = card_indices(grant, name) if parts else []
-                assert self.cards_seen(pod, name) == indices, (pod["metadata"]["name"], name)
-                env = self.environment(pod, name)
-                assert env.get("GPUALLOT_CARDS", "") == ",".join(p["uuid"] for p in parts)
-                assert env.get("GPUALLOT_MEMORY_MIB", "") == ",".join(
-                    str(p["memoryMiB"]) for p in parts
-                )
-                for index, part in zip(indices, parts, strict=True):
-                    memory[index] += part["memoryMiB"]
-                    compute[index] += part["compute"]
-                    tenants[index] += 1
-                    whole |= {index} if part.get("whole") else set()
-        for index, count in tenants.items():
-            assert memory[index] <= self.node["spec"]["cards"][index]["memoryMiB"]
-            assert compute[index] <= 100
-            assert count == 1 or index not in whole
-        return tenants
+        pods = self.pods()
+        assert not [pod["status"] for pod in pods if pod["status"]["phase"] == "Failed"]
+        live = (p for p in pods if is_running(p) and "deletionTimestamp" not in p["metadata"])
+        return audit(self, [(pod, grant_of(pod)) for pod in live])
 
     def clear(self):
         """Remove what a test made, and see that the node keeps nothing of it."""
+        self.remove_pods()
+        self.configure()
+        self.await_ready()
+        for daemon in ("agent", "control"):
+            assert not re.search("^Traceback", self.log(daemon), re.MULTILINE), self.log(daemon)
+
+    def forget_plugins(self):
+        """Left alone, the kubelet forgets a plugin that has gone only after five minutes."""
+        self.stop("kubelet")
+        self.path(CHECKPOINT).unlink()
+        self.start("kubelet")
+
+    def remove_pods(self):
         for name in sorted(self.stopped):
             self.start(name)
         eventually(lambda: self.get("/api/v1/namespaces"), 60)
@@ -398,13 +447,22 @@ class Cluster:
                 if pids := [file.read_text() for file in tasks.glob("*/init.pid")]:
                     self.sh(f"kill -s KILL {' '.join(pids)}", check=False)
             shares = list(self.path("/var/lib/gpuallot/shares").glob("*"))
-            return not self.pods() and not self.specs() and not shares
+            return not self.pods() and not self._remove_claims() and not self.specs() + shares
 
-        eventually(empty, 90, "all pods and specs are gone")
-        self.configure()
-        self.await_ready()
-        for daemon in ("agent", "control"):
-            assert not re.search("^Traceback", self.log(daemon), re.MULTILINE), self.log(daemon)
+        eventually(empty, 90, "all pods, claims and specs are gone")
+
+    def _remove_claims(self):
+        """True if there were any. The template of tickets is control's to keep."""
+        found = False
+        for kind in ("ResourceClaim", "ResourceClaimTemplate"):
+            answer = self.http.get(PATHS[kind].replace("/namespaces/{}", ""))
+            # A cluster without DRA has no such path.
+            for each in answer.json()["items"] if answer.is_success else ():
+                if (metadata := each["metadata"])["name"] != TICKET_TEMPLATE:
+                    found = True
+                    path = PATHS[kind].format(metadata["namespace"])
+                    self.http.delete(f"{path}/{metadata['name']}")
+        return found
 
 
 def samples_of(text, name, **labels):

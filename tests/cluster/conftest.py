@@ -1,4 +1,5 @@
 from datetime import UTC, datetime
+from pathlib import Path
 
 import pytest
 
@@ -6,9 +7,19 @@ from builders import GPU, TICKET, gpu_node
 from harness import PATHS, sandbox
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "quiet: measures compute, so it runs late, on its own")
+
+
+def pytest_collection_modifyitems(items):
+    here = Path(__file__).parent
+    items.sort(key=lambda item: (item.path.parent != here, bool(item.get_closest_marker("quiet"))))
+
+
 @pytest.fixture(scope="package")
 def shared_cluster(root, tmp_path_factory):
-    with sandbox(tmp_path_factory.mktemp("cluster"), "--containerd", "2") as running:
+    options = "--containerd", "2", "--feature-gates", "DRAConsumableCapacity=true"
+    with sandbox(tmp_path_factory.mktemp("cluster"), *options) as running:
         yield running
 
 
@@ -23,8 +34,8 @@ def add_node(cluster):
     """Nodes with no kubelet: pods are bound to them and stay Pending."""
     labels = {"test": "other"}
 
-    def add(name, *cards, lease_seconds=3600, cpu=8, **spec):
-        room = {"cpu": cpu, "memory": "8Gi", "pods": "110", GPU: len(cards), TICKET: 32}
+    def add(name, *cards, lease_seconds=3600, cpu=8, tickets=32, **spec):
+        room = {"cpu": cpu, "memory": "8Gi", "pods": "110", GPU: len(cards), TICKET: tickets}
         metadata = {"name": name, "labels": labels | {"name": name}}
         cluster.create({"kind": "Node", "metadata": metadata, "status": {"allocatable": room}})
         cluster.request("PATCH", f"/api/v1/nodes/{name}", {"spec": {"taints": None}})

@@ -3,17 +3,13 @@
 import json
 from contextlib import contextmanager
 
-import msgspec
 import pytest
 
 from builders import GPU, GRANT, TICKET, card_indices, pod, uuid
-from gpuallot.install.admission import webhooks
 from gpuallot.migrate.reading import DUMP
-from gpuallot.model.config import Config
 from harness import PODS, RefusedError, eventually, grant_of
 from peers import plugin
 
-WEBHOOKS = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/gpuallot"
 TERMS, OPT_OUT = "gpuallot.io/terms", {"hami.io/webhook": "ignore"}
 NOTE = {"gpu-memory": "16GB"}
 PEERS = {
@@ -25,23 +21,11 @@ PEERS = {
 
 @contextmanager
 def settings(cluster):
-    file = cluster.path("/run/cluster/gpuallot.yaml")
-    original, hooks = file.read_text(), cluster.get(WEBHOOKS)["webhooks"]
-    config = json.loads(original) | {"peers": PEERS}
-    config["control"]["routeAllPods"] = True
-    ca = cluster.path("/run/cluster/ca.crt").read_bytes()
-    wanted = webhooks(msgspec.convert(config, Config), "https://127.0.0.1:9443", ca)
-    try:
-        file.write_text(json.dumps(config))
-        cluster.request("PATCH", WEBHOOKS, {"webhooks": wanted["webhooks"]})
-        cluster.restart("control")
-        eventually(lambda: scheduler_of(cluster, pod("probe")) == "gpuallot")
-        yield
-    finally:
-        file.write_text(original)
-        cluster.request("PATCH", WEBHOOKS, {"webhooks": hooks})
-        cluster.restart("control")
-        eventually(lambda: scheduler_of(cluster, pod("probe")) == "default-scheduler")
+    cluster.configure("control", peers=PEERS, control={"routeAllPods": True})
+    eventually(lambda: scheduler_of(cluster, pod("probe")) == "gpuallot")
+    yield
+    cluster.configure()
+    eventually(lambda: scheduler_of(cluster, pod("probe")) == "default-scheduler")
 
 
 def scheduler_of(cluster, manifest):
@@ -146,7 +130,6 @@ def test_other_managers_pods_are_taken_over_or_left_alone(cluster):
 
 
 def test_no_container_with_cards_restarts_while_the_agent_is_down(cluster):
-    cluster.use_cards(16384)
     running = cluster.run(pod("p", {GPU: 1}))
     cluster.stop("agent")
     cluster.sh(f"ctr -n k8s.io tasks kill -s KILL {cluster.container_id(running)}")
@@ -162,6 +145,7 @@ def test_hamis_cordon_closes_a_card(cluster):
 
     cluster.use_cards(16384, 16384)
     try:
+        cordon(f"{uuid(0)}, {uuid(1)}", [True, True])
         cordon(f" {uuid(0)}, GPU-unknown", [True, False])
         assert cluster.cards_seen(cluster.run(pod("p", {"nvidia.com/gpumem": 1000}))) == [1]
     finally:

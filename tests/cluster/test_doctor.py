@@ -75,8 +75,7 @@ def serving(cluster, authority, days_left):
         yield
 
 
-def test_faults_of_admission(cluster):
-    is_well(cluster)
+def check_faults_of_admission(cluster):
     bindings = f"{ADMISSION}/validatingadmissionpolicybindings"
     with removed(cluster, bindings, "gpuallot-grants"), removed(cluster, HOOKS, "gpuallot") as ours:
         finds(
@@ -122,12 +121,8 @@ def test_faults_of_admission(cluster):
     finds(cluster, ("fault webhook", "connection refused", "See that control runs"))
 
 
-def test_faults_of_a_node_and_of_the_scheduler(cluster):
+def check_faults_of_a_node(cluster):
     """All at once, since each takes the agent some seconds to notice."""
-    cluster.stop("gpuallot-scheduler")
-    cluster.create(pod("ignored", share(100)))
-    cluster.use_cards(16384, 16384)
-    cluster.configure(health={"probeSeconds": 1})
     settings = cluster.path("/run/cluster/containerd.toml")
     off = settings.read_text().replace("enable_cdi = true", "enable_cdi = false")
     uvm = cluster.path("/dev/nvidia-uvm")
@@ -163,6 +158,17 @@ def test_faults_of_a_node_and_of_the_scheduler(cluster):
             ("fault agents ['silent']", "Lease has lapsed"),
             ("warning agents ['bare']", "no agent has published", "DaemonSet"),
         )
+
+
+def test_doctor_names_each_fault(cluster):
+    cluster.use_cards(16384, 16384, health={"probeSeconds": 1})
+    is_well(cluster)
+    # This one counts only after 30 s.
+    cluster.stop("gpuallot-scheduler")
+    cluster.create(pod("ignored", share(100)))
+    check_faults_of_a_node(cluster)
+    check_faults_of_admission(cluster)
+    cluster.start("control")
     finds(cluster, ("fault scheduler ['default/ignored']", "has not looked", "kube-scheduler"))
     cluster.delete("ignored")
     is_well(cluster)

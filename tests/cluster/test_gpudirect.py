@@ -28,10 +28,7 @@ def a3_mega(shared_cluster):
     shared_cluster.node = {"spec": json.loads(msgspec.json.encode(MEGA))}
     shared_cluster.await_ready()
     yield
-    shared_cluster.stop("agent")
-    shared_cluster.change_cards(before)
-    shared_cluster.start("agent")
-    shared_cluster.await_ready()
+    shared_cluster.use_node(before)
 
 
 @pytest.mark.parametrize(

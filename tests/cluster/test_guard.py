@@ -26,7 +26,7 @@ def toolkit_env(cluster, running, name="main"):
 
 
 def test_a_container_sees_only_what_it_asked_for(cluster):
-    cluster.use_cards(*[16384] * 4)
+    cluster.use_cards(16384, 16384)
     helper = container("helper")
     cluster.create(
         pod("none"),
@@ -48,13 +48,13 @@ def test_a_container_sees_only_what_it_asked_for(cluster):
 
 
 def test_the_device_cgroup_admits_the_granted_card_and_no_other(cluster):
-    cluster.use_cards(*[16384] * 4)
+    cluster.use_cards(16384, 16384)
     running = cluster.run(pod("prober", share(1000)))
     (own,) = cluster.cards_seen(running)
     # No driver is behind a simulated node, so an open that is let through finds no device.
     probe = "mknod /dev/probe{0} c 120 {0}; cat /dev/probe{0} 2>&1; true"
     assert "No such device" in cluster.exec(running, probe.format(own))
-    assert "not permitted" in cluster.exec(running, probe.format((own + 1) % 4))
+    assert "not permitted" in cluster.exec(running, probe.format(1 - own))
 
 
 @pytest.mark.parametrize("limits", [None, share(1000)], ids=["no grant", "a grant"])
@@ -122,7 +122,7 @@ def test_a_container_that_started_while_the_agent_was_down_is_reported(cluster):
 
 
 def test_with_the_plugin_stalled_a_gpu_pod_never_runs_without_its_cards(cluster):
-    cluster.use_cards(*[16384] * 4)
+    cluster.use_cards(16384, 16384)
     cluster.signal("agent", SIGSTOP)
     try:
         # It starts only once the runtime has timed the plugin out and dropped it.
@@ -133,7 +133,7 @@ def test_with_the_plugin_stalled_a_gpu_pod_never_runs_without_its_cards(cluster)
         assert cluster.pod("gpu")["status"]["phase"] == "Pending"
     finally:
         cluster.signal("agent", SIGCONT)
-    cluster.running("gpu")
+    cluster.running("gpu", nudge=True)
     assert cluster.audit().total() == 1
     assert eventually(lambda: cluster.events("plain", "GPUUnguarded"))
 

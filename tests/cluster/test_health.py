@@ -11,14 +11,13 @@ QUICK = {"hungSeconds": 2, "probeSeconds": 1}
 
 @pytest.fixture
 def four(cluster):
-    cluster.use_cards(*[16384] * 4)
-    cluster.configure(health=QUICK)
+    cluster.use_cards(*[16384] * 4, health=QUICK)
     yield cluster
     cluster.stop("agent")
     cluster.request("PATCH", f"{GPU_NODES}/node1", {"spec": {"cordons": None}})
     for index in range(4):
         cluster.reset_card(index, "repair")
-    cluster.start("agent")
+    cluster.configure()
 
 
 def faults(cluster):
@@ -74,7 +73,7 @@ def test_an_xid_closes_its_card_until_a_reset_unless_only_the_program_failed(fou
     cluster.create(on_card("first", 0), on_card("second", 1))
     cluster.running("first")
     cluster.unbound("second", f"card 1: unhealthy ({words})")
-    assert cluster.events("node1", "GPUUnhealthy") == told
+    eventually(lambda: cluster.events("node1", "GPUUnhealthy") == told)
     assert words in cluster.sh("kubectl describe node node1")
     assert cluster.series("gpuallot_card_fault", uuid=uuid(1), fault="xid-95", recovery="reset")
     # This fails while any process has the card open, and the agent is still running.

@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -26,7 +27,14 @@ def cuda_pod(name, limits, script=None, **fields):
 
 
 def logs(cluster, name):
-    return cluster.sh(f"kubectl logs {name}")
+    """Without the limiter's own remarks: stderr and stdout reach a log in any order."""
+    lines = cluster.sh(f"kubectl logs {name}").splitlines()
+    return "\n".join(line for line in lines if not line.startswith("gpuallot: "))
+
+
+@pytest.fixture(autouse=True)
+def two_cards(cluster):
+    cluster.use_cards(16384, 16384)
 
 
 @pytest.fixture
@@ -90,39 +98,41 @@ def test_a_locked_down_pod_is_limited_too_from_a_folder_that_forbids_code(cluste
         cluster.sh("mount -o remount,exec /var/lib/gpuallot")
 
 
-def test_each_card_is_capped_by_itself_with_the_agent_down(cluster):
-    running = cluster.run(cuda_pod("p", share(4096, 30, cards=2)))
+@pytest.mark.quiet
+def test_with_the_agent_down_each_card_is_capped_and_hamis_share_uses_idle_time(cluster):
+    def on_cards(*indices):
+        return {"annotations": {"nvidia.com/use-gpuuuid": ",".join(map(uuid, indices))}}
+
+    def busy(name, cards, seconds):
+        steps = f"cuda-try busy {cards} {seconds} 5000000 0"
+        return [rate * 0.5 for rate in kernel_rates(cluster.exec(pods[name], steps))]
+
+    cluster.use_cards(*[16384] * 5)
+    manifests = {
+        "one": cuda_pod("one", share(4096, 30, cards=2), **on_cards(0, 1)),
+        "both": cuda_pod("both", share(4096, 30, cards=2), **on_cards(2, 3)),
+        "hami": cuda_pod("hami", {f"{GPU}mem": 2000, f"{GPU}cores": 30}, **on_cards(4)),
+        "ours": cuda_pod("ours", share(2000, 70), **on_cards(4)),
+    }
+    cluster.create(*manifests.values())
+    pods = {name: cluster.running(name) for name in manifests}
     cluster.stop("agent")
-    for cards in ("1", "0,1"):
-        rates = kernel_rates(cluster.exec(running, f"cuda-try busy {cards} 8 5000000 0"))
-        assert [rate * 0.5 for rate in rates] == pytest.approx([30] * len(cards.split(",")), abs=3)
-
-
-def test_hamis_share_uses_idle_time_and_yields_to_a_neighbour(cluster):
-    cluster.use_cards(16384)
-    try:
-        hami = cluster.run(cuda_pod("hami", {"nvidia.com/gpumem": 2000, "nvidia.com/gpucores": 30}))
-        busy = "cuda-try busy 0 {} 5000000 0"
-        assert kernel_rates(cluster.exec(hami, busy.format(1)))[0] * 0.5 > 80
-        cluster.run(cuda_pod("ours", share(2000, 70), busy.format(600)))
-        assert kernel_rates(cluster.exec(hami, busy.format(4)))[0] * 0.5 == pytest.approx(30, abs=8)
-    finally:
-        cluster.clear()
-        cluster.use_cards(16384, 16384)
+    with ThreadPoolExecutor() as pool:
+        one, both = pool.submit(busy, "one", "1", 8), pool.submit(busy, "both", "0,1", 8)
+        assert busy("hami", "0", 1)[0] > 80
+        cluster.exec(pods["ours"], "cuda-try info busy 0 600 5000000 0 >/tmp/out 2>&1 &")
+        eventually(lambda: cluster.exec(pods["ours"], "cat /tmp/out"))
+        assert busy("hami", "0", 4) == pytest.approx([30], abs=8)
+    assert one.result() + both.result() == pytest.approx([30] * 3, abs=3)
 
 
 def test_whole_cards_have_no_limiter(cluster):
-    cluster.use_cards(*[16384] * 4)
-    try:
-        running = cluster.run(cuda_pod("p", {GPU: 4}, "exec cuda-try info sleep"))
-        eventually(lambda: "of 16384 MiB" in logs(cluster, "p"))
-        maps = (cluster.process(running) / "maps").read_text()
-        assert "libcuda" in maps
-        assert "gpuallot" not in maps
-        assert cluster.exec(running, f"ls /etc/ld.so.preload {INSIDE} 2>/dev/null || true") == ""
-    finally:
-        cluster.clear()
-        cluster.use_cards(16384, 16384)
+    running = cluster.run(cuda_pod("p", {GPU: 2}, "exec cuda-try info sleep"))
+    eventually(lambda: "of 16384 MiB" in logs(cluster, "p"))
+    maps = (cluster.process(running) / "maps").read_text()
+    assert "libcuda" in maps
+    assert "gpuallot" not in maps
+    assert cluster.exec(running, f"ls /etc/ld.so.preload {INSIDE} 2>/dev/null || true") == ""
 
 
 def test_killing_the_holder_of_the_start_lock_holds_nobody_up(cluster):
@@ -133,7 +143,7 @@ def test_killing_the_holder_of_the_start_lock_holds_nobody_up(cluster):
         until grep -q ":$usage 1024 1024" /proc/locks; do sleep 0.05; done
         for n in $(seq 15); do cuda-try take plain 8192 >>/tmp/out & done
         sleep 0.5; wc -l </tmp/out
-        kill -9 $holder; sleep 2; sort /tmp/out | uniq -c
+        kill -9 $holder; wait; sort /tmp/out | uniq -c
     """
     assert cluster.exec(running, script).split() == [
         "0",
@@ -190,6 +200,7 @@ def test_a_borrower_shares_its_lenders_limit(cluster):
     cluster.held("both", 'would have cards of "main" and "side"')
 
 
+@pytest.mark.quiet
 def test_the_node_reports_and_then_evicts_those_who_get_round_the_limiter(cluster):
     cluster.configure(agent={"overuseSeconds": 5})
     cluster.create(

@@ -2,34 +2,25 @@
 
 import pytest
 
-from builders import GPU, gpu_node, pod, uuid
+from builders import GPU, pod, uuid
 from harness import eventually
 from machines import bridged, one_nic
 
 
-@pytest.fixture
-def machine(cluster):
-    def change(node):
-        cluster.stop("agent")
-        cluster.change_cards(node)
-        cluster.start("agent")
-        cluster.await_ready()
-
-    yield change
-    cluster.clear()
-    change(gpu_node(16384, 16384))
+@pytest.fixture(scope="module", autouse=True)
+def plain_afterwards(shared_cluster):
+    yield
+    shared_cluster.use_cards(16384, 16384)
 
 
-def test_a_two_card_pod_gets_a_bridged_pair(cluster, machine):
-    machine(bridged())
+def test_a_two_card_pod_gets_a_bridged_pair(cluster):
+    cluster.use_node(bridged())
     eventually(lambda: cluster.gpu_node().get("nvlinks") == bridged()["spec"]["nvlinks"])
     assert cluster.cards_seen(cluster.run(pod("pair", {GPU: 2}))) == [0, 2]
 
 
-def test_a_pod_gets_the_card_beside_the_nic_with_nccls_settings_and_the_next_waits(
-    cluster, machine
-):
-    machine(one_nic(interfaces=[{"name": "eth1"}]))
+def test_a_pod_gets_the_card_beside_the_nic_with_nccls_settings_and_the_next_waits(cluster):
+    cluster.use_node(one_nic(interfaces=[{"name": "eth1"}]))
     eventually(lambda: cluster.gpu_node().get("nics"))
     wants = {
         "gpuallot.io/require-links": "nic",
@@ -43,8 +34,8 @@ def test_a_pod_gets_the_card_beside_the_nic_with_nccls_settings_and_the_next_wai
     cluster.unbound("second", "no NIC under its PCIe switch")
 
 
-def test_rdma_devices_reach_a_container_unless_the_operator_forbids_it(cluster, machine):
-    machine(one_nic(rdma=["mlx5_0"]))
+def test_rdma_devices_reach_a_container_unless_the_operator_forbids_it(cluster):
+    cluster.use_node(one_nic(rdma=["mlx5_0"]))
     eventually(lambda: cluster.gpu_node().get("nics"))
     wants = {"gpuallot.io/fabric": "rdma, nccl-hcas"}
     first = cluster.run(pod("first", {GPU: 1}, annotations=wants))

@@ -32,17 +32,16 @@ def test_memory_that_a_host_process_holds_is_not_granted(cluster):
         assert cluster.cards_seen(cluster.running("first")) == [1]
         cluster.create(pod("second", share(12000)))
         cluster.unbound("second", "8192 MiB held by processes with no grant")
-        assert "8192 MiB" in cluster.events("node1", "GPUForeignUse")[0]
+        eventually(lambda: "8192 MiB" in "".join(cluster.events("node1", "GPUForeignUse")))
     finally:
         cluster.sh(f"kill {holder}")
     assert cluster.cards_seen(cluster.running("second")) == [0]
 
 
+@pytest.mark.quiet
 def test_each_pod_of_a_card_shows_its_own_use_and_so_does_one_that_never_asked(cluster):
-    cluster.use_cards(16384, 16384)
-    cluster.configure(
-        metrics={"windowSeconds": WINDOW, "intervalSeconds": 3}, agent={"reportSeconds": 1}
-    )
+    metrics = {"windowSeconds": WINDOW, "intervalSeconds": 3}
+    cluster.use_cards(16384, 16384, metrics=metrics, agent={"reportSeconds": 1})
     caps = {"ten": 10, "twenty": 20, "forty": 40}
     for name, cap in caps.items():
         steps = f"take plain 5000 take plain {cap * 10} busy 0 600 5000000 0"
@@ -62,7 +61,8 @@ def test_each_pod_of_a_card_shows_its_own_use_and_so_does_one_that_never_asked(c
     )
     held = {name: cap * 10 + CONTEXT_MIB for name, cap in caps.items()} | {"stray": 1002}
     eventually(lambda: by_pod(cluster, "DCGM_FI_DEV_FB_USED") == held)
-    assert by_pod(cluster, "gpuallot_container_ungranted_memory_bytes") == {"stray": 1002 << 20}
+    ungranted = "gpuallot_container_ungranted_memory_bytes"
+    eventually(lambda: by_pod(cluster, ungranted) == {"stray": 1002 << 20})
 
     def read_at():
         return cluster.series("gpuallot_use_read_timestamp_seconds")[0][1]

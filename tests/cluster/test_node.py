@@ -3,41 +3,29 @@
 import json
 import subprocess
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
-from builders import GPU, TICKET, card_indices, deployment, gpu_node, grant_text, pod, share
-from harness import PODS, eventually, grant_of
+from builders import (
+    GPU,
+    TICKET,
+    card_indices,
+    container,
+    deployment,
+    gpu_node,
+    grant_text,
+    pod,
+    share,
+)
+from harness import CHECKPOINT, PODS, RefusedError, eventually, grant_of
 
-CHECKPOINT = "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"
 NODE = "/api/v1/nodes/node1"
 UNSCHEDULED = {"schedulerName": "nobody"}
 
 
-def test_a_grant_that_would_overbook_waits_and_starts_unaided(cluster):
-    cluster.use_cards(16384)
-    cluster.run(pod("first", share(10000)))
-    cluster.create(pod("second", share(10000), **UNSCHEDULED))
-    cluster.bind("second", grant_text(main=[(0, 10000, 0)]))
-    cluster.held("second", "the grant doesn't fit: it is for 10000 MiB")
-    cluster.delete("first")
-    assert cluster.cards_seen(cluster.running("second", seconds=100)) == [0]
-
-
-def test_a_grant_that_is_not_what_the_pod_asked_for_is_not_carried_out(cluster):
-    cluster.use_cards(16384)
-    for name, cards, words in (
-        ("more", [(0, 16000, 0)], "asks for 1000 MiB on 1 card, but was granted 16000 MiB"),
-        ("elsewhere", [(7, 1000, 0)], "this node has no card"),
-    ):
-        cluster.create(pod(name, share(1000), **UNSCHEDULED))
-        cluster.bind(name, grant_text(main=cards))
-        cluster.held(name, words)
-    assert not cluster.specs()
-
-
-def test_a_grant_that_goes_on_not_fitting_is_evicted_if_the_pod_has_a_controller(cluster):
-    cluster.use_cards(16384)
-    cluster.configure(agent={"evictAfterSeconds": 1})
+def test_a_grant_that_would_overbook_waits_and_starts_unaided_or_goes_to_its_controller(cluster):
+    cluster.use_cards(16384, agent={"evictAfterSeconds": 1})
     cluster.run(pod("first", share(10000)))
     cluster.create(pod("bare", share(10000), **UNSCHEDULED))
     cluster.create(deployment(pod("owned", share(10000), **UNSCHEDULED)))
@@ -50,10 +38,32 @@ def test_a_grant_that_goes_on_not_fitting_is_evicted_if_the_pod_has_a_controller
     (victim,) = eventually(owned)
     for name in ("bare", victim):
         cluster.bind(name, grant_text(main=[(0, 10000, 0)]))
-    (message,) = eventually(lambda: cluster.events(victim, "GPUEvicted"), 100)
-    assert "6384 MiB" in message
+    cluster.held("bare", "the grant doesn't fit: it is for 10000 MiB")
+
+    def evicted():
+        with suppress(RefusedError):
+            for name in ("bare", victim):
+                cluster.nudge(name)
+        time.sleep(0.4)
+        return cluster.events(victim, "GPUEvicted")
+
+    assert "6384 MiB" in eventually(evicted)[0]
     eventually(lambda: set(owned()) - {victim})
     assert "deletionTimestamp" not in cluster.pod("bare")["metadata"]
+    cluster.delete("first")
+    assert cluster.cards_seen(cluster.running("bare", seconds=100)) == [0]
+
+
+def test_a_grant_that_is_not_what_the_pod_asked_for_is_not_carried_out(cluster):
+    cluster.use_cards(16384)
+    for name, cards, words in (
+        ("more", [(0, 16000, 0)], "asks for 1000 MiB on 1 card, but was granted 16000 MiB"),
+        ("elsewhere", [(7, 1000, 0)], "this node has no card"),
+    ):
+        cluster.create(pod(name, share(1000), **UNSCHEDULED))
+        cluster.bind(name, grant_text(main=cards))
+        cluster.held(name, words)
+    assert not cluster.specs()
 
 
 def test_pods_that_bypass_our_scheduler_are_placed_by_the_agent(cluster):
@@ -90,7 +100,7 @@ def test_a_static_pod_is_granted_through_its_mirror(cluster):
 def test_a_force_deleted_pods_card_is_not_handed_out_while_its_process_lives(cluster):
     cluster.use_cards(16384)
     # As process 1, sleep ignores SIGTERM, and so lives out its grace period.
-    stubborn = cluster.run(pod("stubborn", share(16384), terminationGracePeriodSeconds=12))
+    stubborn = cluster.run(pod("stubborn", share(16384), terminationGracePeriodSeconds=100))
     process = cluster.process(stubborn)
     cluster.delete("stubborn")
     eventually(lambda: cluster.events("stubborn", "Killing"))
@@ -98,7 +108,8 @@ def test_a_force_deleted_pods_card_is_not_handed_out_while_its_process_lives(clu
     cluster.create(pod("next", share(16384)))
     cluster.held("next", "a deleted pod's containers are still running")
     assert process.exists()
-    cluster.running("next", seconds=100)
+    cluster.sh(f"kill -s KILL {process.name}")
+    cluster.running("next", nudge=True)
     assert not process.exists()
 
 
@@ -123,23 +134,24 @@ def test_a_failed_card_withdraws_only_a_free_ticket(cluster):
 
 def test_a_checkpoint_of_an_unknown_shape_holds_containers_back(cluster):
     cluster.use_cards(16384)
-    gate = [{"name": "gate", "image": "localhost/busybox:1", "command": ["sleep", "2"]}]
-    cluster.create(pod("gated", share(1000), initContainers=gate))
+    gate = container("gate", command=["sh", "-c", "until [ -e /tmp/go ]; do sleep 0.1; done"])
+    cluster.create(pod("gated", share(1000), initContainers=[gate]))
+
+    def at_the_gate():
+        statuses = (gated := cluster.pod("gated"))["status"].get("initContainerStatuses", ())
+        return any("running" in status["state"] for status in statuses) and gated
+
+    process = cluster.process(eventually(at_the_gate), "gate")
     checkpoint = cluster.path(CHECKPOINT)
-    known = eventually(
-        lambda: (
-            "AllocResp" in (text := checkpoint.read_text())
-            and cluster.pod("gated")["metadata"]["uid"] in text
-            and text
-        )
-    )
+    known = checkpoint.read_text()
     checkpoint.write_text(known.replace("PodDeviceEntries", "Entries"))
     try:
+        (process / "root/tmp/go").touch()
         cluster.held("gated", "can't read the kubelet's")
         assert not cluster.specs()
     finally:
         checkpoint.write_text(known)
-    assert cluster.cards_seen(cluster.running("gated", seconds=100)) == [0]
+    assert cluster.cards_seen(cluster.running("gated", nudge=True)) == [0]
 
 
 def test_damaged_or_wiped_specs_free_nothing(cluster):
@@ -177,13 +189,10 @@ def test_pods_are_kept_away_while_the_kubelet_still_serves_an_old_plugins_name(c
         cluster.create(pod("old", {"tencent.com/vcuda-core": 10, "tencent.com/vcuda-memory": 4}))
         cluster.unbound("old", "still knows tencent.com/vcuda-memory from another device plugin")
         assert cluster.cards_seen(cluster.run(pod("ours", share(1000)))) == [0]
-        cluster.delete("ours")
+        cluster.end("ours")
         eventually(lambda: not cluster.specs())
     finally:
-        # Left alone, the kubelet forgets a plugin after five minutes.
-        cluster.stop("kubelet")
-        cluster.path(CHECKPOINT).unlink()
-        cluster.start("kubelet")
+        cluster.forget_plugins()
     assert cluster.cards_seen(cluster.running("old")) == [0]
 
 

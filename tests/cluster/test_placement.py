@@ -52,8 +52,8 @@ def test_tkestack_manifests_run_unchanged_on_the_card_of_their_grant(cluster):
     cluster.create(manifests[2])
     reason = cluster.unbound("train-3", "needs 6400 MiB and 60% compute")
     assert "card 0: 4619 MiB and 40% compute free; card 1: 4597 MiB and 40% compute free" in reason
-    assert "4619 MiB" in eventually(lambda: cluster.events("train-3", "FailedScheduling"))[0]
-    cluster.delete("train-2")
+    eventually(lambda: "4619 MiB" in "".join(cluster.events("train-3", "FailedScheduling")))
+    cluster.end("train-2")
     assert cluster.cards_seen(cluster.running("train-3")) == card_indices(grant_of(second))
 
 
@@ -123,7 +123,7 @@ def test_what_the_driver_keeps_is_not_offered(cluster):
     cluster.run(pod("half-1", share(7680)))
     cluster.create(pod("half-2", share(7680)))
     cluster.unbound("half-2", "7230 MiB")
-    cluster.request("DELETE", PODS)
+    cluster.remove_pods()
     cluster.create(pod("less-1", share(7455)), pod("less-2", share(7455)))
     cluster.running("less-1")
     cluster.running("less-2")
@@ -157,7 +157,7 @@ def test_sibling_containers_are_placed_together_or_not_at_all(cluster):
         running = cluster.run(siblings(name, *sizes))
         assert cluster.cards_seen(running, "c10240") != cluster.cards_seen(running, "c1024")
         assert cluster.audit() == {0: 1, 1: 1}
-        cluster.clear()
+        cluster.remove_pods()
     cluster.use_cards(10240)
     cluster.create(siblings("both", 10240, 1024))
     cluster.unbound("both", "don't fit together")

@@ -51,7 +51,7 @@ def test_quota_counts_cards_times_amounts_and_shows_its_use(cluster):
     cluster.create(pod("pinned", share(4000), nodeName="node1"))
     cluster.held("pinned", 'quota "gpus" allows 4096 MiB')
     cluster.delete("pinned", gracePeriodSeconds=0)
-    cluster.delete("first")
+    cluster.end("first")
     cluster.running("further")
     eventually(lambda: used() == dict(zip(hard, ("1Gi", "0"), strict=True)))
 
@@ -75,6 +75,7 @@ def test_an_urgent_pod_evicts_the_two_shares_of_one_card_that_no_budget_guards(c
     selector = {"matchLabels": {"guarded": "yes"}}
     spec = {"minAvailable": 1, "selector": selector}
     cluster.request("POST", BUDGETS, {"metadata": {"name": "guard"}, "spec": spec})
+    eventually(lambda: cluster.get(f"{BUDGETS}/guard")["status"].get("expectedPods"))
     cluster.create(pod("polite", share(16384), priorityClassName="polite"))
     cluster.unbound("polite")
     assert terminating(cluster) == []
@@ -84,7 +85,7 @@ def test_an_urgent_pod_evicts_the_two_shares_of_one_card_that_no_budget_guards(c
     spared = [f"low{n}" for n in range(4) if cards[n] == cards[3]]
     assert sorted(each["metadata"]["name"] for each in cluster.pods()) == ["high", *spared]
     victim = next(f"low{n}" for n in range(4) if cards[n] != cards[3])
-    assert "whose priority is 9" in cluster.events(victim, "Preempted")[0]
+    assert "whose priority is 9" in eventually(lambda: cluster.events(victim, "Preempted"))[0]
     cluster.audit()
 
     cluster.create(pod("second", share(16384), **HIGH))

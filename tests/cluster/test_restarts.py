@@ -1,12 +1,15 @@
 """Running jobs depend on nothing of ours, and no restart loses or doubles a grant."""
 
+import json
 import threading
 import time
-
-import pytest
+from contextlib import contextmanager
 
 from builders import GPU, TICKET, container, pod, share
+from extending import relayed
 from harness import eventually, grant_of, is_running
+
+HERE = {"nodeSelector": {"kubernetes.io/hostname": "node1"}}
 
 
 def residents(cluster):
@@ -14,8 +17,8 @@ def residents(cluster):
     cluster.use_cards(*[16384] * 3)
     init = [container("init", share(1000), command=["true"])]
     names = ("whole", "full", "part")
-    cluster.run(pod("whole", {GPU: 1}))
-    cluster.create(pod("full", share(16384), initContainers=init), pod("part", share(10384)))
+    cluster.create(pod("whole", {GPU: 1}, **HERE), pod("part", share(10384)))
+    cluster.create(pod("full", share(16384), initContainers=init))
     return {name: cluster.running(name) for name in names}
 
 
@@ -27,37 +30,81 @@ def assert_undisturbed(cluster, before):
         assert grant_of(new) == grant_of(old)
 
 
-@pytest.mark.parametrize("part", ["control", "agent", "kubelet", "apiserver", "containerd"])
-def test_killing_one_part_disturbs_no_pod_and_loses_no_grant(cluster, part):
+def assert_exactly_free(cluster, name, mib, take):
+    eventually(lambda: cluster.create(pod(f"too-big-{name}", share(mib + 1), **HERE)))
+    cluster.unbound(f"too-big-{name}", f"{mib} MiB")
+    cluster.create(pod(name, share(take)))
+    cluster.running(name, seconds=90, nudge=True)
+
+
+@contextmanager
+def turned_down_by_the_stock_scheduler(cluster, add_node):
+    """It doesn't notice tickets return. Its sweep may take 40 s, which are better spent."""
+
+    def offer(tickets):
+        patch = {"status": {"allocatable": {TICKET: tickets}}}
+        cluster.request("PATCH", "/api/v1/nodes/spare/status", patch)
+
+    add_node("spare", 200, tickets=0)
+    cluster.create(pod("stranded", share(200), nodeSelector={"name": "spare"}))
+    cluster.unbound("stranded", f"Insufficient {TICKET}")
+    offer(32)
+    yield
+    eventually(lambda: grant_of(cluster.pod("stranded")), 90)
+
+
+def test_killing_one_part_disturbs_no_pod_and_loses_no_grant(cluster, add_node):
+    with turned_down_by_the_stock_scheduler(cluster, add_node):
+        before = residents(cluster)
+        # The kubelet spares only running containers when it admits its pods again.
+        cluster.create(pod("held", share(7000), nodeName="node1"))
+        cluster.held("held", "needs 7000 MiB")
+        for n, part in enumerate(("control", "agent", "kubelet", "containerd")):
+            specs = cluster.specs()
+            cluster.stop(part)
+            time.sleep(2)
+            assert all(cluster.process(running).exists() for running in before.values())
+            cluster.restart(part)
+            assert cluster.specs() == specs
+            assert_exactly_free(cluster, f"after-{part}", 6000 - 1500 * n, take=1500)
+            assert_undisturbed(cluster, before)
+            assert sorted(cluster.audit().values()) == [1, 1, 2 + n]
+
+
+def test_an_outage_of_the_api_server_stops_no_restart_and_hides_no_deletion(cluster):
     before = residents(cluster)
+    phoenix = cluster.run(pod("phoenix", share(1000)))
     specs = cluster.specs()
-    # The kubelet spares only running containers when it admits its pods again.
+    cluster.run(pod("gone", share(5000)))
     cluster.create(pod("held", share(7000), nodeName="node1"))
     cluster.held("held", "needs 7000 MiB")
-    cluster.stop(part)
-    cluster.sh("sleep 2")
-    assert all(cluster.process(running).exists() for running in before.values())
-    cluster.start(part)
-    cluster.await_ready()
-    assert cluster.specs() == specs
-    eventually(lambda: cluster.create(pod("too-big", share(6001))))
-    cluster.unbound("too-big", "6000 MiB")
-    cluster.create(pod("exact", share(6000)))
-    cluster.running("exact", seconds=90)
+    with relayed(cluster) as set_mode:
+        set_mode("drop")
+        cluster.end("gone")
+        eventually(lambda: len(cluster.pods()) == 5 and cluster.specs() == specs)
+        cluster.stop("apiserver")
+        # A new agent has only what is on the node to go by.
+        cluster.stop("agent")
+        cluster.start("agent")
+        eventually(lambda: "gpuallot_guard_connected 1" in cluster.metrics())
+        cards = cluster.cards_seen(phoenix)
+        successor = restarted_unseen(cluster, phoenix)
+        assert eventually(lambda: cluster.cards_seen(successor)) == cards
+        assert all(cluster.process(running).exists() for running in before.values())
+        # A new API server remembers no earlier version, so resuming the watch gets a 410.
+        cluster.start("apiserver")
+        eventually(lambda: cluster.sh("kubectl get --raw /readyz") == "ok", 60)
+        set_mode("pass")
+        cluster.await_ready()
+        eventually(lambda: "too old resource version" in cluster.log("control"))
+        assert cluster.specs() == specs
+        assert_exactly_free(cluster, "exact", 5000, take=5000)
     assert_undisturbed(cluster, before)
-    assert sorted(cluster.audit().values()) == [1, 1, 2]
+    assert sorted(cluster.audit().values()) == [1, 1, 3]
 
 
-def test_a_container_restarts_on_its_card_while_the_api_server_is_down(cluster):
-    cluster.use_cards(*[16384] * 3)
-    cluster.run(pod("other", {GPU: 1}))
-    running = cluster.run(pod("phoenix", share(1000)))
-    cards = cluster.cards_seen(running)
-    cluster.stop("apiserver")
-    # A new agent has only what is on the node to go by.
-    cluster.stop("agent")
-    cluster.start("agent")
-    eventually(lambda: "gpuallot_guard_connected 1" in cluster.metrics())
+def restarted_unseen(cluster, running):
+    """Kill the container. Its successor, as the API server would show it."""
     old = cluster.container_id(running)
     cluster.sh(f"ctr -n k8s.io tasks kill -s KILL {old}")
 
@@ -65,16 +112,12 @@ def test_a_container_restarts_on_its_card_while_the_api_server_is_down(cluster):
         labels = (
             'labels."io.kubernetes.pod.name"==phoenix,labels."io.kubernetes.container.name"==main'
         )
-        (new,) = set(cluster.sh(f"ctr -n k8s.io containers ls -q '{labels}'").split()) - {old} or {
-            None
-        }
-        assert new in cluster.sh("ctr -n k8s.io tasks ls -q").split()
-        return new
+        made = cluster.sh(f"ctr -n k8s.io containers ls -q '{labels}'").split()
+        tasks = (line.split() for line in cluster.sh("ctr -n k8s.io tasks ls").splitlines())
+        return next((t[0] for t in tasks if t[0] in set(made) - {old} and "RUNNING" in t), None)
 
-    status = {
-        "containerStatuses": [{"name": "main", "containerID": f"//{eventually(successor, 90)}"}]
-    }
-    assert eventually(lambda: cluster.cards_seen({"status": status})) == cards
+    new = {"name": "main", "containerID": f"//{eventually(successor, 90)}"}
+    return {"status": {"containerStatuses": [new]}}
 
 
 def test_a_planned_stop_closes_the_node_first_and_fails_no_pod(cluster):
@@ -95,23 +138,22 @@ def test_a_planned_stop_closes_the_node_first_and_fails_no_pod(cluster):
     cluster.stop("agent", "TERM")
     assert cluster.gpu_node()["closed"] == "its agent is stopping"
     arrivals.join()
-    # The stock scheduler turns this one down itself, and doesn't notice the tickets' return.
-    eventually(lambda: cluster.get("/api/v1/nodes/node1")["status"]["allocatable"][TICKET] == "0")
-    cluster.create(pod("p25", share(100)))
-    cluster.unbound("p25", f"Insufficient {TICKET}")
-    cluster.start("agent")
-    for n in range(26):
+    cluster.restart("agent")
+    # Sooner than its sweep, for the pods that it turned down while there were no tickets.
+    cluster.restart("gpuallot-scheduler")
+    for n in range(25):
         cluster.running(f"p{n}", seconds=120)
-    assert cluster.audit().total() == 26
+    assert cluster.audit().total() == 25
 
 
 def test_a_new_agent_stays_registered_when_the_old_one_exits(cluster):
     before = residents(cluster)
     old = cluster.path("/run/cluster/agent.pid").read_text().strip()
     config = cluster.path("/run/cluster/gpuallot.yaml")
-    original = config.read_text()
+    original = json.loads(config.read_text())
     # In a cluster each has a pod's network of its own.
-    config.write_text(original.replace('"agent": {', '"agent": {"metricsPort": 9401,'))
+    original["agent"]["metricsPort"] = 9401
+    config.write_text(json.dumps(original))
     cluster.start("agent")
     eventually(lambda: cluster.fetch("127.0.0.1:9401/readyz") == "ok\n")
     cluster.run(pod("during", share(1000)))

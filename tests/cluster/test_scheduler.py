@@ -1,12 +1,7 @@
 """The extender behind the real kube-scheduler: many nodes, waking, and a watch that fails."""
 
-import json
-import subprocess
-import sys
-from contextlib import contextmanager
-from pathlib import Path
-
 from builders import GPU, grant_text, pod, share
+from extending import extender, relayed
 from harness import GPU_NODES, PATHS, PODS, eventually, grant_of, samples_of
 
 WOKEN = "gpuallot.io/woken-at"
@@ -134,63 +129,38 @@ def test_a_grant_of_an_unknown_version_blocks_the_node(cluster):
     cluster.unbound("present", "default/future may hold any card")
 
 
-def extender(cluster, verb, body):
-    cluster.path("/run/cluster/request.json").write_text(json.dumps(body))
-    return json.loads(cluster.fetch(f"--post-file $CLUSTER/request.json 127.0.0.1:9444/{verb}"))
+def test_a_binding_of_unknown_fate_and_a_missed_deletion_are_both_settled(cluster, add_node):
+    """Together, since control takes a quarter of a minute to be sure of each."""
 
+    def takers(node):
+        probe = {"Pod": pod("probe", share(100)), "NodeNames": [node]}
+        return extender(cluster, "filter", probe)["NodeNames"]
 
-@contextmanager
-def relayed(cluster):
-    """Put a relay between control and the API server. Yields a function that sets its mode."""
-    kubeconfig = cluster.path("/run/cluster/gpuallot-control.kubeconfig")
-    direct = kubeconfig.read_text()
-    command = cluster.enter(sys.executable, str(Path(__file__).parent / "tools/relay.py"))
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-    ) as relay:
-
-        def set_mode(mode):
-            print(mode, file=relay.stdin, flush=True)
-            assert relay.stdout.readline() == f"{mode}\n"
-
-        set_mode("pass")
-        kubeconfig.write_text(direct.replace("https://10.99.0.1", "https://127.0.0.1:8443"))
-        try:
-            cluster.restart("control")
-            yield set_mode
-        finally:
-            kubeconfig.write_text(direct)
-            cluster.restart("control")
-
-
-def test_a_deletion_missed_while_the_watch_was_cut_frees_the_cards(cluster):
     cluster.use_cards(*[81920] * 8)
+    for name in "ab":
+        add_node(name, 16384)
+    cluster.create(pod("marker", share(16384), schedulerName="nobody"))
+    unsure = cluster.create(pod("unsure", share(16384), schedulerName="nobody"))
+    here = {"nodeSelector": {"kubernetes.io/hostname": "node1"}}
+    cluster.run(pod("first", {GPU: 8}, **here))
     with relayed(cluster) as set_mode:
-        cluster.run(pod("first", {GPU: 8}))
+        set_mode("drop")
+        bind = {"PodName": "unsure", "PodNamespace": "default", "Node": "a"}
+        bind["PodUID"] = unsure["metadata"]["uid"]
+        assert "can't be reached" in extender(cluster, "bind", bind)["Error"]
+        set_mode("pass")
+        assert takers("a") == []
+        # Once control has seen this pod on its card, its watch is back.
+        cluster.bind("marker", grant_text(main=[(0, 16384, 0)]), "b")
+        eventually(lambda: takers("b") == [])
         # The connections stay open and say nothing, which is the hardest cut to notice.
         set_mode("mute")
-        cluster.delete("first")
-        eventually(lambda: not cluster.pods())
+        cluster.end("first")
+        eventually(lambda: not cluster.get(PODS, fieldSelector="metadata.name=first")["items"])
         set_mode("pass")
-        cluster.create(pod("second", {GPU: 8}))
-        assert cluster.cards_seen(cluster.running("second", seconds=30)) == [*range(8)]
-
-
-def test_a_watch_that_expired_lists_again(cluster):
-    cluster.use_cards(16384)
-    with relayed(cluster) as set_mode:
-        cluster.run(pod("first", share(16384)))
-        set_mode("drop")
-        cluster.delete("first")
-        eventually(lambda: not cluster.pods())
-        # A new API server remembers no earlier version, so resuming the watch gets a 410.
-        cluster.stop("apiserver")
-        cluster.start("apiserver")
-        eventually(lambda: cluster.sh("kubectl get --raw /readyz") == "ok", 60)
-        set_mode("pass")
-        cluster.create(pod("second", share(16384)))
-        assert cluster.cards_seen(cluster.running("second", seconds=90)) == [0]
-        assert "too old resource version" in cluster.log("control")
+        cluster.create(pod("second", {GPU: 8}, **here))
+        assert cluster.cards_seen(cluster.running("second")) == [*range(8)]
+        eventually(lambda: takers("a") == ["a"])
 
 
 def test_a_pod_deleted_before_its_binding_leaves_nothing_booked(cluster):
@@ -209,21 +179,6 @@ def test_a_pod_deleted_before_its_binding_leaves_nothing_booked(cluster):
         eventually(lambda: sum(bool(grant_of(p)) for p in cluster.pods()) == 10, 10)
     finally:
         cluster.request("PATCH", f"{PODS}/doomed", {"metadata": {"finalizers": None}})
-
-
-def test_a_binding_whose_fate_is_unknown_keeps_its_cards_until_that_is_settled(cluster):
-    cluster.use_cards(16384)
-    with relayed(cluster) as set_mode:
-        unsure = cluster.create(pod("unsure", share(16384), schedulerName="nobody"))
-        other = {"Pod": pod("other", share(100)), "NodeNames": ["node1"]}
-        cluster.sh("sleep 0.5")
-        set_mode("drop")
-        bind = {"PodName": "unsure", "PodNamespace": "default", "Node": "node1"}
-        bind["PodUID"] = unsure["metadata"]["uid"]
-        assert "can't be reached" in extender(cluster, "bind", bind)["Error"]
-        set_mode("pass")
-        assert extender(cluster, "filter", other)["NodeNames"] == []
-        eventually(lambda: extender(cluster, "filter", other)["NodeNames"] == ["node1"])
 
 
 def test_an_idle_agent_writes_no_node_and_no_gpunode(cluster):
@@ -252,6 +207,6 @@ def test_stock_preemption_evicts_only_where_that_frees_a_usable_card(cluster):
     assert grant_of(cluster.run(pod("content", {GPU: 1}, **urgent))) == grant_of(victim)
 
 
-def test_our_scheduler_leaves_the_clusters_own_lease_alone(cluster):
-    leases = cluster.get("/apis/coordination.k8s.io/v1/namespaces/kube-system/leases")["items"]
-    assert "kube-scheduler" not in [lease["metadata"]["name"] for lease in leases]
+def test_our_scheduler_leaves_the_clusters_own_lease_alone(shared_cluster):
+    leases = shared_cluster.get("/apis/coordination.k8s.io/v1/namespaces/kube-system/leases")
+    assert "kube-scheduler" not in [lease["metadata"]["name"] for lease in leases["items"]]

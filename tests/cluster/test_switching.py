@@ -3,15 +3,15 @@
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from builders import GPU, TICKET, card_indices, pod, share, uuid
-from gpuallot.model.nvidia import CORDON_ANNOTATION, DECIDER_LABEL, KEPT
-from harness import PODS, eventually, grant_of
+from gpuallot.model.nvidia import DECIDER_LABEL, KEPT
+from harness import eventually, grant_of
 
 CORE, MEMORY = "tencent.com/vcuda-core", "tencent.com/vcuda-memory"
 WEBHOOKS = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations"
-NODE = "/api/v1/nodes/node1"
 VISIBLE = "NVIDIA_VISIBLE_DEVICES"
 
 
@@ -35,7 +35,8 @@ def old_managers(cluster, tickets=0):
 
 def restarted(cluster, old):
     name = old["metadata"]["name"]
-    eventually(lambda: cluster.container_id(cluster.running(name)) != cluster.container_id(old))
+    current = partial(cluster.running, name, nudge=True)
+    eventually(lambda: cluster.container_id(current()) != cluster.container_id(old))
     return cluster.running(name)
 
 
@@ -44,8 +45,7 @@ def kill(cluster, running):
 
 
 def test_a_node_goes_from_other_plugins_and_back_while_its_pods_run(cluster):
-    cluster.use_cards(16384, 16384, 16384)
-    cluster.configure(peers={"keepNodes": {"old": "yes"}})
+    cluster.use_cards(16384, 16384, 16384, peers={"keepNodes": {"old": "yes"}})
     wrong = {"tencent.com/predicate-gpu-idx-0": "2"}
     try:
         with old_managers(cluster):
@@ -96,10 +96,8 @@ def test_a_node_goes_from_other_plugins_and_back_while_its_pods_run(cluster):
             eventually(lambda: "default/ours" in cluster.sh("gpuallot doctor", False).stdout)
         cluster.await_ready()
     finally:
-        # Left alone, the kubelet forgets a plugin after five minutes.
-        cluster.stop("kubelet")
-        cluster.path("/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint").unlink()
-        cluster.request("DELETE", PODS, params={"gracePeriodSeconds": 0})
+        cluster.remove_pods()
+        cluster.forget_plugins()
 
 
 def test_the_decider_changes_and_no_card_is_given_twice(cluster):
@@ -120,16 +118,3 @@ def test_the_decider_changes_and_no_card_is_given_twice(cluster):
     cluster.await_ready()
     cluster.run(pod("beside", share(1000)))
     assert sorted(cluster.audit().values()) == [1, 1, 2]
-
-
-def test_hamis_cordon_closes_a_card(cluster):
-    cluster.use_cards(16384, 16384, 16384)
-
-    def cordon(uuids):
-        cluster.request("PATCH", NODE, {"metadata": {"annotations": {CORDON_ANNOTATION: uuids}}})
-
-    cordon(f"{uuid(0)}, {uuid(2)}")
-    try:
-        eventually(lambda: ["cordon" in c for c in cluster.gpu_node()["cards"]] == [1, 0, 1])
-    finally:
-        cordon(None)

@@ -13,6 +13,7 @@ from urllib.parse import urlencode
 import pytest
 
 from builders import GPU, pod, share, uuid
+from extending import extender
 from gpuallot.sandbox.driver import STANDARD_LAYOUT
 from gpuallot.sandbox.settings import DRIVER_ROOT
 from harness import GPUALLOT, eventually, grant_of
@@ -25,8 +26,7 @@ PROMETHEUS = "127.0.0.1:9090/api/v1"
 def cluster(shared_cluster):
     """Card 0 has 4384 MiB and 40% left, card 1 is taken whole, and two pods wait."""
     cluster = shared_cluster
-    cluster.use_cards(16384, 16384)
-    cluster.configure(agent={"reportSeconds": 1}, health={"probeSeconds": 1})
+    cluster.use_cards(16384, 16384, agent={"reportSeconds": 1}, health={"probeSeconds": 1})
     main = {"image": "localhost/glibc:1", "command": ["sh", "-c", BUSY]}
     cluster.run(pod("busy", share(12000, 60), main=main))
     cluster.create(pod("whole", {GPU: 1}))
@@ -45,13 +45,13 @@ def ask(cluster, arguments):
 def test_top_sets_use_against_grants(cluster):
     def reported():
         found = ask(cluster, "top")
-        return found if found["pods"][0]["compute"]["used"] else None
+        busy = found["pods"][0]
+        return busy["compute"]["used"] and 3000 < (busy["memoryMiB"]["used"] or 0) < 4000 and found
 
     found = eventually(reported)
     pods = {row["name"]: row for row in found["pods"]}
     assert [row["state"] for row in pods.values()] == ["granted", "waits", "waits", "granted"]
     assert pods["busy"]["memoryMiB"]["granted"] == 12000
-    assert 3000 < pods["busy"]["memoryMiB"]["used"] < 4000
     assert pods["whole"]["memoryMiB"] == {"total": 16384, "granted": 16384, "used": 0}
     assert found["cluster"]["states"] == {"shared": 1, "whole": 1}
     text = cluster.sh("kubectl gpuallot top --once")
@@ -109,7 +109,9 @@ def test_the_request_that_explain_offers_is_placed(cluster):
 def test_a_cordoned_card_takes_no_pod_until_it_is_opened(cluster):
     (change,) = ask(cluster, "cordon node1 0 --reason 'a fan'")["cards"]
     assert (change["uuid"], change["pods"]) == (uuid(0), ["default/busy"])
-    cluster.create(pod("small", share(100)))
+    probe = {"Pod": pod("small", share(100)), "NodeNames": ["node1"]}
+    eventually(lambda: "cordoned" in str(extender(cluster, "filter", probe)))
+    cluster.create(probe["Pod"])
     cluster.unbound("small", 'cordoned ("a fan")')
     assert "uncordoned" in cluster.sh(f"gpuallot uncordon node1 {uuid(0)}")
     eventually(lambda: grant_of(cluster.pod("small")))
@@ -135,12 +137,15 @@ def test_a_tenant_sees_its_own_and_a_viewer_sees_all(cluster):
         command = f"KUBECONFIG=$CLUSTER/people:$KUBECONFIG gpuallot {arguments} --context {who}"
         return cluster.sh(f"COLUMNS=300 {command}", check=False)
 
-    assert "default/busy" in run("tenant", "top").stdout
+    eventually(lambda: "default/busy" in run("tenant", "top").stdout)
     # Its last try may have met a pod or a cordon of an earlier test.
-    cluster.sh("kubectl annotate pod large try=again")
-    cluster.unbound("large", "4384 MiB and 40% compute free")
-    told = run("tenant", "explain large").stdout
-    assert "4384 MiB and 40% compute free" in told
+
+    def current_word():
+        told = run("tenant", "explain large").stdout
+        cluster.nudge("large")
+        return "4384 MiB and 40% compute free" in told and told
+
+    told = eventually(current_word)
     assert "you may list the pods of default only" in told
     refused = run("tenant", "cordon node1 0")
     assert refused.returncode == 2
@@ -214,7 +219,7 @@ def test_every_panel_and_rule_works_in_a_real_prometheus(cluster, prometheus):
         for name in {n for rule in rules for n in re.findall(r"gpuallot_\w+", rule["query"])}:
             assert values(name), name
     finally:
-        cluster.delete("whole")
+        cluster.end("whole")
         cluster.reset_card(1, "repair")
     for probe in ("healthz", "readyz"):
         assert cluster.fetch(f"10.99.0.1:9395/{probe}") == "ok\n"

@@ -40,11 +40,14 @@ def test_with_cdi_off_the_node_closes_and_containers_wait(cluster):
         cluster.start("containerd")
 
     switch("true", "false")
+    # Sooner than its next look, which doctor's test waits for.
+    cluster.stop("agent")
+    cluster.start("agent")
     eventually(lambda: "CDI is off" in cluster.gpu_node().get("closed", ""))
     cluster.create(pod("scheduled", share(1000)), pod("pinned", share(1000), nodeName="node1"))
     cluster.unbound("scheduled", "set enable_cdi = true")
     cluster.held("pinned", "CDI is off in containerd")
     switch("false", "true")
-    cluster.running("scheduled", seconds=100)
-    cluster.running("pinned", seconds=100)
+    cluster.running("scheduled", nudge=True)
+    cluster.running("pinned", nudge=True)
     assert cluster.audit().total() == 2

@@ -1,6 +1,7 @@
 """A TCP relay to the sandbox's API server, with a mode for each line of standard input.
 
 pass: relay new connections.  mute: existing and new ones go silent for good.  drop: close them.
+Its one argument is its port, by default 8443.
 """
 
 import asyncio
@@ -31,7 +32,7 @@ class Relay:
             writer.close()
 
     async def run(self):
-        await asyncio.start_server(self.connect, "127.0.0.1", 8443)
+        await asyncio.start_server(self.connect, "127.0.0.1", int([*sys.argv, 8443][1]))
         while line := await asyncio.to_thread(sys.stdin.readline):
             self.mode = line.strip()
             for writer in self.live if self.mode == "drop" else ():
