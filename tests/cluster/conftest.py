@@ -18,8 +18,13 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="package")
 def shared_cluster(root, tmp_path_factory):
-    options = "--containerd", "2", "--feature-gates", "DRAConsumableCapacity=true"
-    with sandbox(tmp_path_factory.mktemp("cluster"), *options) as running:
+    folder = tmp_path_factory.mktemp("cluster")
+    config = folder / "config.yaml"
+    config.write_text("{apiVersion: gpuallot.io/v1alpha1, health: {scanSeconds: 1}}")
+    gates = "DRAConsumableCapacity=true"
+    with sandbox(
+        folder, "--containerd", "2", "--feature-gates", gates, "--config", config
+    ) as running:
         yield running
 
 

@@ -157,6 +157,7 @@ def test_after_a_driver_upgrade_the_agent_restarts_and_hands_over_the_new_files(
 
 
 def test_a_driver_that_hangs_closes_the_node_until_it_answers(cluster):
+    cluster.configure(health={"hungSeconds": 2})
     (table,) = cluster.path("/run/nvidia/driver/lib/firmware/nvidia").glob("*/gsp_simulated.bin")
     saved, pipe = table.with_name("saved"), table.with_name("pipe")
     # Opening a pipe that has no writer blocks, inside the driver's own call.

@@ -147,6 +147,9 @@ def test_a_checkpoint_of_an_unknown_shape_holds_containers_back(cluster):
     checkpoint.write_text(known.replace("PodDeviceEntries", "Entries"))
     try:
         (process / "root/tmp/go").touch()
+        eventually(lambda: "container waits: can't read the kubelet's" in cluster.log("agent"))
+        # The kubelet shows a reason only when it next looks at the pod.
+        cluster.nudge("gated")
         cluster.held("gated", "can't read the kubelet's")
         assert not cluster.specs()
     finally:
