@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #define CAPABILITY "/dev/nvidia-caps/nvidia-cap"
+#define CONFIG 1
 #define MONITOR 2
 
 static bool parse_card(const char *line, struct sim_card *card) {
@@ -53,12 +54,31 @@ static bool parse_instance(const char *line, const struct sim_card *gpu, struct 
     return gpu->mig_mode && gpu->minor < SIM_MIG_GPUS && own->index < SIM_MAX_INSTANCES;
 }
 
+static bool parse_layout(const char *line, struct sim_layout *layout) {
+    struct sim_partition made = {.exists = true};
+    struct sim_profile own;
+    unsigned id, *has = own.engines;
+    if (sscanf(line, "partition %2u %2u %2u %1u", &id, &made.kind, &made.start, &made.size) == 4 &&
+        id < SIM_PARTITIONS && made.start + made.size <= SIM_MEMORY_SLICES) {
+        layout->partitions[id] = made;
+        return true;
+    }
+    if (sscanf(line, "profile %2u %1u %1u %8u %10u %10u %10u %10u %10u %10u %10u %15s", &id,
+               &own.slices, &own.size, &own.starts, has, has + 1, has + 2, has + 3, has + 4,
+               has + 5, &own.mib, own.name) != 12 ||
+        id >= SIM_KINDS)
+        return false;
+    layout->profiles[id] = own;
+    return true;
+}
+
 bool sim_parse(FILE *table, struct sim_machine *machine) {
     char line[1024];
     struct sim_card *gpu = NULL;
     unsigned gpus = 0;
     machine->count = 0;
-    machine->may_monitor = true;
+    machine->may_monitor = machine->may_configure = true;
+    memset(machine->layouts, 0, sizeof machine->layouts);
     if (!fgets(line, sizeof line, table) ||
         sscanf(line, "gpuallot-simulated 1 %79s", machine->driver_version) != 1)
         return false;
@@ -67,6 +87,15 @@ bool sim_parse(FILE *table, struct sim_machine *machine) {
         struct sim_card *card = &machine->cards[machine->count];
         if (gpu && strcmp(line, "mig\n") == 0) {
             gpu->mig_mode = true;
+            continue;
+        }
+        if (gpu && strcmp(line, "pending\n") == 0) {
+            gpu->mode_pending = true;
+            continue;
+        }
+        if (gpu && *line == 'p') {
+            if (gpu->minor >= SIM_MIG_GPUS || !parse_layout(line, &machine->layouts[gpu->minor]))
+                return false;
             continue;
         }
         if (machine->count == SIM_SLOTS)
@@ -165,10 +194,10 @@ static bool may_open(const char *stem, unsigned number) {
 }
 
 /* The driver numbers its capabilities so, and sandbox/mig.py lists them. */
-static bool may_use(const struct sim_card *card) {
-    unsigned access = 3 + (card->minor * 15 + card->instance.gpu_instance) * 9;
+static bool may_use(const struct sim_card *card, bool may_monitor) {
+    unsigned access = 3 + (card->minor * SIM_PARTITIONS + card->instance.gpu_instance) * 9;
     return may_open("/dev/nvidia", card->minor) &&
-           (!card->is_instance ||
+           (!card->is_instance || may_monitor ||
             (may_open(CAPABILITY, access) &&
              may_open(CAPABILITY, access + 1 + card->instance.compute_instance)));
 }
@@ -190,11 +219,12 @@ bool sim_load(struct sim_machine *machine) {
     struct stat control;
     if (!parsed || stat("/dev/nvidiactl", &control) || major(control.st_rdev) != SIM_MAJOR)
         return parsed;
+    machine->may_monitor = may_open(CAPABILITY, MONITOR);
+    machine->may_configure = may_open(CAPABILITY, CONFIG);
     unsigned kept = 0;
     for (unsigned i = 0; i < machine->count; i++)
-        if (may_use(&machine->cards[i]))
+        if (may_use(&machine->cards[i], machine->may_monitor))
             machine->cards[kept++] = machine->cards[i];
     machine->count = kept;
-    machine->may_monitor = may_open(CAPABILITY, MONITOR);
     return true;
 }

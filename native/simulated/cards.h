@@ -3,10 +3,15 @@
  *   gpuallot-simulated 1 DRIVER_VERSION [cgroup-limits]
  *   MINOR USABLE_MIB RESERVED_MIB ok|faulty|lost PCI_ADDRESS UUID MODEL...
  *   mig
+ *   pending
+ *   profile KIND SLICES SIZE STARTS SMS COPY DEC ENC JPEG OFA MIB NAME
+ *   partition GI KIND START SIZE
  *   instance INDEX GI CI KIND GI_SLICES CI_SLICES SMS COPY DEC ENC JPEG OFA MIB UUID PROFILE
  *
- * `mig` puts the GPU above it in MIG mode, and its instances follow. KIND is one of NVML's
- * GPU_INSTANCE_PROFILE constants. To create or destroy an instance is to write the table again.
+ * `mig` puts the GPU above it in MIG mode, and `pending` says that a reset will change the mode.
+ * A `partition` is a GPU instance, and an `instance` a compute instance in one. KIND is one of
+ * NVML's GPU_INSTANCE_PROFILE constants, and STARTS has a bit for each memory slice where the
+ * profile may start. To create or destroy an instance is to write the table again.
  *
  * The table is installed as the driver's firmware, so it reaches containers as a real driver's
  * files do, with no help from the product.
@@ -27,6 +32,9 @@
 /* Only the first GPUs can have instances. */
 #define SIM_MIG_GPUS 16
 #define SIM_MAX_INSTANCES 8
+#define SIM_PARTITIONS 15
+#define SIM_KINDS 18
+#define SIM_MEMORY_SLICES 24
 #define SIM_SLOTS (SIM_MAX_CARDS + SIM_MIG_GPUS * SIM_MAX_INSTANCES)
 #define SIM_NO_INSTANCE (~0U)
 /* Linux sets this major aside for local use. NVIDIA's own would reach a developer's real card. */
@@ -53,12 +61,28 @@ struct sim_instance {
     unsigned multiprocessors, copy, decoder, encoder, jpeg, ofa;
 };
 
+/* `size` is 0 for one that the GPU lacks. */
+struct sim_profile {
+    unsigned slices, size, starts, engines[6], mib;
+    char name[16];
+};
+
+struct sim_partition {
+    bool exists;
+    unsigned kind, start, size;
+};
+
+struct sim_layout {
+    struct sim_profile profiles[SIM_KINDS];
+    struct sim_partition partitions[SIM_PARTITIONS];
+};
+
 /* A GPU, or a MIG instance, which has its GPU's minor, address, state and faults. */
 struct sim_card {
     /* Where its memory and work are kept. It stays the same while other instances come and go. */
     unsigned slot;
     unsigned minor, usable_mib, reserved_mib;
-    bool mig_mode, is_instance;
+    bool mig_mode, mode_pending, is_instance;
     struct sim_instance instance;
     unsigned domain, bus, device;
     /* As it is, and as the table has it: a recovery mends only what `faults` did. */
@@ -70,11 +94,13 @@ struct sim_card {
 struct sim_machine {
     char driver_version[80];
     bool cgroup_limits;
-    /* Whether this process may ask about the whole of a partitioned GPU. */
-    bool may_monitor;
+    /* Whether this process may ask about the whole of a partitioned GPU, and change one. */
+    bool may_monitor, may_configure;
     /* Each GPU is followed by its instances. */
     unsigned count;
     struct sim_card cards[SIM_SLOTS];
+    /* By minor. */
+    struct sim_layout layouts[SIM_MIG_GPUS];
 };
 
 /* Looks for a pattern upwards from this library, which finds the driver's root on a host and / in

@@ -88,6 +88,22 @@ bool sim_is_private(const struct sim_card *card) {
     return card->mig_mode && !card->is_instance && !may_monitor;
 }
 
+bool sim_may_configure(void) {
+    pthread_mutex_lock(&lock);
+    bool may = machine.may_configure;
+    pthread_mutex_unlock(&lock);
+    return may;
+}
+
+struct sim_layout sim_layout_of(const struct sim_card *gpu) {
+    struct sim_layout layout = {0};
+    pthread_mutex_lock(&lock);
+    if (gpu->minor < SIM_MIG_GPUS)
+        layout = machine.layouts[gpu->minor];
+    pthread_mutex_unlock(&lock);
+    return layout;
+}
+
 nvmlReturn_t sim_handle_at(unsigned slot, nvmlDevice_t *handle) {
     nvmlReturn_t result = give_handle(handle_of(&(struct sim_card){.slot = slot}), handle);
     return result == NVML_ERROR_INVALID_ARGUMENT ? NVML_ERROR_NOT_FOUND : result;

@@ -15,6 +15,8 @@ void sim_reload(void);
 bool sim_has_cgroup_limits(void);
 /* Whether the driver refuses to tell this process about the card as a whole. */
 bool sim_is_private(const struct sim_card *card);
+bool sim_may_configure(void);
+struct sim_layout sim_layout_of(const struct sim_card *gpu);
 /* The handle of what has that slot, if this process can see it. */
 nvmlReturn_t sim_handle_at(unsigned slot, nvmlDevice_t *handle);
 /* An instance's, or a GPU's with all of its instances. */

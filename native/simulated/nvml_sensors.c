@@ -81,6 +81,25 @@ nvmlReturn_t nvmlDeviceGetCudaComputeCapability(nvmlDevice_t device, int *major,
     return NVML_SUCCESS;
 }
 
+nvmlReturn_t nvmlDeviceGetArchitecture(nvmlDevice_t device, nvmlDeviceArchitecture_t *architecture) {
+    WITH_GPU(device, architecture);
+    int major = 0, minor = 0;
+    found = nvmlDeviceGetCudaComputeCapability(device, &major, &minor);
+    *architecture = major == 7   ? (minor ? NVML_DEVICE_ARCH_TURING : NVML_DEVICE_ARCH_VOLTA)
+                    : major == 8 ? (minor == 9 ? NVML_DEVICE_ARCH_ADA : NVML_DEVICE_ARCH_AMPERE)
+                    : major == 9 ? NVML_DEVICE_ARCH_HOPPER
+                                 : NVML_DEVICE_ARCH_BLACKWELL;
+    return found;
+}
+
+nvmlReturn_t nvmlDeviceGetBrand(nvmlDevice_t device, nvmlBrandType_t *brand) {
+    WITH_GPU(device, brand);
+    *brand = strstr(card.model, "GeForce") ? NVML_BRAND_GEFORCE
+             : strstr(card.model, "Tesla") ? NVML_BRAND_TESLA
+                                           : NVML_BRAND_NVIDIA;
+    return NVML_SUCCESS;
+}
+
 nvmlReturn_t nvmlSystemGetCudaDriverVersion(int *version) {
     if (!version)
         return NVML_ERROR_INVALID_ARGUMENT;

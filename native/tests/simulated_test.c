@@ -64,6 +64,10 @@ static void test_instances(void) {
     const struct sim_xid *xid = machine.cards[0].faults.xids;
     assert(xid->gpu_instance == 3 && xid->compute_instance == SIM_NO_INSTANCE);
     assert(machine.cards[1].state == SIM_LOST && machine.cards[2].state == SIM_OK);
+    assert(!parses(HEADER ROW "partition 15 0 0 1\n") && !parses(HEADER ROW "partition 1 0 99 1\n"));
+    assert(!parses(HEADER ROW "profile 18 1 1 127 14 1 0 0 0 0 9728 1g.10gb\n"));
+    assert(parses(HEADER ROW "profile 2 3 4 17 42 3 2 0 0 0 40192 3g.40gb\npartition 1 2 4 4\n"));
+    assert(machine.layouts[0].profiles[2].mib == 40192 && machine.layouts[0].partitions[1].exists);
 }
 
 static void *use_the_library(void *unused) {

@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gpuallot.agent.health import Health
-from gpuallot.agent.survey import Survey
+from gpuallot.agent.survey import Survey, with_our_ids
 from gpuallot.agent.watching import SYSTEM, CardWatch
 from gpuallot.cdi.driver import ROOTS, Driver, DriverError
 from gpuallot.cdi.host import Host
@@ -56,6 +56,8 @@ class Inventory:
         self._foreign = {card.uuid: card.foreign_mib for card in self.node.cards}
         # The cards that pods hold. Until that is known, any may be.
         self.granted = {card.uuid for card in self.node.cards}
+        # The GPUs that are partitioned on demand, each with what keeps it from making instances.
+        self.on_demand: dict[str, str | None] = dict.fromkeys(g.uuid for g in self.node.on_demand)
         self.driver: Driver | None = None
         # Why no card can be handed over just now.
         self.problem: str | None = "the agent has not read the driver yet"
@@ -99,6 +101,15 @@ class Inventory:
             self._strategy = strategy
             self._hurry.set()
 
+    def see_on_demand(self, gpus: dict[str, str | None]) -> None:
+        if gpus != self.on_demand:
+            self.on_demand = gpus
+            self._hurry.set()
+
+    def hurry(self) -> None:
+        """The hardware has been changed."""
+        self._hurry.set()
+
     def see_foreign(self, mib: dict[str, int]) -> None:
         """By UUID. A card that isn't named keeps its figure."""
         if self._foreign != self._foreign | mib:
@@ -120,9 +131,11 @@ class Inventory:
         try:
             driver, listing = await self._patiently(self._list)
             await self.watch.look(driver.nvml, listing.cards)
-            found = await self._patiently(self._survey.scan, listing, self._strategy)
+            self._rename(on_demand := self.on_demand)
+            found = await self._patiently(self._survey.scan, listing, self._strategy, on_demand)
+            self._forget_instances(found)
             self._bare = replace(found, shares_per_card=self._bare.shares_per_card)
-            self.health.see_looks(c.uuid for c in (*self._bare.cards, *self._bare.partitioned))
+            self.health.see_looks(c.uuid for c in (*found.cards, *found.partitioned) if c.exists)
             self.driver = driver
             self._update(None if self._bare.cards else "the driver lists no card")
             release = self.watch.release(driver.nvml, self._closed_gpus())
@@ -134,6 +147,24 @@ class Inventory:
             if isinstance(error, DriverReplacedError):
                 # A planned stop, which closes the node first. The DaemonSet restarts us.
                 signal.raise_signal(signal.SIGTERM)
+
+    def _rename(self, on_demand: Collection[str]) -> None:
+        """From here on, the instances of these GPUs go by our IDs."""
+        watch = self.watch
+        for look in (look for look in watch.gpus if look.card.uuid in on_demand):
+            watch.looks[look.card.uuid] = ours = with_our_ids(look)
+            for old, new in zip(look.instances or (), ours.instances or (), strict=True):
+                del watch.looks[old.card.uuid]
+                watch.looks[new.card.uuid] = new
+                watch.indices[new.card.uuid] = watch.indices.pop(old.card.uuid)
+
+    def _forget_instances(self, found: GPUNodeSpec) -> None:
+        """An ID outlasts its instance, whose faults and foreign use must not."""
+        there = {card.uuid for card in found.cards if card.exists}
+        for card in self._bare.cards:
+            if card.mig and card.mig.driver_uuid and card.uuid not in there:
+                self._foreign.pop(card.uuid, None)
+                self.health.forget(card.uuid)
 
     def _closed_gpus(self) -> set[str]:
         """A cordoned card's pods have to be watched, and so have a failed instance's neighbours."""
@@ -160,7 +191,7 @@ class Inventory:
         cards = (
             replace(
                 self.health.judged(card),
-                foreign_mib=self._foreign.get(card.uuid, 0),
+                foreign_mib=self._foreign.get(card.uuid, 0) if card.exists else 0,
                 memory_scaling=memory,
                 compute_scaling=compute,
             )

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Final
 
@@ -12,8 +13,10 @@ from gpuallot.files.documents import InputError
 from gpuallot.files.topology import read_hint
 from gpuallot.model.cards import Card, GPUNodeSpec, MigStrategy
 from gpuallot.model.config import AgentConfig
+from gpuallot.model.health import Recovery
 from gpuallot.model.labels import Machine
 from gpuallot.model.mig import offered, with_instances
+from gpuallot.model.partitions import NEEDS_RESET, as_made, parse_id, tiled
 from gpuallot.model.topology import MAX_NICS, Interface, Nic, Topology
 from gpuallot.nvml import Listing
 from gpuallot.nvml.links import join_links
@@ -26,6 +29,9 @@ _log = logging.getLogger(__name__)
 
 # The bus takes hundreds of files, and rarely changes.
 _SURVEY_SECONDS: Final = 60.0
+_ODD: Final = "not an instance that is made on demand, so it goes once it is idle"
+_NOT_READY: Final = "marked for MIG on demand, and not ready for that yet"
+_ALL_SLICES: Final = 0, 8
 
 
 class Survey:
@@ -42,20 +48,29 @@ class Survey:
         self._seen: object = None
         self._due = 0.0
 
-    def scan(self, listing: Listing, strategy: MigStrategy) -> GPUNodeSpec:
-        """From the watch's latest looks. It blocks."""
+    def scan(
+        self,
+        listing: Listing,
+        strategy: MigStrategy,
+        on_demand: Mapping[str, str | None] | None = None,
+    ) -> GPUNodeSpec:
+        """From the watch's latest looks. It blocks. `on_demand` is as in `Inventory`."""
+        on_demand = on_demand or {}
         looks, silent = self._watch.gpus, len(self._watch.silences)
-        found = [(look.card, look.link_ends) for look in self._watch.looks.values()]
-        seen = found, silent, strategy, listing, set((self._sysfs / pci.DEVICES).glob("*"))
+        found = [(look.card, look.link_ends, look.profiles) for look in self._watch.looks.values()]
+        devices = set((self._sysfs / pci.DEVICES).glob("*"))
+        seen = found, silent, strategy, listing, devices, on_demand
         if seen != self._seen or time.monotonic() > self._due:
-            self._hardware = self._hardware_of(looks, silent)
-            node = offered(self._hardware, strategy)
+            self._hardware = self._hardware_of(looks, silent, on_demand)
+            node = _with_hindrances(tiled(offered(self._hardware, strategy)), on_demand)
             self._offered = replace(node, driver_version=listing.driver_version)
             self.machine = self._describe(listing, [look.card for look in looks])
             self._seen, self._due = seen, time.monotonic() + _SURVEY_SECONDS
         return self._offered
 
-    def _hardware_of(self, looks: list[Look], silent: int) -> GPUNodeSpec:
+    def _hardware_of(
+        self, looks: list[Look], silent: int, on_demand: Collection[str]
+    ) -> GPUNodeSpec:
         bus = pci.discover(self._sysfs)
         # Virtual functions come and go by the hundred, and are where their parents are.
         nics = [self._named(nic) for nic in bus.nics if not nic.parent][:MAX_NICS]
@@ -71,6 +86,13 @@ class Survey:
             for look in looks
             if look.instances is not None
         }
+        # After Ampere a reboot ends MIG mode, and the GPU must not be offered whole meanwhile.
+        profiles = {gpu.uuid: gpu.profiles for gpu in self._hardware.on_demand}
+        profiles |= {look.card.uuid: look.profiles for look in looks if look.profiles}
+        for index, gpu in enumerate(gpus):
+            if gpu.uuid in on_demand and gpu.uuid in profiles:
+                gpus[index] = replace(gpu, on_demand=True, profiles=profiles[gpu.uuid])
+                instances.setdefault(gpu.uuid, [])
         if silent:
             uuids, minors, before = {g.uuid for g in gpus}, {g.minor for g in gpus}, self._hardware
             kept = [
@@ -110,6 +132,33 @@ class Survey:
             _log.warning("the topology hint was ignored: %s", problem)
         self._hint_problem = problem
         return hint
+
+
+def with_our_ids(look: Look) -> Look:
+    """For a GPU that is partitioned on demand."""
+    if not look.instances:
+        return look
+    instances = []
+    for each in look.instances:
+        card = as_made(each.card, *(each.place or _ALL_SLICES))
+        if not (each.place and parse_id(card.uuid)):
+            card = replace(card, uuid=card.driver_uuid, healthy=False, fault=_ODD)
+        instances.append(replace(each, card=card))
+    return replace(look, instances=tuple(instances))
+
+
+def _with_hindrances(node: GPUNodeSpec, on_demand: Mapping[str, str | None]) -> GPUNodeSpec:
+    ready = {gpu.uuid for gpu in node.on_demand}
+
+    def judged(card: Card) -> Card:
+        gpu = card.gpu_uuid
+        if gpu not in on_demand or (gpu in ready and not on_demand[gpu]):
+            return card
+        # The agent lets go of a GPU whose cards all need a reset.
+        recovery = Recovery.RESET.value if on_demand[gpu] == NEEDS_RESET else None
+        return replace(card, healthy=False, fault=on_demand[gpu] or _NOT_READY, recovery=recovery)
+
+    return replace(node, cards=tuple(map(judged, node.cards))) if on_demand else node
 
 
 def _line(file: Path) -> str:

@@ -19,6 +19,7 @@ from gpuallot.model.topology import Mig
 
 ROOTS: Final = ("/", "/run/nvidia/driver", "/home/kubernetes/bin/nvidia")
 CAPABILITY_MINORS: Final = "/proc/driver/nvidia-caps/mig-minors"
+DEVICE_MAJORS: Final = "/proc/devices"
 
 _NVML: Final = "libnvidia-ml.so.1"
 _TRIPLET: Final = f"{platform.machine()}-linux-gnu"
@@ -55,6 +56,14 @@ _SOCKET: Final = ("nosuid", "nodev", "noexec", "bind")
 
 class DriverError(Exception):
     pass
+
+
+class _NumberedNode(DeviceNode, frozen=True, kw_only=True):
+    """One that the host lacks, and that the runtime makes in the container."""
+
+    type: str
+    major: int
+    minor: int
 
 
 def capability_names(minor: int, mig: Mig) -> tuple[str, str]:
@@ -98,12 +107,17 @@ class Driver:
 
     def capability_nodes(self, minor: int, mig: Mig) -> tuple[DeviceNode, ...]:
         """The two nodes that open a MIG instance of /dev/nvidia`minor`."""
-        minors, nodes = self._capability_minors(), []
+        if (rows := self._proc_pairs(CAPABILITY_MINORS)) is None:
+            raise DriverError(
+                f"{CAPABILITY_MINORS} can't be read, so no MIG instance can be opened"
+            )
+        minors, nodes = {row[0]: row[1] for row in rows}, []
         for name in capability_names(minor, mig):
             if not minors.get(name, "").isdecimal():
                 raise DriverError(f"{CAPABILITY_MINORS} doesn't list the MIG capability {name}")
             path = f"/dev/nvidia-caps/nvidia-cap{minors[name]}"
-            if (node := self.node(path)) is None:
+            node = self.node(path) or (self._by_numbers(path, minors[name]) if mig.size else None)
+            if node is None:
                 file = "/proc/driver/nvidia/capabilities/" + name.replace("/", "/mig/", 1)
                 raise DriverError(
                     f"the device node {path} doesn't exist on the host; "
@@ -112,14 +126,21 @@ class Driver:
             nodes.append(node)
         return tuple(nodes)
 
-    def _capability_minors(self) -> dict[str, str]:
-        # Every /proc has this file, so the agent's own serves where the host's isn't mounted.
-        found = filter(None, (self.host.resolve(CAPABILITY_MINORS, r) for r in (self.root, "/")))
-        for file in (*map(self.host.local, found), Path(CAPABILITY_MINORS)):
+    def _proc_pairs(self, path: str) -> list[list[str]] | None:
+        # Every /proc has these files, so the agent's own serves where the host's isn't mounted.
+        found = filter(None, (self.host.resolve(path, root) for root in (self.root, "/")))
+        for file in (*map(self.host.local, found), Path(path)):
             with suppress(OSError):
                 rows = map(str.split, file.read_text(errors="replace").splitlines())
-                return {row[0]: row[1] for row in rows if len(row) == 2}
-        raise DriverError(f"{CAPABILITY_MINORS} can't be read, so no MIG instance can be opened")
+                return [row for row in rows if len(row) == 2]
+        return None
+
+    def _by_numbers(self, path: str, minor: str) -> DeviceNode | None:
+        """NVML makes a new instance's nodes in its caller's /dev, and the agent's is its own."""
+        for major, name in self._proc_pairs(DEVICE_MAJORS) or ():
+            if name == "nvidia-caps" and major.isdecimal():
+                return _NumberedNode(path, type="c", major=int(major), minor=int(minor))
+        return None
 
     def files(self, version: str) -> Edits:
         libraries = dict(self._libraries(version))

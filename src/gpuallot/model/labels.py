@@ -11,6 +11,7 @@ from gpuallot.model import names
 from gpuallot.model.cards import Card, GPUNodeSpec, MigStrategy
 from gpuallot.model.mig import single_problem
 from gpuallot.model.objects import Value
+from gpuallot.model.partitions import every_card, parse_id
 
 TIMESTAMP_LABEL: Final = "nvidia.com/gfd.timestamp"
 
@@ -78,7 +79,8 @@ def node_labels(
     if node.in_mig_mode().issuperset(gpu.uuid for gpu in alike):
         labels |= {"gpu.product": model, "gpu.replicas": 0, "gpu.sharing-strategy": "none"}
     if node.mig_strategy is not MigStrategy.NONE:
-        labels |= {"mig.strategy": node.mig_strategy, **_mig_labels(node)}
+        labels["mig.strategy"] = node.mig_strategy
+    labels |= _mig_labels(node)
     capabilities = (traits.get(gpu.uuid, Traits()).capability for gpu in alike)
     if capability := next(filter(None, capabilities), None):
         labels["gpu.compute.major"], labels["gpu.compute.minor"] = capability
@@ -134,13 +136,15 @@ def _mig_labels(node: GPUNodeSpec) -> dict[str, object]:
             "gpu.sharing-strategy": "",
             **nothing,
         }
-    by_profile: dict[str, list[Card]] = {}
-    for card in node.cards:
-        if card.mig:
-            by_profile.setdefault(card.mig.profile.replace("+", "."), []).append(card)
+    by_profile: dict[tuple[str, str], list[Card]] = {}
+    # All that could be made are counted, so that the labels don't change with each pod.
+    for card in every_card(node):
+        if card.mig and (not card.mig.size or parse_id(card.uuid)):
+            profile = card.mig.profile.replace("+", ".")
+            resource = card.resource if single else names.MIG_PREFIX + profile
+            by_profile.setdefault((resource, profile), []).append(card)
     labels: dict[str, object] = {}
-    for profile, cards in by_profile.items():
-        resource = names.NVIDIA_GPU if single else names.MIG_PREFIX + profile
+    for (resource, profile), cards in by_profile.items():
         labels |= _resource_labels(node, resource, models[cards[0].gpu_uuid], cards, "MIG", profile)
     return labels
 

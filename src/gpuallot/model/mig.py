@@ -69,6 +69,10 @@ def offered(node: GPUNodeSpec, strategy: MigStrategy) -> GPUNodeSpec:
     in_mig_mode = node.in_mig_mode()
     cards: list[Card] = []
     for gpu in node.gpus():
+        if gpu.on_demand:
+            # No strategy has a say in these.
+            cards += node.instances_of(gpu.uuid)
+            continue
         instances = node.instances_of(gpu.uuid) if used else ()
         cards += (_as_offered(card, strategy, problem) for card in instances)
         if gpu.uuid not in in_mig_mode:
@@ -81,16 +85,16 @@ def offered(node: GPUNodeSpec, strategy: MigStrategy) -> GPUNodeSpec:
 
 def single_problem(node: GPUNodeSpec) -> str | None:
     """Why one resource can't stand for all of the node's cards alike, if it can't."""
-    if not (in_mig_mode := node.in_mig_mode()):
+    if not (in_mig_mode := node.in_mig_mode() - {gpu.uuid for gpu in node.on_demand}):
         return None
-    gpus, needs = node.gpus(), "the MIG strategy single needs"
+    gpus, needs = [gpu for gpu in node.gpus() if not gpu.on_demand], "the MIG strategy single needs"
     if empty := [
         gpu for gpu in gpus if gpu.uuid in in_mig_mode and not node.instances_of(gpu.uuid)
     ]:
         return f"{needs} instances on every GPU, and {_named(empty)} none"
     if whole := [gpu for gpu in gpus if gpu.uuid not in in_mig_mode]:
         return f"{needs} every GPU in MIG mode or none, and {_named(whole)} it off"
-    profiles = sorted({card.mig.profile for card in node.cards if card.mig})
+    profiles = sorted({card.mig.profile for card in node.cards if card.mig and not card.mig.size})
     return f"{needs} one profile, and there are {', '.join(profiles)}" if profiles[1:] else None
 
 

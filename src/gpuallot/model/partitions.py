@@ -13,10 +13,15 @@ from typing import Final, NamedTuple
 
 from msgspec.structs import replace
 
-from gpuallot.model.cards import Card, GPUNodeSpec
+from gpuallot.model import names
+from gpuallot.model.cards import MAX_CARDS, Card, GPUNodeSpec
 from gpuallot.model.mig import instance_card, profile_name
-from gpuallot.model.topology import Engines, Mig, Profile
+from gpuallot.model.text import quoted
+from gpuallot.model.topology import Engines, Mig, Profile, slice_mask
 
+NEEDS_RESET: Final = "MIG mode is pending, and comes with the next reset or reboot"
+
+_MARK: Final = re.compile(r"([0-9]{1,3})(?:-([0-9]{1,3}))?")
 _ID: Final = re.compile(r"MIG-(.+)-([1-9]g\.[0-9]+gb)-([0-9]{1,2})")
 # Of an A100 and its successors: compute slices, memory slices, and where those may start.
 _USUAL: Final = (
@@ -50,6 +55,34 @@ def parse_id(text: str) -> tuple[str, str, int] | None:
     return (found[1], found[2], int(found[3])) if found else None
 
 
+def gpus_named(uuids: Iterable[str]) -> set[str]:
+    """The GPUs of those that are IDs of ours."""
+    return {found[0] for found in map(parse_id, uuids) if found}
+
+
+def read_marks(label: str) -> set[int]:
+    """The indices of the GPUs that the Node's label marks. Raises ValueError."""
+    if label in ("all", "none", ""):
+        return set(range(MAX_CARDS * (label == "all")))
+    marks: set[int] = set()
+    for part in label.split("."):
+        found = _MARK.fullmatch(part)
+        if not found or not (span := range(int(found[1]), int(found[2] or found[1]) + 1)):
+            raise ValueError(
+                f"the label {names.MIG_ON_DEMAND_LABEL} is {quoted(label)}, "
+                "not all, none or indices like 0.2.4-7"
+            )
+        marks.update(span)
+    return marks
+
+
+def as_made(card: Card, start: int, size: int) -> Card:
+    """An instance that the driver lists, under our ID."""
+    assert card.mig
+    mig = replace(card.mig, by_profile=True, start=start, size=size, driver_uuid=card.uuid)
+    return replace(card, uuid=instance_id(mig.parent, mig.profile, start), mig=mig)
+
+
 def usual_profiles(gpu_mib: int) -> tuple[Profile, ...]:
     """For a file that gives none. Memory and engines are estimates."""
     profiles: dict[str, Profile] = {}
@@ -68,7 +101,7 @@ def slots_of(gpu: Card) -> tuple[Slot, ...]:
 @lru_cache(maxsize=64)
 def _slots(profiles: tuple[Profile, ...], gpu_mib: int) -> tuple[Slot, ...]:
     ordered = sorted(profiles or usual_profiles(gpu_mib), key=lambda p: (-p.size, -p.slices))
-    return tuple(Slot(p, start, (1 << p.size) - 1 << start) for p in ordered for start in p.starts)
+    return tuple(Slot(p, start, slice_mask(start, p.size)) for p in ordered for start in p.starts)
 
 
 def mask_of(cards: Iterable[Card]) -> int:

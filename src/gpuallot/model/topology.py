@@ -17,6 +17,9 @@ MAX_SWITCH_DEPTH: Final = 16
 MAX_NVLINKS: Final = 64
 # The most that a GPU has, up to Blackwell.
 NVLINKS_OF_ONE_GPU: Final = 18
+# In memory slices, of which every GPU so far has eight or fewer.
+MAX_INSTANCE_SLICES: Final = 8
+LAST_START: Final = 7
 NVIDIA: Final = 0x10DE
 INFINIBAND_CLASSES: Final = (0x0207, 0x0C06)
 
@@ -32,7 +35,7 @@ Uuid = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9/._-]*\Z", max_length
 # As NVIDIA's tools spell it: `1g.10gb`, `1g.10gb+me`, `1c.2g.20gb`. It ends up in labels' names.
 _PROFILE: Final = r"^(?:([1-9])c\.)?([1-9])g\.([0-9]{1,4})gb(?:[+-][a-z.]{0,7}[a-z])?\Z"
 _PLAIN_PROFILE: Final = r"^[1-9]g\.[0-9]{1,4}gb\Z"
-MemorySlice = Annotated[int, Meta(ge=0, le=15)]
+MemorySlice = Annotated[int, Meta(ge=0, le=LAST_START)]
 
 _ADDRESS: Final = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{2}:[0-9a-f]{2}\.[0-7])")
 
@@ -60,6 +63,11 @@ def is_nic(pci_class: int) -> bool:
 def switches_of(bridges: Sequence[str]) -> tuple[str, ...]:
     """A switch shows as two bridges, its upstream port and a downstream one; a root port as one."""
     return tuple(bridges[len(bridges) % 2 :: 2])
+
+
+def slice_mask(start: int, size: int) -> int:
+    """A bit for each of a GPU's memory slices."""
+    return (1 << size) - 1 << start
 
 
 class Place(Value, frozen=True):
@@ -148,7 +156,7 @@ class Profile(Value, frozen=True):
     name: Annotated[str, Meta(pattern=_PLAIN_PROFILE)]
     memory_mib: Annotated[int, Meta(ge=1, le=2**31 - 1)] = field(name="memoryMiB")
     # In memory slices.
-    size: Annotated[int, Meta(ge=1, le=8)]
+    size: Annotated[int, Meta(ge=1, le=MAX_INSTANCE_SLICES)]
     starts: Annotated[tuple[MemorySlice, ...], Meta(min_length=1, max_length=8)]
     engines: Engines = Engines()
 
@@ -180,13 +188,13 @@ class Mig(Value, frozen=True):
     engines: Engines = Engines()
     # Its memory slices, on a GPU that is partitioned on demand. Elsewhere `size` is 0.
     start: MemorySlice = 0
-    size: Annotated[int, Meta(ge=0, le=8)] = 0
+    size: Annotated[int, Meta(ge=0, le=MAX_INSTANCE_SLICES)] = 0
     # There the card's UUID is ours, and this is the driver's while the instance exists.
     driver_uuid: Uuid | None = None
 
     @property
     def mask(self) -> int:
-        return (1 << self.size) - 1 << self.start
+        return slice_mask(self.start, self.size)
 
     @property
     def slices(self) -> tuple[int, int]:

@@ -23,11 +23,13 @@ from gpuallot.model.health import Condition, Vitals
 from gpuallot.model.labels import Traits
 from gpuallot.model.mig import IN_MIG_MODE
 from gpuallot.model.objects import Value
+from gpuallot.model.topology import Profile
 from gpuallot.nvml import Nvml, NvmlError, describe, mode_fault, optional, reading
 from gpuallot.nvml.events import XidListener
 from gpuallot.nvml.fields import FieldReader, field_value
 from gpuallot.nvml.links import link_ends
-from gpuallot.nvml.mig import InstanceReader
+from gpuallot.nvml.mig import InstanceReader, place_of
+from gpuallot.nvml.partitions import read_profiles
 from gpuallot.nvml.processes import memory_by_pid
 
 # Links take dozens of calls, and rarely change.
@@ -60,6 +62,9 @@ class Look(Value, frozen=True, tag=True):
     fields: dict[str, float | str] = {}
     # None unless the GPU is in MIG mode. Each has the GPU's vitals, and only its own fields.
     instances: "tuple[Look, ...] | None" = None
+    # What a GPU in MIG mode can make, and an instance's first memory slice and their number.
+    profiles: tuple[Profile, ...] = ()
+    place: tuple[int, int] | None = None
 
 
 class Silence(Value, frozen=True, tag=True):
@@ -132,12 +137,14 @@ class Looker:
             reader = readers[card] = before.get(card) or FieldReader(self._names, card)
             fields = known[card] if card in known else reader.read(own, handle)
             busy = bool(reading(memory_by_pid, own))
-            instances.append(Look(card, look.vitals, busy, look.traits, fields=fields))
+            place = reading(place_of, handle, card.mig.gpu_instance) if card.mig else None
+            instances.append(Look(card, look.vitals, busy, look.traits, fields=fields, place=place))
         self._instance_fields = readers
         for card in before.keys() - readers.keys():
             before[card].close()
         busy = look.has_processes or any(each.has_processes for each in instances)
-        return replace(look, has_processes=busy, instances=tuple(instances))
+        profiles = look.profiles or reading(read_profiles, handle, look.card) or ()
+        return replace(look, has_processes=busy, instances=tuple(instances), profiles=profiles)
 
 
 def _vitals(handle: Any) -> Vitals:

@@ -8,12 +8,12 @@ import pynvml
 
 from gpuallot.model.cards import Card
 from gpuallot.model.mig import IN_MIG_MODE, instance_card, profile_name
-from gpuallot.model.topology import Engines, Mig
+from gpuallot.model.topology import LAST_START, MAX_INSTANCE_SLICES, Engines, Mig
 from gpuallot.nvml import NvmlError, handle_of, instance_handles, optional, reading
 
 # What the name of a profile ends in, by the end of the name of NVML's constant.
 _ENDINGS: Final = {"REV1": "+me", "ALL_ME": "+me.all", "GFX": "+gfx", "NO_ME": "-me"}
-_SUFFIXES: Final = {
+SUFFIXES: Final = {
     value: _ENDINGS[found[1]]
     for name, value in vars(pynvml).items()
     if (found := re.fullmatch(r"NVML_GPU_INSTANCE_PROFILE_\d_SLICE_(\w+)", name))
@@ -51,6 +51,21 @@ def read_instances(gpus: Iterable[Card]) -> dict[str, list[Card]]:
         raise NvmlError(f"the MIG instances can't be listed: {error}") from error
 
 
+def place_of(handle: Any, gpu_instance: int) -> tuple[int, int] | None:
+    """Its first memory slice, and how many it has."""
+    place = _info(handle, gpu_instance).placement
+    return (place.start, place.size) if is_on_slices(place) else None
+
+
+def is_on_slices(place: Any) -> bool:
+    """Whether a GPUNode can state this placement."""
+    return bool(0 < place.size <= MAX_INSTANCE_SLICES and place.start <= LAST_START)
+
+
+def _info(handle: Any, gpu_instance: int) -> Any:
+    return pynvml.nvmlGpuInstanceGetInfo(pynvml.nvmlDeviceGetGpuInstanceById(handle, gpu_instance))
+
+
 def _facts(own: Any) -> tuple[str, int, int, Any]:
     return (
         pynvml.nvmlDeviceGetUUID(own),
@@ -78,8 +93,8 @@ def _describe(handle: Any, own: Any, gpu: Card, index: int, *facts: Any) -> Card
 
 
 def _suffix(handle: Any, gpu_instance: int) -> str:
-    info = pynvml.nvmlGpuInstanceGetInfo(pynvml.nvmlDeviceGetGpuInstanceById(handle, gpu_instance))
-    for constant, suffix in _SUFFIXES.items():
+    info = _info(handle, gpu_instance)
+    for constant, suffix in SUFFIXES.items():
         profile = reading(pynvml.nvmlDeviceGetGpuInstanceProfileInfo, handle, constant, 1)
         if profile and profile.id == info.profileId:
             return suffix

@@ -8,6 +8,8 @@ import shutil
 import stat
 import subprocess
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Final, Literal
 
@@ -15,7 +17,13 @@ from gpuallot.files.atomic import write_atomically
 from gpuallot.model.cards import Card, GPUNodeSpec
 from gpuallot.model.health import HUNG, LOST, Condition
 from gpuallot.model.text import printable, quoted
-from gpuallot.sandbox.mig import capabilities, instance_rows, write_capabilities
+from gpuallot.sandbox.mig import (
+    CAPABILITY_MAJOR,
+    capabilities,
+    has_capabilities,
+    instance_rows,
+    write_capabilities,
+)
 from gpuallot.sandbox.sysfs import card_address, verbs_names, write_links
 from gpuallot.sandbox.sysfs import make_sysfs as make_sysfs
 
@@ -60,7 +68,8 @@ def install_driver(
     write_links(node, table.parent)
     table.parent.mkdir(parents=True, exist_ok=True)
     table.with_name("faults").open("a").close()
-    write_atomically(table, "".join(f"{line}\n" for line in lines).encode())
+    with _locked(table):
+        write_atomically(table, "".join(f"{line}\n" for line in lines).encode())
 
 
 def inject_fault(root: Path, uuid: str, *faults: str) -> None:
@@ -86,12 +95,65 @@ def reset_card(
     with _faults_file(root).open("a") as file:
         fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, index)
         file.write(f"{uuid} {how} {time.monotonic_ns() // 10**6}\n")
+    _rewrite_gpus(root, lambda rows: _with_pending_mode(rows) if uuid in rows[0].split() else rows)
+
+
+def wipe_instances(root: Path) -> None:
+    """As a reboot does: every MIG instance goes, and after Ampere the mode goes with them."""
+
+    def booted(rows: list[str]) -> list[str]:
+        lost = ("partition ", "instance ", *(() if re.search("A100|A30", rows[0]) else ["mig"]))
+        return [row for row in _with_pending_mode(rows) if not row.startswith(lost)]
+
+    _rewrite_gpus(root, booted)
+
+
+def instances_made(root: Path) -> list[tuple[int, str, int]]:
+    """The GPU, profile and first memory slice of each MIG device that exists."""
+    found = []
+    for index, rows in enumerate(_gpus(_table_file(root))[1:]):
+        words = [row.split() for row in rows]
+        starts = {each[1]: int(each[3]) for each in words if each[0] == "partition"}
+        found += [(index, each[-1], starts[each[2]]) for each in words if each[0] == "instance"]
+    return sorted(found)
+
+
+def _with_pending_mode(rows: list[str]) -> list[str]:
+    if "pending" not in rows:
+        return rows
+    rest = (row for row in rows[1:] if row not in ("mig", "pending"))
+    return [rows[0], *(() if "mig" in rows else ["mig"]), *rest]
+
+
+def _rewrite_gpus(root: Path, change: Callable[[list[str]], list[str]]) -> None:
+    with _locked(table := _table_file(root)):
+        header, *gpus = _gpus(table)
+        if (changed := list(map(change, gpus))) != gpus:
+            rows = (f"{row}\n" for each in (header, *changed) for row in each)
+            write_atomically(table, "".join(rows).encode())
+
+
+def _gpus(table: Path) -> list[list[str]]:
+    """The header, and then each GPU's rows."""
+    return [part.strip("\n").split("\n") for part in re.split(r"\n(?=\d)", table.read_text())]
+
+
+def _table_file(root: Path) -> Path:
+    return _faults_file(root).with_name("gsp_simulated.bin")
+
+
+@contextmanager
+def _locked(table: Path) -> Iterator[None]:
+    """The driver takes this lock too when it changes the table."""
+    with table.with_name("faults").open() as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
 
 
 def _place_of(root: Path, uuid: str) -> tuple[str, str]:
     """The UUID of a card's GPU, and an instance's IDs as they end a line of the faults."""
     gpu = uuid
-    table = _faults_file(root).with_name("gsp_simulated.bin").read_bytes()
+    table = _table_file(root).read_bytes()
     for row in (line.split() for line in table.splitlines()):
         if row[0].isdigit():
             gpu = row[5].decode()
@@ -123,10 +185,10 @@ def start_kernel(root: Path) -> subprocess.Popen[bytes]:
 def make_device_nodes(node: GPUNodeSpec, folder: Path) -> None:
     """GPU N is nvidiaN. Needs root."""
     nodes = _CONTROL_NODES | {f"nvidia{n}": (_MAJOR, n) for n in range(len(node.gpus()))}
-    if node.in_mig_mode():
+    if has_capabilities(node):
         (folder / "nvidia-caps").mkdir(exist_ok=True)
         minors = capabilities(node).values()
-        nodes |= {f"nvidia-caps/nvidia-cap{n}": (_MAJOR + 2, n) for n in minors}
+        nodes |= {f"nvidia-caps/nvidia-cap{n}": (CAPABILITY_MAJOR, n) for n in minors}
     if verbs := verbs_names(node):
         (folder / "infiniband").mkdir(exist_ok=True)
         nodes |= {f"infiniband/{n}": (_MAJOR + 3, i) for i, n in enumerate(["rdma_cm", *verbs])}
