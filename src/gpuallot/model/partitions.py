@@ -17,7 +17,7 @@ from gpuallot.model import names
 from gpuallot.model.cards import MAX_CARDS, Card, GPUNodeSpec
 from gpuallot.model.mig import instance_card, profile_name
 from gpuallot.model.text import quoted
-from gpuallot.model.topology import Engines, Mig, Profile, slice_mask
+from gpuallot.model.topology import MAX_INSTANCE_SLICES, Engines, Mig, Profile, slice_mask
 
 NEEDS_RESET: Final = "MIG mode is pending, and comes with the next reset or reboot"
 
@@ -137,6 +137,12 @@ def every_card(node: GPUNodeSpec, resources: Container[str] | None = None) -> tu
             and slot.id_on(gpu) not in known
         )
     return tuple(cards)
+
+
+def most_tenants(node: GPUNodeSpec) -> int:
+    """How many containers its cards can take. It doesn't change as instances come and go."""
+    fixed = sum(not mask_of([card]) for card in node.cards)
+    return fixed * node.max_shares + len(node.on_demand) * MAX_INSTANCE_SLICES
 
 
 def tiled(node: GPUNodeSpec, held: Collection[str] = ()) -> GPUNodeSpec:
