@@ -20,6 +20,7 @@ from gpuallot.model.ledger import NOTHING, Charge, Ledger
 from gpuallot.model.partitions import every_card, mask_of, slots_of
 from gpuallot.placement.fitting import kind_of, unsuitable
 from gpuallot.placement.hosts import UNLIMITED, Host
+from gpuallot.placement.openings import Openings
 from gpuallot.placement.refusal import Cause
 
 Ints: TypeAlias = NDArray[np.intp]
@@ -80,8 +81,7 @@ class Nodes(NamedTuple):
     # That of its last idle card.
     kind: Floats
     nvlinks: Floats
-    # Whether arrays can't tell what it takes: its kubelet decides, or knows leftover resources,
-    # or it makes MIG instances on demand.
+    # Whether arrays can't tell what it takes: its kubelet decides, or knows leftover resources.
     odd: Floats
 
 
@@ -102,6 +102,7 @@ class Fleet:
 
     def __init__(self) -> None:
         self.kinds = Kinds(*np.ones((len(Kinds._fields), 1), np.intp))
+        self.openings = Openings()
         self._kind_ids: dict[Card, int] = {Card("-", "", 1, healthy=False): 0}
         self._causes: dict[Constraints, Ints] = {}
         self._state_ids: dict[tuple[int, Charge, int, int], int] = {(0, NOTHING, 0, 0): 0}
@@ -142,6 +143,7 @@ class Fleet:
                     idle, idle_kind = idle + 1, kind
         gate = Cause.CLOSED if spec.closed else Cause.BLOCKED if ledger.blocked else None
         self._ledgers[row] = ledger
+        self.openings.put(row, ledger)
         self._cards[row, : len(states)] = states
         self._likeness[row] = hash((layout.likeness, *keys))
         self._nodes[:, row] = (
@@ -233,7 +235,7 @@ class Fleet:
             for card in every_card(spec):
                 self._kind_of(replace(card, healthy=True, cordon=None))
         uuids = *positions, *(slot.id_on(gpu) for gpu in spec.on_demand for slot in gpus[gpu.uuid])
-        odd = spec.decider is Decider.KUBELET or bool(spec.leftovers or gpus)
+        odd = spec.decider is Decider.KUBELET or bool(spec.leftovers)
         return _Layout(spec, uuids, kinds, _nvlinks(spec, links), likeness, odd)
 
     def _kind_of(self, card: Card) -> int:

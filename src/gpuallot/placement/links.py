@@ -1,12 +1,13 @@
 """How well a node's cards are connected, and which of them best go together."""
 
 from collections.abc import Collection, Iterator, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import combinations
 from typing import Final, NamedTuple
 
 from gpuallot.model.cards import MAX_CARDS, Card, GPUNodeSpec, NVLink
 from gpuallot.model.demand import Closeness
+from gpuallot.model.partitions import mask_of
 from gpuallot.model.topology import MAX_NVLINKS, Distance, Nic, distance
 from gpuallot.placement.refusal import Cause
 from gpuallot.placement.subsets import Part, cliques, heaviest, split
@@ -43,8 +44,13 @@ class Links:
         self._distances = [[Distance.PIX] * len(cards) for _ in cards]
         self._strengths = [[0] * len(cards) for _ in cards]
         strengths = set()
+        # Instances that are made on demand are many, and each is where its GPU is.
+        firsts: dict[str, int] = {}
+        owners = (card.gpu_uuid if mask_of([card]) else card.uuid for card in cards)
+        first = [firsts.setdefault(owner, index) for index, owner in enumerate(owners)]
+        between = cache(lambda a, b: (distance(cards[a], cards[b]), topology.nvlinks_between(a, b)))
         for a, b in combinations(range(len(cards)), 2):
-            apart, nvlinks = distance(cards[a], cards[b]), topology.nvlinks_between(a, b)
+            apart, nvlinks = between(first[a], first[b])
             strength = Distance.SYS - apart
             if nvlinks:
                 strength += _LINKED + min(nvlinks, MAX_NVLINKS) * _NVLINK
@@ -121,7 +127,8 @@ class Links:
 
 
 def links_of(node: GPUNodeSpec) -> Links:
-    return _links(node.cards, node.nvlinks, node.nics)
+    # Its cards change with each pod, so remembering them would only fill the memory.
+    return Links(node) if node.on_demand else _links(node.cards, node.nvlinks, node.nics)
 
 
 def of_pairs(wanted: Sequence[Closeness]) -> tuple[Closeness, ...]:

@@ -1,7 +1,7 @@
 """Where on a GPU to make an instance, so that the largest profiles stay possible."""
 
 from collections.abc import Container, Iterable, Iterator, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Final
 
 from msgspec.structs import replace
@@ -67,6 +67,16 @@ class Space:
         after = self._with(cards)
         return sum(_lost(slots, self._taken[gpu], after[gpu]) for gpu, slots in self._slots.items())
 
+    def openings(self) -> dict[str, tuple[int, int]]:
+        """By resource: how many places are free, and the least loss of one."""
+        found: dict[str, tuple[int, int]] = {}
+        for gpu, slots in self._slots.items():
+            for resource, losses in _losses(slots, self._taken[gpu]):
+                count, least = found.get(resource, (0, 0))
+                both = [*losses, least] if count else losses
+                found[resource] = count + len(losses), min(both, default=0)
+        return found
+
     def in_order(
         self, cards: Sequence[Card], beside: Iterable[Card] = (), *, spread: bool = False
     ) -> Iterator[int]:
@@ -105,6 +115,16 @@ class Space:
 def _lost(slots: Sequence[Slot], before: int, after: int) -> int:
     lost = (slot.profile for slot in slots if slot.mask & after and not slot.mask & before)
     return sum(1 << _PLACE_BITS * (profile.size + profile.slices) for profile in lost)
+
+
+@lru_cache(maxsize=4096)
+def _losses(slots: tuple[Slot, ...], taken: int) -> list[tuple[str, list[int]]]:
+    """For each resource, the loss of each of its free places on one GPU."""
+    found: dict[str, list[int]] = {slot.profile.resource: [] for slot in slots}
+    for slot in slots:
+        if not slot.mask & taken:
+            found[slot.profile.resource].append(_lost(slots, taken, taken | slot.mask))
+    return list(found.items())
 
 
 def free_instances(ledger: Ledger) -> list[Card]:

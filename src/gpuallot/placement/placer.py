@@ -1,7 +1,7 @@
 """Choose among a cluster's nodes. The extender, `plan`, `explain` and `replay` all ask this.
 
 Arrays settle most pods on most nodes. Where they can't (links, several containers on few cards,
-a quota that is nearly spent, MIG on demand) the node is tried exactly, once for all like it.
+a quota that is nearly spent) the node is tried exactly, once for all the nodes that are like it.
 """
 
 from collections.abc import Sequence
@@ -10,10 +10,10 @@ from typing import Final, NamedTuple
 import msgspec
 import numpy as np
 
-from gpuallot.model.demand import Demand, PodDemand, Policy
+from gpuallot.model.demand import Constraints, Demand, PodDemand, Policy
 from gpuallot.model.ledger import NOTHING, Charge, Ledger
 from gpuallot.placement.costs import Fit, Stranded, by_fullness, card_costs, stranded
-from gpuallot.placement.fleet import FITS, RANK, Fleet, Floats, Ints, Nodes, NVLinks, States
+from gpuallot.placement.fleet import FITS, RANK, Flags, Fleet, Floats, Ints, Nodes, NVLinks, States
 from gpuallot.placement.hosts import UNLIMITED, Host
 from gpuallot.placement.mix import Mix, running_together
 from gpuallot.placement.nodes import NO_GPU_NODE, Offer, coarse_loss, try_node
@@ -138,14 +138,9 @@ class Placer:
     ) -> tuple[Ints, Ints | None]:
         """Each node's cause, or FITS, and how far apart its cards would be. -1 is too few fit."""
         wanted = list(demand.containers.values())
-        possible, certain = np.ones(len(rows), bool), np.ones(len(rows), bool)
-        for each, suits in fits.values():
-            count = np.einsum("ij->i", suits.view(np.uint8).take(cards))
-            possible &= count >= each.cards
-            # With cards enough to give each container its own, no arrangement has to be found.
-            certain &= count >= sum(other.cards for other in wanted)
+        possible, certain, lacking, loss = self._count(wanted, rows, cards, fits)
         is_open = nodes.gate == FITS
-        causes = np.where(is_open, np.where(possible, FITS, -1), nodes.gate).astype(np.intp)
+        causes = np.where(is_open, np.where(possible, FITS, lacking), nodes.gate).astype(np.intp)
         named = {u for d in wanted for u in (*d.constraints.uuids, *d.constraints.not_uuids)}
         if named or demand.required or demand.preferred or demand.fabric:
             certain[:] = False
@@ -153,6 +148,8 @@ class Placer:
         if pairs := sum(each.cards * (each.cards - 1) // 2 for each in wanted):
             apart = np.where(nodes.nvlinks == NVLinks.NONE, min(pairs, _UNMET) * _LOSSES, 0)
             certain &= nodes.nvlinks != NVLinks.SOME
+        if loss is not None and demand.policy is not Policy.SPREAD:
+            apart = loss if apart is None else apart + loss
         if allowed:
             least, most = self.amounts(demand)
             if excess(least, allowed):
@@ -165,6 +162,30 @@ class Placer:
             tried = self._try(demand, rows[doubtful], allowed, named)
             causes[doubtful], apart[doubtful] = tried
         return causes, apart
+
+    def _count(
+        self, wanted: list[Demand], rows: Ints, cards: Ints, fits: dict[Demand, Fit]
+    ) -> tuple[Flags, Flags, Ints, Ints | None]:
+        """Whether each node may take the pod, and surely does. Then, where it makes the wanted
+        instances on demand, why it has too few and what the best would rule out.
+        """
+        possible, certain = np.ones(len(rows), bool), np.ones(len(rows), bool)
+        lacking, loss = np.full(len(rows), -1), None
+        for each, suits in fits.values():
+            count = np.einsum("ij->i", suits.view(np.uint8).take(cards))
+            if opening := self.fleet.openings.of(each, rows):
+                makes = opening.makes > 0
+                count = np.where(makes, opening.places, count)
+                lacking = np.where(makes & (count < each.cards), opening.cause, lacking)
+                loss = opening.loss if loss is None else np.maximum(loss, opening.loss)
+                # Instances of two profiles may be in each other's way.
+                plain = Constraints(resource=each.constraints.resource)
+                if any(other.constraints != plain for other in wanted):
+                    certain &= ~makes
+            possible &= count >= each.cards
+            # With cards enough to give each container its own, no arrangement has to be found.
+            certain &= count >= sum(other.cards for other in wanted)
+        return possible, certain, lacking, loss
 
     def amounts(self, demand: PodDemand) -> tuple[Charge, Charge]:
         """The least and the most that the pod could count against a quota, whatever its cards."""
