@@ -61,6 +61,7 @@ class Publisher:
         self._labels = labels
         self._on_cordons = on_cordons
         self._writing = asyncio.Lock()
+        self._written: GPUNodeSpec | None = None
         self._stopping = False
         self.pulse = Pulse("the renewal of the Lease", _STALLED_SECONDS)
         self._wiring_problem: str | None = None
@@ -132,7 +133,8 @@ class Publisher:
         seen = next(iter(self._gpu_nodes.items.values()), None)
         owners = [owner.uid for owner in seen.metadata.owner_references] if seen else []
         current = seen and (seen.spec, seen.status) == (spec, GPUNodeStatus.of(spec))
-        if not current or node.metadata.uid not in owners:
+        # A watch that is cut may still show what a later write of ours has replaced.
+        if not current or spec != self._written or node.metadata.uid not in owners:
             await self._write(node, spec)
             await asyncio.sleep(_PAUSE_SECONDS)
         # While the kubelet still expects the old plugin it would only put the name back.
@@ -176,7 +178,9 @@ class Publisher:
         # The cordons are the operators', and naming them would take them over.
         ours = {"spec": replace(spec, cordons={}), "status": GPUNodeStatus.of(spec)}
         body = {"apiVersion": names.API_VERSION, "kind": "GPUNode", **ours}
+        self._written = None
         await self._client.apply(f"{paths.GPU_NODES}/{self._name}", body | _owned_by(node))
+        self._written = spec
         _log.info("GPUNode published state=%s", spec.closed or "open")
 
     async def _renew(self) -> None:
