@@ -1,0 +1,123 @@
+"""What the API server has said of each pod, and whether its grants add up."""
+
+import json
+import time
+from dataclasses import dataclass, field
+from math import inf
+
+from . import rules
+
+GRANT = "gpuallot.io/grant"
+# The test's own word of what a pod asks for, as container: [cards, MiB or null, compute].
+ASKS = "example.com/asks"
+
+
+@dataclass
+class Pod:
+    uid: str
+    name: str
+    latest: dict
+    # By container. None while a pod that asks for cards has no grant.
+    grant: dict | None = None
+    # Control chose its cards; otherwise the node did.
+    scheduled: bool = False
+    # The IDs of the containers that the kubelet has reported as running.
+    ran: set[str] = field(default_factory=set)
+    # The kubelet's reason and message.
+    failure: tuple[str, str] | None = None
+    # Times by this machine's clock. It reached its node no sooner than `unbound_at`.
+    unbound_at: float = 0
+    admitted_at: float = inf
+    failed_at: float = inf
+    dismissed_at: float = inf
+    gone_at: float = inf
+
+
+class Pods:
+    def __init__(self, cards, report):
+        self._cards = cards
+        self._report = report
+        self._by_uid = {}
+        self._by_name = {}
+        self._holdings = {}
+
+    def all(self):
+        return list(self._by_uid.values())
+
+    def named(self, name):
+        return self._by_name.get(name)
+
+    def grant_of(self, uid):
+        return pod.grant if (pod := self._by_uid.get(uid)) else None
+
+    def dismiss(self, name):
+        """From now on its containers may end."""
+        self._by_name[name].dismissed_at = time.time()
+
+    def see_list(self, bodies):
+        listed = {body["metadata"]["uid"] for body in bodies}
+        for pod in self.all():
+            if pod.uid not in listed and pod.gone_at == inf:
+                self._forget(pod)
+        for body in bodies:
+            self._note(body)
+        self._add_up()
+
+    def see(self, body, gone):
+        pod = self._note(body)
+        if gone:
+            if pod.grant is None:
+                pod.grant = {}
+            self._forget(pod)
+        self._add_up()
+
+    def _forget(self, pod):
+        pod.gone_at = time.time()
+        self._holdings.pop(pod.uid, None)
+        if pod.dismissed_at == inf:
+            self._report("lost job", pod.name, "the pod was deleted unasked")
+
+    def _note(self, body):
+        metadata, status, now = body["metadata"], body["status"], time.time()
+        if not (pod := self._by_uid.get(metadata["uid"])):
+            pod = Pod(metadata["uid"], metadata["name"], body)
+            pod.unbound_at = rules.seconds(metadata["creationTimestamp"])
+            pod.scheduled = body["spec"]["schedulerName"] == "gpuallot" and not rules.named_node(
+                body
+            )
+            self._by_uid[pod.uid] = self._by_name[pod.name] = pod
+        pod.latest = body
+        for condition in status.get("conditions", ()):
+            if (condition["type"], condition["status"]) == ("PodScheduled", "True"):
+                bound = rules.seconds(condition["lastTransitionTime"])
+                pod.unbound_at = pod.unbound_at if rules.named_node(body) else bound
+        statuses = status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
+        pod.ran |= {s["containerID"].split("//")[1] for s in statuses if "running" in s["state"]}
+        # A deleted pod's containers are killed, which also makes it Failed, but gives no reason.
+        if status["phase"] == "Failed" and ("reason" in status or pod.dismissed_at == inf):
+            pod.failure = pod.failure or (status.get("reason", ""), status.get("message", ""))
+            pod.failed_at = min(pod.failed_at, now)
+        elif "startTime" in status:
+            pod.admitted_at = min(pod.admitted_at, rules.seconds(status["startTime"]))
+        self._note_grant(pod, metadata.get("annotations", {}))
+        if status["phase"] in ("Succeeded", "Failed"):
+            self._holdings.pop(pod.uid, None)
+        elif pod.grant and pod.scheduled and pod.uid not in self._holdings:
+            self._holdings[pod.uid] = rules.peak_of(body, pod.grant, self._cards)
+        return pod
+
+    def _note_grant(self, pod, annotations):
+        asks = json.loads(annotations.get(ASKS, "{}"))
+        grant = json.loads(annotations[GRANT])["containers"] if GRANT in annotations else None
+        if pod.grant:
+            if grant != pod.grant:
+                self._report("wrong card", pod.name, f"its grant {pod.grant} became {grant}")
+        elif grant or not asks:
+            pod.grant = grant or {}
+            if rules.amounts(pod.grant) != asks:
+                self._report("wrong card", pod.name, f"it asks {asks} and is granted {grant}")
+
+    def _add_up(self):
+        """Only control's grants: the node may race it for a pod that went round the scheduler."""
+        for card, words in rules.overbooked(self._cards, self._holdings.values()):
+            self._report("overbooking", f"the grants of card {card}", words)

@@ -1,0 +1,72 @@
+"""All that a seed decides: which pods come, how they go, and which faults strike between them."""
+
+import random
+from itertools import islice
+from typing import NamedTuple
+
+from faults.workload import BUSY_CARD, KINDS, UNSCHEDULED_KINDS
+
+DAEMONS = ("agent", "control")
+FAULTS = (
+    *(("kill", part) for part in (*DAEMONS, "gpuallot-scheduler", "kubelet", "containerd")),
+    ("kill", "apiserver"),
+    *(("cut", part) for part in DAEMONS),
+    ("fill", "disk"),
+    ("truncate", "files"),
+    ("fail", "card"),
+)
+# The daemons are not killed in this last part of a run, so that a leak has time to show.
+SPARED = 0.4
+
+_KILLS_OF_DAEMONS = [("kill", part) for part in DAEMONS]
+
+
+class Arrival(NamedTuple):
+    manifest: dict
+    # It is deleted this long after it has run or, if it is impatient, after it was made.
+    seconds: float
+    impatient: bool
+    forced: bool
+
+    @property
+    def name(self):
+        return self.manifest["metadata"]["name"]
+
+
+class Fault(NamedTuple):
+    verb: str
+    target: str
+    seconds: float
+    card: int
+    # For the choices that have to wait until it strikes, such as among files.
+    seed: int
+
+
+def make_schedule(seed, pods, faults, cards, tickets):
+    """Arrivals and faults, in order. Chance puts some faults together."""
+    rng = random.Random(seed)
+    kinds = KINDS | ({} if tickets == "dra" else UNSCHEDULED_KINDS)
+    steps = []
+    for number, kind in enumerate(islice(_dealt(rng, kinds), pods)):
+        manifest = kinds[kind](f"p{number}-{kind}", rng)
+        going = rng.uniform(0, 4), rng.random() < 0.08, rng.random() < 0.25
+        steps.append((number, Arrival(manifest, *going)))
+    # The daemons get the kills that they are spared later.
+    early = _dealt(rng, FAULTS, _KILLS_OF_DAEMONS)
+    late = _dealt(rng, [fault for fault in FAULTS if fault not in _KILLS_OF_DAEMONS])
+    count = max(round(faults * (1 - SPARED)), min(faults, len(FAULTS)))
+    edge = pods * (1 - SPARED) if faults > count else pods - 1
+    others = [card for card in range(cards) if card != BUSY_CARD]
+    for deck, total, span in ((early, count, (0, edge)), (late, faults - count, (edge, pods - 1))):
+        for verb, target in islice(deck, total):
+            seconds = rng.uniform(0, 2) if verb == "kill" else rng.uniform(2, 6)
+            fault = Fault(verb, target, seconds, rng.choice(others), rng.getrandbits(32))
+            steps.append((rng.uniform(*span), fault))
+    return [step for _, step in sorted(steps, key=lambda placed: placed[0])]
+
+
+def _dealt(rng, deck, extra=()):
+    """As from a pack of cards, so that even a short run has one of each."""
+    while True:
+        yield from rng.sample(list(deck), len(deck))
+        yield from extra

@@ -1,0 +1,259 @@
+"""Carry out a schedule on a cluster under the checker's eye, and see that nothing is left."""
+
+import json
+import re
+import time
+from collections import Counter, deque
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from math import inf
+from statistics import median
+
+import httpx2
+
+from builders import gpu_node
+from faults import workload
+from faults.checker import Checker
+from faults.footprint import Footprint
+from faults.harm import Harm, exposed
+from faults.schedule import DAEMONS, Arrival, Fault
+from harness import GPU_NODES, RefusedError, eventually, sandbox
+
+_PODS_A_SECOND = 5
+# With those that linger, still below the kubelet's 110.
+_MOST_PODS = 70
+# The kubelet's slowest retry takes 90 s, and a second fault may meet it.
+_STUCK_SECONDS = 200
+_HURRIED_SECONDS = 10
+_CLAIMS = "/apis/resource.k8s.io/v1/resourceclaims"
+_AWAY = (RefusedError, httpx2.TransportError)
+
+
+@contextmanager
+def stormy_cluster(folder, cards):
+    """Yields the cluster, and the relays that `Storm` needs."""
+    config = {
+        "apiVersion": "gpuallot.io/v1alpha1",
+        "claims": {"tickets": "plugin"},
+        # So that a card's fault is over within seconds.
+        "health": {"hungSeconds": 3, "probeSeconds": 3, "scanSeconds": 2},
+    }
+    fit = {"name": "NodeResourcesFit", "args": {"ignoredResources": ["gpuallot.io/memory"]}}
+    other = {"schedulerName": workload.OTHER_SCHEDULER, "pluginConfig": [fit]}
+    scheduler = {"profiles": [{"schedulerName": "default-scheduler"}, other]}
+    options = ["--containerd", "2"]
+    for name, content in (("config", config), ("scheduler-config", scheduler)):
+        (file := folder / f"{name}.json").write_text(json.dumps(content))
+        options += [f"--{name}", file]
+    node = gpu_node(*((16384, 24576)[number % 2] for number in range(cards)))
+    with sandbox(folder, *options, node=node) as cluster, exposed(cluster) as relays:
+        yield cluster, relays
+
+
+def use_tickets(cluster, tickets):
+    """With `both`, whole cards and pods that go round our scheduler keep the plugin's tickets."""
+    if tickets != "plugin":
+        cluster.configure(*DAEMONS, claims={"tickets": "dra", "wholeCards": tickets == "dra"})
+        probe = (
+            workload.all_cards("probe", 1) if tickets == "dra" else workload.pinned("probe", 0, 1)
+        )
+        eventually(lambda: "resourceClaims" in cluster.create(probe, dryRun="All")["spec"])
+
+
+def checker_of(cluster, note=print):
+    socket = cluster.path("/run/cluster/api.sock")
+    return Checker(cluster.path(""), socket, cluster.node["spec"]["cards"], note)
+
+
+class Storm:
+    def __init__(self, cluster, relays, log=None):
+        def note(words):
+            print(f"{datetime.now().astimezone():%T.%f} {words}\n", end="", file=log, flush=True)
+
+        self._cluster = cluster
+        self._hurried = False
+        self._note = note
+        self._checker = checker = checker_of(cluster, note)
+        self._harm = Harm(cluster, relays, checker.report, note)
+        self._footprint = Footprint()
+        self._made = 0
+        # By name: each pod that has yet to leave, with when it was made, and when it is to go.
+        self._present = {}
+        self._due = {}
+        self._deleted = set()
+        self._waits = []
+        self._progress_at = self._tended_at = time.monotonic()
+
+    def run(self, schedule, *, hurried=False):
+        """The figures and violations. If `hurried`, waiting pods are nudged, and then given up."""
+        checker, began = self._checker, time.monotonic()
+        self._hurried = hurried
+        with checker:
+            residents = [Arrival(each, inf, False, False) for each in workload.residents()]
+            self._play(residents)
+            self._until("the residents run", lambda: len(self._due) == len(residents))
+            self._play(schedule)
+            limit = time.monotonic() + (_HURRIED_SECONDS if hurried else inf)
+            self._until(
+                "every pod has run",
+                lambda: len(self._present) <= len(residents) or time.monotonic() > limit,
+            )
+            footprint = self._footprint.conclude(checker.report)
+            self._settle()
+        faults = Counter(f"{s.verb} {s.target}" for s in schedule if isinstance(s, Fault))
+        figures = {
+            "seconds": round(time.monotonic() - began),
+            "pods": len(schedule) - faults.total(),
+            "pods that ran": len(self._waits),
+            "pods on claims": sum("resourceClaims" in p.latest["spec"] for p in checker.pods.all()),
+            "seconds until a pod had run": {
+                "median": round(median(self._waits or [0]), 1),
+                "most": round(max(self._waits, default=0), 1),
+            },
+            "faults": dict(sorted(faults.items())),
+            **checker.conclude(self._harm.outages),
+            **footprint,
+        }
+        for daemon in DAEMONS:
+            if found := re.search(
+                r"^ *(\+ .*)?Traceback.*", self._cluster.log(daemon), re.MULTILINE
+            ):
+                checker.report("crash", f"{daemon}'s log", found.string[found.start() :][:2000])
+        return figures, checker.violations
+
+    def _play(self, schedule):
+        steps, next_pod = deque(schedule), 0
+        with ThreadPoolExecutor(32) as pool:
+            strikes = []
+            while steps or not all(strike.done() for strike in strikes):
+                self._tend()
+                if steps and isinstance(steps[0], Fault):
+                    strikes.append(pool.submit(self._harm.strike, steps.popleft()))
+                elif steps and len(self._present) < _MOST_PODS and time.monotonic() > next_pod:
+                    next_pod = time.monotonic() + 1 / _PODS_A_SECOND
+                    if self._create(steps[0]):
+                        steps.popleft()
+        for strike in strikes:
+            strike.result()
+
+    def _create(self, arrival):
+        try:
+            self._cluster.create(arrival.manifest)
+        except _AWAY as error:
+            if "already exists" not in str(error):
+                if time.monotonic() - self._progress_at > _STUCK_SECONDS:
+                    raise
+                return False
+        self._present[arrival.name] = arrival, time.monotonic()
+        self._progress_at = time.monotonic()
+        self._made += 1
+        return True
+
+    def _tend(self):
+        time.sleep(0.05)
+        now = time.monotonic()
+        self._harm.supervise()
+        if now - self._tended_at > 1:
+            self._tended_at = now
+            for daemon in DAEMONS:
+                self._footprint.sample(daemon, self._harm.process(daemon), self._made)
+            if self._hurried:
+                self._nudge()
+        stuck = now - self._progress_at > _STUCK_SECONDS - 10
+        for name, (arrival, made_at) in list(self._present.items()):
+            if not (pod := self._checker.pods.named(name)):
+                continue
+            if name not in self._due and workload.has_run(pod.latest):
+                self._due[name] = now + arrival.seconds
+                self._waits += [now - made_at] * (not pod.failure and arrival.seconds < inf)
+                self._note(f"{name} {pod.failure or 'has run'}")
+            due = made_at + arrival.seconds if arrival.impatient else self._due.get(name, inf)
+            if pod.gone_at < inf:
+                del self._present[name]
+                self._progress_at = now
+            elif stuck and arrival.seconds < inf:
+                self._checker.report("stuck", name, json.dumps(pod.latest["status"]))
+                self._delete(name, forced=True)
+            elif now > due and name not in self._deleted:
+                self._delete(name, forced=arrival.forced)
+
+    def _nudge(self):
+        for name in self._present.keys() - self._due.keys():
+            if (pod := self._checker.pods.named(name)) and "nodeName" in pod.latest["spec"]:
+                with suppress(*_AWAY):
+                    self._cluster.nudge(name)
+
+    def _delete(self, name, *, forced):
+        self._checker.pods.dismiss(name)
+        with suppress(*_AWAY):
+            self._cluster.delete(name, **({"gracePeriodSeconds": 0} if forced else {}))
+            self._deleted.add(name)
+
+    def _until(self, what, check, kind="no recovery"):
+        """`check` gives True, or raises what is amiss."""
+        self._note(f"waiting until {what}")
+        self._progress_at, problem = time.monotonic(), ""
+        while time.monotonic() - self._progress_at < _STUCK_SECONDS:
+            self._tend()
+            try:
+                if check():
+                    return
+            except (AssertionError, *_AWAY) as error:
+                problem = str(error)
+        self._checker.report(kind, f"not true that {what}", problem)
+
+    def _settle(self):
+        cluster, checker = self._cluster, self._checker
+        self._until("the agent is registered", lambda: self._harm.registered)
+        self._check_churner()
+        self._clear()
+        self._until("the cards are well", self._cards_are_well)
+        # A grant that control or the node still counts would keep this pod from running.
+        last = workload.all_cards("last-whole", len(cluster.node["spec"]["cards"]))
+        self._play([Arrival(last, inf, False, False)])
+        self._until("one pod has all the cards", lambda: "last-whole" in self._due, "leak")
+        self._until("it has been read", lambda: checker.running("last-whole"))
+        self._clear()
+        self._until("the node keeps nothing", self._nothing_is_left, "leak")
+
+    def _clear(self):
+        def gone():
+            for name in self._present.keys() - self._deleted:
+                if self._checker.pods.named(name):
+                    self._delete(name, forced=True)
+            assert not self._present, list(self._present)
+            return True
+
+        self._until("all pods are gone", gone)
+
+    def _check_churner(self):
+        """It stops at the first call that fails, so it answers only if none did."""
+        if not (churner := self._checker.running(workload.CHURNER)):
+            return
+        self._cluster.sh(f"kill -USR1 {churner.pid}")
+        (log,) = self._cluster.path("/var/log/pods").glob(f"*{churner.pod_uid}/main/0.log")
+        said = eventually(lambda: "5000 MiB: " in (text := log.read_text()) and text)
+        self._note(said)
+        if "5000 MiB: out of memory" not in said:
+            self._checker.report("unlimited share", workload.CHURNER, said)
+
+    def _cards_are_well(self):
+        """An Xid whose reset the agent missed stands until an operator cordons and uncordons."""
+        spec = self._cluster.gpu_node()
+        faults = {card["uuid"]: card["fault"] for card in spec["cards"] if "fault" in card}
+        cordons = {card: "reset" for card, words in faults.items() if words.startswith("Xid")}
+        if cordons or spec.get("cordons"):
+            patch = {"spec": {"cordons": None if spec.get("cordons") else cordons}}
+            self._cluster.request("PATCH", f"{GPU_NODES}/node1", patch)
+            time.sleep(1)
+        assert not any((faults, spec.get("cordons"), spec.get("closed"))), spec
+        return True
+
+    def _nothing_is_left(self):
+        left = self._checker.leftovers()
+        assert not left, left
+        with suppress(RefusedError):
+            claims = [claim["metadata"]["name"] for claim in self._cluster.get(_CLAIMS)["items"]]
+            assert not claims, claims
+        return True

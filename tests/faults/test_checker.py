@@ -1,0 +1,81 @@
+"""The checker stands alone and excuses little, and a seed gives one schedule."""
+
+import subprocess
+import sys
+from math import inf
+from pathlib import Path
+
+import pytest
+
+from builders import container, gpu_node, pod, sidecar, uuid
+from faults.checker import rules
+from faults.checker.pods import Pod
+from faults.footprint import Footprint, Sample
+from faults.schedule import DAEMONS, SPARED, Arrival, Fault, make_schedule
+
+NO_PLUGIN = "UnexpectedAdmissionError", "Allocate failed due to no healthy devices present"
+TOO_FEW = "UnexpectedAdmissionError", "requested number of devices unavailable"
+
+
+def test_the_checker_needs_nothing_but_the_standard_library():
+    folder = Path(__file__).parent
+    # With no site-packages and no `tests` on the path, gpuallot and the harness are out of reach.
+    code = f"import sys; sys.path.append({str(folder)!r}); import checker"
+    subprocess.run([sys.executable, "-I", "-S", "-B", "-c", code], check=True)
+    for file in (folder / "checker").glob("*.py"):
+        late = [line for line in file.read_text().splitlines() if line.startswith(" ")]
+        assert not [line for line in late if "import" in line], file
+
+
+@pytest.mark.parametrize(
+    ("failure", "admitted_at", "outage", "excused"),
+    [
+        (NO_PLUGIN, inf, ("agent", 5, 15), True),
+        (NO_PLUGIN, inf, ("agent", 5, 9), False),
+        (NO_PLUGIN, inf, ("agent", 21, 30), False),
+        (NO_PLUGIN, 11, ("agent", 5, 15), False),
+        (NO_PLUGIN, 11, ("kubelet", 12, 15), True),
+        (TOO_FEW, inf, ("agent", 5, 15), False),
+        (("", ""), inf, ("agent", 5, 15), False),
+    ],
+)
+def test_a_failed_pod_is_excused_only_by_the_known_exception(failure, admitted_at, outage, excused):
+    failed = Pod(
+        "", "", pod("p"), failure=failure, unbound_at=10, admitted_at=admitted_at, failed_at=20
+    )
+    assert bool(rules.known_exception(failed, [rules.Outage(*outage)])) == excused
+    failed.latest = pod("p", resourceClaims=[])
+    assert not rules.known_exception(failed, [rules.Outage(*outage)])
+
+
+def test_a_pod_is_charged_its_peak_and_a_whole_card_has_no_neighbour():
+    cards = gpu_node(1000)["spec"]["cards"]
+    body = pod("p", initContainers=[sidecar("side"), container("init")])
+    sizes = {"side": 100, "init": 700, "main": 300}
+    grant = {name: [{"uuid": uuid(0), "memoryMiB": n, "compute": 10}] for name, n in sizes.items()}
+    peak = rules.peak_of(body, grant, cards)
+    assert peak == ("p", {0: (800, 20, False)})
+    for use, over in (((200, 80), 0), ((201, 0), 1), ((0, 81), 1), ((0, 0, True), 1)):
+        assert len(list(rules.overbooked(cards, [peak, ("q", {0: rules.Use(*use)})]))) == over
+
+
+@pytest.mark.parametrize(("kib", "descriptors", "grows"), [(0, 0, 0), (30, 0, 1), (0, 0.05, 1)])
+def test_a_leak_for_each_pod_shows_and_warming_up_does_not(kib, descriptors, grows):
+    footprint, reports = Footprint(), []
+    footprint.lives["agent"]["1"] = [
+        Sample(n, n, 70 + min(n, 50) / 5 + n * kib / 1024, 30 + round(n * descriptors))
+        for n in range(400)
+    ]
+    footprint.conclude(lambda *words: reports.append(words))
+    assert len(reports) == grows
+
+
+def test_a_seed_gives_one_schedule_whose_end_spares_the_daemons():
+    steps = make_schedule(7, 1000, 100, 16, "plugin")
+    assert steps == make_schedule(7, 1000, 100, 16, "plugin")
+    assert steps != make_schedule(8, 1000, 100, 16, "plugin")
+    places = [n for n, step in enumerate(steps) if isinstance(step, Arrival)]
+    assert (len(places), len(steps)) == (1000, 1100)
+    late = [step for step in steps[places[-round(1000 * SPARED)] :] if isinstance(step, Fault)]
+    assert len(late) == 40
+    assert not [fault for fault in late if fault.verb == "kill" and fault.target in DAEMONS]

@@ -1,0 +1,94 @@
+"""The short form of the fault test, and proof that its checker sees what it is there to see."""
+
+import os
+import stat
+
+import pytest
+
+from builders import container, grant_text, pod
+from faults.checker.rules import Outage
+from faults.schedule import FAULTS, make_schedule
+from faults.storm import Storm, checker_of, stormy_cluster, use_tickets
+from faults.workload import pinned
+from harness import eventually
+
+CARDS = 12
+
+
+@pytest.fixture(scope="module")
+def stage(root, tmp_path_factory):
+    with stormy_cluster(tmp_path_factory.mktemp("faults"), CARDS) as running:
+        yield running
+
+
+@pytest.fixture
+def cluster(stage):
+    yield stage[0]
+    stage[0].remove_pods()
+
+
+def test_the_checker_catches_what_is_planted(cluster):
+    names = ("full", "node", "cgroup", "unhooked", "raised", "killed")
+    with checker_of(cluster) as checker:
+        cluster.create(*(pinned(name, card, 12000) for card, name in enumerate(names)))
+        pods = {name: cluster.running(name) for name in names}
+        roots = {name: cluster.process(running) / "root" for name, running in pods.items()}
+        eventually(lambda: all(checker.running(name) for name in names))
+        assert checker.violations == {}
+
+        # The agent trusts its own files, so a forged one gets a forged grant past its check.
+        uid = cluster.create(pinned("intruder", 0, 12000))["metadata"]["uid"]
+        (spec,) = (s for s in cluster.specs() if pods["full"]["metadata"]["uid"] in s.name)
+        forged = spec.with_name(f"gpuallot-grant_{uid}_{'0' * 32}.json")
+        forged.write_text(spec.read_text().replace(spec.stem[-32:], "0" * 32))
+        cluster.bind("intruder", grant_text(main=[(0, 12000, 0)]))
+        cluster.running("intruder", nudge=True)
+
+        # It would mend some of the rest.
+        cluster.stop("agent")
+        card = cluster.path("/dev/nvidia7").stat().st_rdev
+        os.mknod(roots["node"] / "dev/innocent", stat.S_IFCHR, card)
+        cgroup = cluster.oci_spec(pods["cgroup"])["linux"]["cgroupsPath"]
+        allow = cluster.path(f"/sys/fs/cgroup/devices{cgroup}/devices.allow")
+        if has_rules := allow.exists():
+            allow.write_text(f"c {os.major(card)}:6 rw")
+        shares = cluster.path("/var/lib/gpuallot/shares")
+        unhooked, raised = (
+            next((shares / pods[name]["metadata"]["uid"]).iterdir()) for name in names[3:5]
+        )
+        os.truncate(unhooked / "preload", 0)
+        limits = (raised / "limits").read_bytes()
+        more = limits.replace(*((mib << 20).to_bytes(8, "little") for mib in (12000, 13000)))
+        (raised / "limits").write_bytes(more)
+        cluster.sh(f"kill -s KILL {roots['killed'].parent.name}")
+        quitter = [container("main", command=["false"])]
+        cluster.create(pod("quitter", containers=quitter, restartPolicy="Never"))
+        cluster.create(pinned("early", 7, 1000, nodeName="node1"))
+        expected = {
+            ("overbooking", "card 0"),
+            ("overbooking", "the grants of card 0"),
+            ("wrong card", "node/main"),
+            *[("wrong card", "cgroup/main")] * has_rules,
+            ("unlimited share", "unhooked/main"),
+            ("wrong limit", "raised/main"),
+        }
+        eventually(lambda: checker.violations.keys() >= expected)
+        for name in ("quitter", "early"):
+            eventually(lambda name=name: (seen := checker.pods.named(name)) and seen.failure)
+    assert f"/run/cdi/{forged.name}" in checker.leftovers()
+    figures = checker.conclude([Outage("agent", 0, float("inf"))])
+    assert figures["failed under the known exception"] == {
+        "a pod arrived while the agent was away": 1
+    }
+    expected |= {("lost job", "killed/main"), ("failed pod", "quitter")}
+    assert checker.violations.keys() == expected
+    checker.conclude([])
+    assert checker.violations.keys() == expected | {("failed pod", "early")}
+
+
+def test_a_short_storm_breaks_no_promise(stage):
+    use_tickets(stage[0], "plugin")
+    schedule = make_schedule(1, 30, len(FAULTS), CARDS, "plugin")
+    figures, violations = Storm(*stage).run(schedule, hurried=True)
+    assert violations == {}
+    assert len(figures["faults"]) == len(FAULTS)

@@ -1,0 +1,135 @@
+"""Pods of every kind, each with a note of what it asks for in the checker's own terms."""
+
+import json
+
+from builders import GPU, container, pod, share, uuid
+from faults.checker.containers import ENDS
+from faults.checker.pods import ASKS
+
+# A profile of the stock scheduler, which knows nothing of cards.
+OTHER_SCHEDULER = "other"
+# A program has this card open throughout, so it can't be reset.
+BUSY_CARD = 1
+CHURNER = "resident-churner"
+
+_GLIBC = {"image": "localhost/glibc:1"}
+_ENDS = {"env": [{"name": ENDS, "value": "1"}]}
+_BRIEF = _ENDS | {"command": ["sleep", "1"]}
+_NOTHING = {}, None
+
+
+def _whole(cards):
+    return {GPU: cards}, [cards, None, 100]
+
+
+def _share(rng, dialect="ours", cards=1):
+    gib, compute = rng.choice((1, 2, 3, 5, 7)), rng.choice((10, 20, 35))
+    mib = gib * 1024
+    limits, compute = {
+        "ours": (share(mib, compute, cards), compute),
+        "memory": (share(mib), 0),
+        "hami": ({GPU: 1, "nvidia.com/gpumem": mib, "nvidia.com/gpucores": compute}, compute),
+        "tkestack": (
+            {"tencent.com/vcuda-core": compute, "tencent.com/vcuda-memory": gib * 4},
+            compute,
+        ),
+        "volcano": ({"volcano.sh/vgpu-number": 1, "volcano.sh/vgpu-memory": mib}, 0),
+        "aliyun": ({"aliyun.com/gpu-mem": gib}, 0),
+    }[dialect]
+    return limits, [cards, mib, compute]
+
+
+def make_pod(name, main, *, init=(), others=(), annotations=None, fields=None, **spec):
+    """A demand is (limits, ASKS' form). `init` and `others` are (name, demand, fields)."""
+    mains = [("main", main, fields or {}), *others]
+    asks = {name: asked for name, (_, asked), _ in (*init, *mains) if asked}
+    for key, listed in (("containers", mains), ("initContainers", init)):
+        spec[key] = [container(name, limits, **more) for name, (limits, _), more in listed]
+    return pod(name, annotations={ASKS: json.dumps(asks), **(annotations or {})}, **spec)
+
+
+def pinned(name, card, mib, **keywords):
+    annotations = {"nvidia.com/use-gpuuuid": uuid(card)}
+    return make_pod(name, (share(mib), [1, mib, 0]), annotations=annotations, **keywords)
+
+
+def all_cards(name, count):
+    return make_pod(name, _whole(count))
+
+
+def residents():
+    """They run from before the first fault until after the last."""
+    steps = "churn plain 3000 0 take plain 5000 sleep"
+    first = {"nvidia.com/use-gpuuuid": uuid(0)}
+    return [
+        make_pod("resident-whole", _whole(1), annotations=first),
+        pinned(CHURNER, BUSY_CARD, 4096, fields=_GLIBC | {"command": ["cuda-try", *steps.split()]}),
+        pinned("resident-share", BUSY_CARD, 2048),
+        make_pod("resident-plain", _NOTHING),
+    ]
+
+
+def _kai(name, rng):
+    _, asked = _share(rng, "memory")
+    return make_pod(name, ({}, asked), annotations={"gpu-memory": str(asked[1])})
+
+
+def _cuda(name, rng):
+    demand = _, (_, mib, _) = _share(rng)
+    steps = f"take plain {mib + 1} take plain {mib // 2} sleep"
+    return make_pod(name, demand, fields=_GLIBC | {"command": ["cuda-try", *steps.split()]})
+
+
+def _restarting(name, rng):
+    script = "[ -e /work/ran ] && exec sleep inf; touch /work/ran; sleep 2; exit 1"
+    mounts = [{"name": "work", "mountPath": "/work"}]
+    fields = _ENDS | {"command": ["sh", "-c", script], "volumeMounts": mounts}
+    return make_pod(name, _either(rng), fields=fields, volumes=[{"name": "work", "emptyDir": {}}])
+
+
+def _either(rng):
+    return _whole(1) if rng.random() < 0.3 else _share(rng)
+
+
+def _dialect(dialect):
+    return lambda name, rng: make_pod(name, _share(rng, dialect))
+
+
+KINDS = {
+    "whole": lambda name, rng: make_pod(name, _whole(rng.choice((1, 1, 2)))),
+    **{
+        each: _dialect(each) for each in ("ours", "memory", "hami", "tkestack", "volcano", "aliyun")
+    },
+    "kai": _kai,
+    "two-cards": lambda name, rng: make_pod(name, _share(rng, cards=2)),
+    "pair": lambda name, rng: make_pod(name, _share(rng), others=[("other", _either(rng), {})]),
+    "init": lambda name, rng: make_pod(name, _either(rng), init=[("init", _share(rng), _BRIEF)]),
+    "sidecar": lambda name, rng: make_pod(
+        name, _NOTHING, init=[("side", _share(rng), {"restartPolicy": "Always"})]
+    ),
+    "no-gpu": lambda name, _: make_pod(name, _NOTHING),
+    # With Never, a runtime that is killed while it starts the container fails the pod.
+    "job": lambda name, rng: make_pod(name, _either(rng), fields=_BRIEF, restartPolicy="OnFailure"),
+    "restarting": _restarting,
+    "cuda": _cuda,
+}
+# These always hold a plugin's tickets. They ask for shares, since the kubelet rightly fails a pod
+# that went round our scheduler to a node with no whole card left.
+UNSCHEDULED_KINDS = {
+    "node-name": lambda name, rng: make_pod(name, _share(rng), nodeName="node1"),
+    "other-scheduler": lambda name, rng: make_pod(
+        name, _share(rng, "memory"), schedulerName=OTHER_SCHEDULER
+    ),
+}
+
+
+def has_run(body):
+    status = body["status"]
+    if status["phase"] != "Running":
+        return status["phase"] != "Pending"
+    kind = body["metadata"]["name"].partition("-")[2]
+    restarts = int(kind == "restarting")
+    return kind != "job" and all(
+        "running" in each["state"] and each["restartCount"] >= restarts
+        for each in status["containerStatuses"]
+    )
