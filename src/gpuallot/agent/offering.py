@@ -25,6 +25,7 @@ from gpuallot.kubelet.plugin import Chooser, DevicePlugin, Reply
 from gpuallot.model import names
 from gpuallot.model.cards import Decider, GPUNodeSpec
 from gpuallot.model.nvidia import devices_of
+from gpuallot.model.partitions import every_card
 from gpuallot.model.quantity import parse_quantity
 
 # Of another manager's units: 1 TiB of tkestack's memory, or 40 of its cards.
@@ -122,7 +123,7 @@ class Offering:
 
     def _tickets(self, node: GPUNodeSpec, live: Sequence[Holder]) -> dict[str, Offer]:
         offers, pods = {}, self._pods.by_uid.values()
-        for resource in {name for card in node.cards for name in (card.resource, names.TICKET)}:
+        for resource in {name for c in every_card(node) for name in (c.resource, names.TICKET)}:
             offered = self._plugins[resource].tickets if resource in self._plugins else ()
             offers[resource] = Offer(tickets_of(resource, node, pods, live, offered))
         return offers

@@ -19,6 +19,7 @@ from gpuallot.model import names
 from gpuallot.model.cards import GPUNodeSpec
 from gpuallot.model.grant import UnreadableGrantError, read_grant
 from gpuallot.model.ledger import Holding
+from gpuallot.model.partitions import every_card, most_tenants
 from gpuallot.model.pod import Pod
 from gpuallot.model.quantity import parse_quantity
 
@@ -30,8 +31,9 @@ _PLAIN: Final = "ticket-"
 def tickets_due(resource: str, node: GPUNodeSpec, pods: Iterable[Pod]) -> int:
     if resource == names.TICKET:
         # A borrower holds a ticket and no share. As many again leave room for the next such pod.
-        return len(node.cards) * node.max_shares + 2 * sum(map(_borrowers, pods))
-    cards = [card for card in node.with_cordons().cards if card.resource == resource]
+        return most_tenants(node) + 2 * sum(map(_borrowers, pods))
+    every = every_card(node.with_cordons(), {resource})
+    cards = [card for card in every if card.resource == resource]
     held: set[str] = set()
     placed = unplaced = 0
     for pod in pods:
