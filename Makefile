@@ -60,6 +60,7 @@ generate: .venv/installed
 	PATH=$(BIN):$$PATH $(BIN)/python -m grpc_tools.protoc -Isrc --python_out=src \
 		--mypy_out=quiet:src $(wildcard src/gpuallot/*/wire.proto)
 	$(BIN)/python scripts/reference.py > docs/configuration.md
+	$(BIN)/python scripts/flags.py > docs/flags.md
 	$(BIN)/python scripts/compatibility.py > docs/compatibility.md
 	$(BIN)/python scripts/dashboard.py > src/gpuallot/install/monitoring/dashboard.json
 

@@ -6,8 +6,10 @@ from contextlib import contextmanager
 import pytest
 
 from builders import GPU, GRANT, TICKET, card_indices, pod, uuid
+from gpuallot.files.config import read_config
 from gpuallot.migrate.reading import DUMP
 from harness import PODS, RefusedError, eventually, grant_of
+from manual import run_by
 from peers import plugin
 
 TERMS, OPT_OUT = "gpuallot.io/terms", {"hami.io/webhook": "ignore"}
@@ -152,17 +154,21 @@ def test_hamis_cordon_closes_a_card(cluster):
         cordon(None, [False, False])
 
 
-def test_migrate_reads_a_cluster_as_it_reads_its_dump(shared_cluster):
+def test_migrate_reads_a_cluster_as_it_reads_its_dump(shared_cluster, tmp_path):
     cluster, files = shared_cluster, {"device-config.yaml": {"nvidia": {"defaultMemory": 2000}}}
     objects = {"apiVersion": "v1", "kind": "List", "items": plugin("HAMi", files, {"gpu": "on"})}
     cluster.path("/run/cluster/hami.json").write_text(json.dumps(objects))
     cluster.sh("kubectl create -f $CLUSTER/hami.json")
     try:
         live = json.loads(cluster.sh("gpuallot migrate -o json"))
-        dumped = json.loads(cluster.sh(f"{DUMP} | gpuallot migrate - -o json"))
+        example = run_by(__file__, "docs/migrating.md")
+        assert DUMP in example
+        cluster.sh(f"set -e; cd {tmp_path}\n{example}")
+        dumped = json.loads(cluster.sh(f"gpuallot migrate - -o json <{tmp_path}/dump.json"))
         narrow = cluster.sh("gpuallot migrate --kubeconfig $CLUSTER/gpuallot-control.kubeconfig")
     finally:
         cluster.sh("kubectl delete -f $CLUSTER/hami.json")
     assert live | {"gaps": []} == dumped | {"gaps": []}
     assert (live["config"]["peers"]["hami"]["defaultMemory"], live["switched"]) == (2000, ["node1"])
+    assert read_config(tmp_path / "gpuallot.yaml").peers.hami.default_memory == 2000
     assert "you may not list daemonsets" in narrow

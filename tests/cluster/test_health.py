@@ -4,6 +4,7 @@ import pytest
 
 from builders import GPU, deployment, gpu_node, pod, share, uuid
 from harness import GPU_NODES, eventually, is_running
+from manual import run_by
 
 NODE = "/api/v1/nodes/node1"
 QUICK = {"hungSeconds": 2, "probeSeconds": 1}
@@ -62,7 +63,7 @@ def test_an_xid_closes_its_card_until_a_reset_unless_only_the_program_failed(fou
     cluster = four
     cluster.run(on_card("tenant", 1))
     cluster.inject(0, "xid 94")
-    cluster.inject(1, "xid 95")
+    assert "condition met" in cluster.python(run_by(__file__, "docs/health.md"))
     words = "Xid 95 (uncontained memory error)"
     told = [f"Card 1, {uuid(1)}, takes no new pods: {words}. It needs a reset."]
     eventually(lambda: cluster.events("tenant", "GPUUnhealthy") == told)

@@ -17,6 +17,7 @@ from extending import extender
 from gpuallot.sandbox.driver import STANDARD_LAYOUT
 from gpuallot.sandbox.settings import DRIVER_ROOT
 from harness import GPUALLOT, eventually, grant_of
+from manual import run_by
 
 BUSY = "cuda-try take plain 3000 busy 0 600 1000000 4 & cuda-try take plain 19000 sleep"
 PROMETHEUS = "127.0.0.1:9090/api/v1"
@@ -57,6 +58,12 @@ def test_top_sets_use_against_grants(cluster):
     text = cluster.sh("kubectl gpuallot top --once")
     assert re.search(r"default/busy +node1:0 +█+░+ +3\.\d/12 ", text)
     assert max(map(len, text.splitlines())) <= 80
+
+
+def test_the_manuals_examples_print_what_it_shows(cluster):
+    assert "fit allocates" in cluster.sh(run_by(__file__, "docs/packing.md"))
+    command, _, shown = run_by(__file__, "docs/views.md").partition("\n")
+    assert cluster.sh(f"COLUMNS=80 {command.removeprefix('$ ')}").startswith(shown.strip())
 
 
 def test_live_top_follows_the_cluster_and_gives_the_terminal_back(cluster):

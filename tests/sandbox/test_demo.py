@@ -13,6 +13,7 @@ import pytest
 
 from builders import gpu_node
 from harness import GPUALLOT, eventually
+from manual import ROOT, run_by
 
 WATCHED = ("/", "/dev", "/etc", "/home", "/opt", "/run", "/usr/local", "/var/lib", "/var/log")
 
@@ -46,9 +47,14 @@ def tidy(root):
 
 
 def test_the_tour_shows_who_got_which_card(tidy):
-    output = subprocess.check_output(
-        [*GPUALLOT, "demo"], text=True, env=os.environ | {"COLUMNS": "300"}
+    demo, test = (
+        line.partition("#")[0].split() for line in run_by(__file__, "README.md").splitlines()
     )
+    assert (demo[0], test) == ("sudo", ["sudo", "make", "test"])
+    # With the programs that are under test, and no new build of them.
+    ours = ["--assume-old=.venv/installed", f"BIN={Path(sys.executable).parent}"]
+    env = os.environ | {"COLUMNS": "300"}
+    output = subprocess.check_output([*demo[1:], *ours], cwd=ROOT, text=True, env=env)
     rows = re.findall(
         r"(train-\d) +Running +card (\d) \(6400 MiB, 60% compute\) +/dev/nvidia(\d)", output
     )

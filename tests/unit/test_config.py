@@ -70,9 +70,8 @@ def test_a_daemon_that_cannot_start_says_why_in_one_line(tmp_path):
     assert re.fullmatch(r"gpuallot: can't use .*kubeconfig: .*\n", result.stderr)
 
 
-def test_the_manuals_reference_is_current_and_its_example_is_valid(read):
+def test_the_manuals_reference_is_current():
     page = (ROOT / "docs/configuration.md").read_text()
     assert (
         subprocess.check_output([sys.executable, ROOT / "scripts/reference.py"], text=True) == page
     )
-    assert read(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1]) != Config()

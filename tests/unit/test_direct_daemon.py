@@ -26,6 +26,7 @@ from gpuallot.direct import wire_pb2 as wire
 from gpuallot.direct.client import Client, DirectError
 from gpuallot.direct.protocol import READY_LINE
 from harness import GPUALLOT, eventually
+from manual import run_by
 
 MAPPING = "rxdm_uds_nic_mapping"
 LOOKUP = f"rxdm_uds_nic_ip:{GPUS[0]}"
@@ -125,10 +126,10 @@ class TestWithEveryNic:
             connection.connect(f"\0{MAPPING}")
 
     def test_a_nic_without_devmem_is_named(self, memory):
-        with Client().buffers(address_of("eth3")) as buffers, pytest.raises(DirectError) as caught:
-            buffers.register(memory)
+        with pytest.raises(DirectError) as caught:
+            exec(run_by(__file__, "docs/gpudirect.md"), {"dmabuf_descriptor": memory})
         assert caught.value.code == 13
-        either = "eth3.*has no devmem TCP.*not a dma-buf|this kernel has no devmem TCP|NET_ADMIN"
+        either = "eth1.*has no devmem TCP.*not a dma-buf|this kernel has no devmem TCP|NET_ADMIN"
         assert caught.match(either)
 
     @pytest.mark.parametrize(

@@ -1,29 +1,96 @@
-"""The manual's examples run, and print what it says that they print."""
+"""Every example of the manual runs: here, or in the test that the line above it names."""
 
+import json
+import os
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
+from gpuallot.files.config import read_config
+from gpuallot.model.grant import read_grant
 from harness import GPUALLOT
+from manual import ROOT, examples
 
-ROOT = Path(__file__).parents[2]
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/commands.md"])
-def test_a_shown_command_prints_what_is_shown(page):
-    (block,) = blocks(page, "console")
-    command, _, output = block.partition("\n")
-    arguments = command.split()[2:]
-    assert subprocess.check_output([*GPUALLOT, *arguments], cwd=ROOT, text=True) == output
+PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
+# Blocks of text are drawings, or output that is told of elsewhere.
+EXAMPLES = [each for page in PAGES for each in examples(page) if each.language not in ("text", "")]
+HEADER = "apiVersion: gpuallot.io/v1alpha1\n"
+ADVICE = "nothing runs this; write a test, and `<!-- test: tests/FILE.py -->` above the block"
 
 
-def test_the_sample_pod_is_placed_on_the_sample_node():
-    given = "---\n".join(blocks("docs/commands.md", "yaml") + blocks("docs/requests.md", "yaml"))
-    output = subprocess.check_output([*GPUALLOT, "plan", "-"], input=given, text=True)
-    assert "main has card 0 (6144 MiB, 60% compute)" in output
+def shell(script, folder):
+    """Only what needs no cluster: whoever runs the tests may have a real one."""
+    lines = (re.sub(r"\s*#.*", "", line) for line in script.replace("\\\n", "").splitlines())
+    assert all(re.match(r"(\.venv/bin/)?gpuallot |$", line) for line in lines), ADVICE
+    programs = Path(sys.executable).parent
+    env = os.environ | {"PATH": f"{programs}:{os.defpath}", "KUBECONFIG": os.devnull}
+    command = ["bash", "-eo", "pipefail", "-c", script.replace(".venv/bin/", "")]
+    return subprocess.check_output(command, cwd=folder, env=env, text=True)
+
+
+def console(text, folder):
+    """A line of three dots stands for any lines."""
+    assert text.startswith("$ ")
+    for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", text, re.MULTILINE):
+        pattern = "(?s:.*)".join(map(re.escape, shown.split("...\n")))
+        assert re.fullmatch(pattern, printed := shell(command, folder)), printed
+
+
+def objects_or_settings(text, folder):
+    kinds = {document.get("kind", "Configuration") for document in yaml.safe_load_all(text)}
+    if kinds == {"Configuration"}:
+        (folder / "config.yaml").write_text(text if HEADER in text else HEADER + text)
+        assert read_config(folder / "config.yaml") != read_config(None)
+        return
+    command = [*GPUALLOT, "plan", *(() if "GPUNode" in kinds else ["examples/node.yaml"]), "-"]
+    result = subprocess.run(
+        [*command, "-o", "json"], input=text, cwd=folder, capture_output=True, text=True, check=True
+    )
+    assert not result.stderr, ADVICE
+    assert all(pod["outcome"] == "placed" for pod in json.loads(result.stdout)["pods"])
+
+
+RUNNERS = {
+    "sh": shell,
+    "console": console,
+    "yaml": objects_or_settings,
+    "json": lambda text, _: read_grant(text),
+}
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda each: f"{each.page}:{each.line}")
+def test_an_example_runs(example, tmp_path):
+    if example.test:
+        source = (ROOT / example.test).read_text()
+        assert "from manual import" in source
+        assert f'"{example.page}"' in source
+        return
+    assert example.language in RUNNERS, ADVICE
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    RUNNERS[example.language](example.text, tmp_path)
+
+
+def test_every_example_file_is_run_by_a_test_the_tour_or_the_manual():
+    users = [*ROOT.glob("tests/**/*.py"), *ROOT.glob("src/gpuallot/sandbox/*.py")]
+    text = "".join([*(file.read_text() for file in users), *(each.text for each in EXAMPLES)])
+    files = (file for file in ROOT.glob("examples/**/*") if file.is_file())
+    assert [file.name for file in files if file.name not in text] == []
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
+        file = (ROOT / page).parent / target if target else ROOT / page
+        assert file.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", file.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+
+def test_the_reference_of_flags_is_current():
+    printed = subprocess.check_output([sys.executable, ROOT / "scripts/flags.py"], text=True)
+    assert printed == (ROOT / "docs/flags.md").read_text()

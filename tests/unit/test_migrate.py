@@ -1,7 +1,6 @@
 """`gpuallot migrate` on dumps."""
 
 import json
-import re
 import shlex
 import subprocess
 from pathlib import Path
@@ -263,11 +262,8 @@ def test_whatever_the_settings_are_the_configuration_is_valid(tmp_path, section,
     assert all(line.isprintable() for line in lines(report))
 
 
-def test_the_manuals_example_and_configuration(tmp_path):
+def test_the_manuals_example():
     root = Path(__file__).parents[2]
     report = make_report(read_dump([root / "examples/migration/hami.yaml"]))
     assert (report.config["sharesPerCard"], report.gaps) == (20, [])
     assert told(report).keys() == {"deviceMemoryScaling=1.5", "nvidia.com/priority"}
-    (block,) = re.findall(r"```yaml\n(.*?)```", (root / "docs/migrating.md").read_text(), re.DOTALL)
-    (tmp_path / "config.yaml").write_text(block)
-    assert read_config(tmp_path / "config.yaml").peers.hami.default_memory == 4096

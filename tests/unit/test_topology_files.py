@@ -307,15 +307,6 @@ def test_a_damaged_file_gives_an_error_or_a_valid_machine(text, data):
         msgspec.convert(msgspec.to_builtins(writing.to_node(topology, None, None)), GPUNodeSpec)
 
 
-def test_the_manual_shows_what_the_command_prints(run):
-    (block,) = re.findall(
-        r"```console\n(.*?)```", (ROOT / "docs/topology.md").read_text(), re.DOTALL
-    )
-    command, _, shown = block.partition("\n")
-    file, *options = command.split()[3:]
-    assert run(ROOT / file, *options)[1].startswith(shown.removesuffix("...\n"))
-
-
 def test_a_gpunode_keeps_a_cards_fault_and_takes_a_name(tmp_path):
     given = json.dumps(gpu_node(1000, {"memoryMiB": 1000, "healthy": False}))
     command = [*GPUALLOT, "topology", "-", "-o", "gpunode", "--name", "rack-7"]

@@ -3,7 +3,6 @@
 import io
 import json
 import re
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Final, NamedTuple, TypeVar
@@ -11,12 +10,26 @@ from typing import Any, Final, NamedTuple, TypeVar
 import msgspec
 import yaml
 
+from gpuallot.files.text import MAX_BYTES, InputError, name_of, read_text, within_memory
 from gpuallot.model.text import printable, quoted
 
-MAX_BYTES: Final = 128 * 2**20
+__all__ = [
+    "MAX_ALIASED_VALUES",
+    "MAX_BYTES",
+    "MAX_DEPTH",
+    "Document",
+    "InputError",
+    "name_of",
+    "parse_documents",
+    "read_documents",
+    "read_text",
+]
+
 MAX_DEPTH: Final = 100
 MAX_ALIASED_VALUES: Final = 1_000_000
 
+# A long text counts as several values, since a bomb can be made of those too.
+_CHARACTERS_A_VALUE: Final = 32
 _T = TypeVar("_T")
 _PROMPT: Final = re.compile(r"(\S*[$%>]|\S+#|PS [^>]*>|\[[^]]*\][$#]|[\u276f\u279c]) +\S")
 _SLIPS: Final = (
@@ -26,10 +39,6 @@ _SLIPS: Final = (
     (re.compile(r"^\s*(//|/\*)"), "a comment that neither JSON nor YAML allows"),
 )
 _BLANK: Final = re.compile(r"\s*")
-
-
-class InputError(Exception):
-    """A file that can't be used. The message begins with the file and the place in it."""
 
 
 class Document(NamedTuple):
@@ -51,11 +60,12 @@ def read_documents(path: Path) -> list[Document]:
     return parse_documents(read_text(path), name_of(path))
 
 
-def name_of(path: Path) -> str:
-    return "standard input" if str(path) == "-" else printable(str(path))
-
-
 def parse_documents(text: str, name: str) -> list[Document]:
+    with within_memory(name):
+        return _parse(text, name)
+
+
+def _parse(text: str, name: str) -> list[Document]:
     try:
         documents = _json_documents(text, name)
         if documents is None:
@@ -72,25 +82,6 @@ def parse_documents(text: str, name: str) -> list[Document]:
             raise document.error(f"expected an object, found {quoted(str(document.value))}")
     _refuse_prompt(text, name)
     return documents
-
-
-def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
-    name = name_of(path)
-    try:
-        if str(path) == "-":
-            raw = sys.stdin.buffer.read(max_bytes + 1)
-        else:
-            with path.open("rb") as file:
-                raw = file.read(max_bytes + 1)
-    except OSError as error:
-        raise InputError(f"{name}: {error.strerror}") from None
-    if len(raw) > max_bytes:
-        raise InputError(f"{name}: larger than the limit of {max_bytes >> 20} MiB")
-    try:
-        # JSON's rule covers what Windows writes: UTF-8 with a BOM, and UTF-16.
-        return io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw)).read()
-    except UnicodeError as error:
-        raise InputError(f"{name}: not UTF-8 text; save it as UTF-8 ({error})") from None
 
 
 def _json_documents(text: str, name: str) -> list[Document] | None:
@@ -177,6 +168,9 @@ def _limit_expansion(text: str) -> None:
         elif isinstance(event, yaml.CollectionEndEvent):
             values, levels = (size + 1 for size in sizes.pop())
             finished[anchors.pop()] = values, levels
+        elif isinstance(event, yaml.ScalarEvent):
+            values += len(event.value) // _CHARACTERS_A_VALUE
+            finished[event.anchor] = values, 0
         elif isinstance(event, yaml.AliasEvent):
             values, levels = finished.get(event.anchor, (1, 0))
             aliased += values

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from gpuallot.files.documents import Document, InputError, read_documents
+from gpuallot.files.text import name_of, within_memory
 from gpuallot.model import names
 from gpuallot.model.cards import Card, GPUNode, GPUNodeSpec, NVLink
 from gpuallot.model.text import closest, printable, quoted
@@ -17,7 +18,8 @@ _TEXT_MAPS = ("annotations", "labels", "nodeSelector")
 
 def read_objects(path: Path) -> Iterator[Document]:
     """Each document's value is an object with a `kind`."""
-    yield from _objects(read_documents(path))
+    with within_memory(name_of(path)):
+        yield from _objects(read_documents(path))
 
 
 def _objects(documents: list[Document]) -> Iterator[Document]:
@@ -52,7 +54,7 @@ def to_gpu_node(document: Document) -> GPUNode:
 
 def read_gpu_node(path: Path) -> GPUNode:
     """The one GPUNode of a file."""
-    return only_gpu_node(read_documents(path), printable(str(path)))
+    return only_gpu_node(read_documents(path), name_of(path))
 
 
 def only_gpu_node(documents: list[Document], name: str) -> GPUNode:

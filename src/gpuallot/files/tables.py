@@ -1,9 +1,9 @@
 """CSV files as people and spreadsheets save them."""
 
 import csv
-import io
 import re
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Final, NamedTuple
 
@@ -13,6 +13,7 @@ from gpuallot.model.text import printable, quoted
 _DELIMITERS: Final = ",;\t"
 # A prompt, a title or a spreadsheet's `sep=;` may stand above the header.
 _LINES_ABOVE: Final = 20
+_MAX_LINE: Final = 2**16
 _TOTALS: Final = ("total", "totals", "grand total", "sum")
 # A spreadsheet may add a fraction of zeros. Three would be a thousands separator somewhere.
 _WHOLE: Final = re.compile(r"\+?([0-9]{1,15})(?:[.,]00?)?")
@@ -36,7 +37,8 @@ class Row(NamedTuple):
 
 def read_table(path: Path, columns: Sequence[str], max_rows: int) -> Iterator[Row]:
     """The file must have these columns, and may have others. Raises InputError."""
-    name, text = name_of(path), io.StringIO(read_text(path))
+    name = name_of(path)
+    text = _lines(read_text(path), name)
     above, delimiter, header = _header(text, columns, name)
     reader, count = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True), 0
     try:
@@ -60,11 +62,17 @@ def read_table(path: Path, columns: Sequence[str], max_rows: int) -> Iterator[Ro
         raise InputError(f"{name}: there are no lines under the header")
 
 
-def _header(text: io.StringIO, columns: Sequence[str], name: str) -> tuple[int, str, list[str]]:
+def _lines(text: str, name: str) -> Iterator[str]:
+    for number, line in enumerate(re.finditer(r".*\n|.+", text), 1):
+        if line.end() - line.start() > _MAX_LINE:
+            raise InputError(f"{name}:{number}: longer than the limit of {_MAX_LINE} characters")
+        yield line[0]
+
+
+def _header(text: Iterator[str], columns: Sequence[str], name: str) -> tuple[int, str, list[str]]:
     """Its line number, delimiter and names."""
     missing, where = list(columns), 0
-    for number in range(1, _LINES_ABOVE + 1):
-        line = text.readline(2**16)
+    for number, line in enumerate(islice(text, _LINES_ABOVE), 1):
         for delimiter in _DELIMITERS:
             header = _names(line.split(delimiter))
             if not (lacks := [column for column in columns if column not in header]):
