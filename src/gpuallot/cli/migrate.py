@@ -30,7 +30,7 @@ def migrate(
     """
     from rich.text import Text
 
-    from gpuallot.cli.views import connected, show
+    from gpuallot.cli.terminal import connected, show
     from gpuallot.migrate.reading import read_dump, read_live
     from gpuallot.migrate.report import make_report
     from gpuallot.migrate.text import config_lines, lines

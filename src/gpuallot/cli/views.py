@@ -2,81 +2,35 @@
 
 import asyncio
 import gc
-import json
 import logging
-import re
 import sys
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import Any, Final, TypeVar
+from collections.abc import Sequence
+from typing import Final
 
 import msgspec
-from rich.console import Console
-from rich.text import Text
 
 from gpuallot.cli.options import Target
+from gpuallot.cli.terminal import checked_name, connected, plain_console, show
 from gpuallot.files.config import read_config
 from gpuallot.files.documents import InputError
 from gpuallot.kube import paths
 from gpuallot.kube.client import Client, KubeError
-from gpuallot.model.objects import Value
 from gpuallot.model.pod import Pod
-from gpuallot.model.text import counted, printable, quoted
+from gpuallot.model.text import counted, quoted
 from gpuallot.views import cordons, doctor, explain, pages, top
 from gpuallot.views.bars import Drawing, Order, View
 from gpuallot.views.live import Screen
 from gpuallot.views.reading import NOT_INSTALLED, Extra, Reader
+from gpuallot.views.words import Words
 
-_T = TypeVar("_T")
-# Names go into addresses, where a slash or a question mark would mean something else.
-_NAME: Final = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
 _NAMED_PODS: Final = 5
-
-
-class _Waiting(Value, frozen=True):
-    reason: str = ""
-    message: str = ""
-
-
-class _State(Value, frozen=True):
-    waiting: _Waiting | None = None
-
-
-class _Container(Value, frozen=True):
-    name: str
-    state: _State = _State()
-
-
-class _Condition(_Waiting, frozen=True):
-    type: str = ""
-
-
-class _Status(_Waiting, frozen=True):
-    conditions: tuple[_Condition, ...] = ()
-    init_container_statuses: tuple[_Container, ...] = ()
-    container_statuses: tuple[_Container, ...] = ()
-
-
-class _Words(Value, frozen=True):
-    """The messages in a pod's status, which no daemon needs to keep."""
-
-    status: _Status = _Status()
-
-    def last(self) -> str | None:
-        status = self.status
-        held = [
-            f"{c.name}: {c.state.waiting.message or c.state.waiting.reason}"
-            for c in (*status.init_container_statuses, *status.container_statuses)
-            if c.state.waiting and c.state.waiting.reason != "PodInitializing"
-        ]
-        refused = [c.message for c in status.conditions if c.type == "PodScheduled"]
-        return status.message or "; ".join(filter(None, held + refused)) or None
 
 
 def show_top(
     target: Target, view: View, order: Order, node: str | None, interval: float | None
 ) -> None:
     """With no interval, or with no terminal, it prints once."""
-    config, console = read_config(target.config), _console()
+    config, console = read_config(target.config), plain_console()
     drawing = Drawing(view, order, console.width, not console.options.ascii_only)
 
     async def run(client: Client) -> None:
@@ -111,10 +65,10 @@ def show_top(
 def show_explanation(target: Target, name: str) -> None:
     config = read_config(target.config)
     prefix, _, name = name.rpartition("/")
-    named = None if prefix in ("", "pod", "pods", "po") else _checked(prefix, "namespace")
+    named = None if prefix in ("", "pod", "pods", "po") else checked_name(prefix, "namespace")
     if named and target.namespace not in (None, named):
         raise InputError(f"the pod is given in namespace {named}, and -n names another")
-    _checked(name, "pod")
+    checked_name(name, "pod")
 
     async def run(client: Client) -> explain.Explanation:
         namespace = named or target.namespace or client.namespace
@@ -125,7 +79,7 @@ def show_explanation(target: Target, name: str) -> None:
             if error.status == 404:
                 raise InputError(f"there is no pod {name} in namespace {namespace}") from None
             raise
-        pod, words = (msgspec.json.decode(body, type=Pod), msgspec.json.decode(body, type=_Words))
+        pod, words = (msgspec.json.decode(body, type=Pod), msgspec.json.decode(body, type=Words))
         extras = [Extra.QUOTAS, Extra.NODES, Extra.EVERY_POD]
         cluster = await (reader := Reader(client, namespace, config.namespace)).read(extras)
         if not reader.installed:
@@ -157,7 +111,7 @@ def show_diagnosis(target: Target) -> int:
 def show_cordons(target: Target, node: str, cards: Sequence[str], reason: str | None) -> None:
     if not cards:
         raise InputError("name a card too, by index or UUID; `kubectl cordon` closes a whole node")
-    _checked(node, "node")
+    checked_name(node, "node")
     changes = connected(target, lambda client: cordons.set_cordons(client, node, cards, reason))
     show(
         target,
@@ -177,53 +131,3 @@ def _told(change: cordons.Change) -> str:
     if change.fault and not change.cordoned:
         return f"{text}; it opens once its agent finds it sound (last fault: {change.fault})"
     return text
-
-
-def connected(target: Target, work: Callable[[Client], Awaitable[_T]]) -> _T:
-    """Raises InputError, also for a cluster that can't be read."""
-    if target.namespace is not None:
-        _checked(target.namespace, "namespace")
-
-    async def run() -> _T:
-        client = Client.connect(target.kubeconfig, target.context)
-        try:
-            return await work(client)
-        except KubeError as error:
-            raise KubeError(error.status, f"{client.server}: {error}") from None
-        except msgspec.DecodeError as error:
-            raise KubeError(0, f"{client.server} doesn't answer as Kubernetes does") from error
-        finally:
-            await client.close()
-
-    # A large cluster is a million small objects with no cycles, and the collector's passes over
-    # them would double the time of a command that is about to exit.
-    gc.disable()
-    try:
-        return asyncio.run(run())
-    except KubeError as error:
-        raise InputError(printable(str(error))) from None
-
-
-def _checked(name: str, kind: str) -> str:
-    if not _NAME.fullmatch(name):
-        raise InputError(f"{quoted(name)} can't be the name of a {kind}")
-    return name
-
-
-def _console() -> Console:
-    return Console(markup=False, highlight=False, emoji=False)
-
-
-def show(target: Target, value: Any, lines: Callable[[int], Iterable[Text]]) -> None:
-    if target.output == "json":
-        text = msgspec.json.format(msgspec.json.encode(value)).decode()
-        # JSON lets these through, and some of them steer terminals.
-        print(re.sub(r"[^\x00-\x7e]+", lambda run: json.dumps(run[0])[1:-1], text))
-        return
-    console = _console()
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    for line in lines(console.width):
-        if console.color_system:
-            console.print(line, soft_wrap=True)
-        else:
-            print(line.plain)

@@ -202,8 +202,8 @@ def _explain(error: yaml.YAMLError, text: str, name: str) -> InputError:
         return InputError(f"{name}: {printable(str(error).splitlines()[0])}")
     number = error.problem_mark.line
     lines = text.split("\n", number + 1)[: number + 1]
-    # A space that isn't one often shows only on the line after.
-    for at in range(max(0, len(lines) - 2), len(lines)):
+    # A comment, or a space that isn't one, often shows only a line or two later.
+    for at in range(max(0, len(lines) - 3), len(lines)):
         for pattern, cause in _SLIPS:
             if pattern.search(lines[at]):
                 return InputError(f"{name}:{at + 1}: {cause}")

@@ -45,7 +45,7 @@ def read_table(path: Path, columns: Sequence[str], max_rows: int) -> Iterator[Ro
         for raw in reader:
             cells = [cell.strip() for cell in raw]
             row = Row(f"{name}:{above + reader.line_num}", dict(zip(header, cells, strict=False)))
-            if not any(cells) or cells[0].startswith("#") or _names(cells) == header:
+            if not any(cells) or cells[0].startswith(("#", "```")) or _names(cells) == header:
                 continue
             if cells[0].rstrip(":").lower() in _TOTALS:
                 raise row.error(
@@ -88,4 +88,4 @@ def _header(text: Iterator[str], columns: Sequence[str], name: str) -> tuple[int
 
 
 def _names(cells: Sequence[str]) -> list[str]:
-    return [cell.strip().strip('\ufeff"').strip().lower() for cell in cells]
+    return ["_".join(cell.strip().strip('\ufeff"').lower().split()) for cell in cells]

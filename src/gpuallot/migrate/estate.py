@@ -7,6 +7,8 @@ from gpuallot.model.cards import GPUNode
 from gpuallot.model.node import Node
 from gpuallot.model.objects import Metadata, Object, Value
 from gpuallot.model.pod import Container, Pod, PodSpec
+from gpuallot.model.workloads import Template
+from gpuallot.model.workloads import Workload as AnyWorkload
 
 # A manifest may leave a number or a boolean unquoted.
 Scalar: TypeAlias = str | int | float | bool
@@ -72,27 +74,14 @@ class FullPod(Pod, frozen=True):
     spec: FullSpec = FullSpec()
 
 
-class _Template(Value, frozen=True):
-    metadata: Metadata = Metadata()
-    spec: FullSpec = FullSpec()
-
-
-class _WorkloadSpec(Value, frozen=True):
-    template: _Template = _Template()
-    job_template: "Workload | None" = None
-
-
-class Workload(Object, frozen=True):
-    kind: str = ""
-    spec: _WorkloadSpec = _WorkloadSpec()
-
+class Workload(AnyWorkload[FullSpec], frozen=True):
     @property
     def title(self) -> str:
         return f"{self.kind} {self.metadata.namespace}/{self.name}"
 
     @property
     def pod(self) -> FullPod:
-        template = (self.spec.job_template or self).spec.template
+        template = self.making.template or Template(FullSpec())
         given = template.metadata
         metadata = Metadata(
             self.name,

@@ -41,7 +41,8 @@ def read_dump(files: Iterable[Path]) -> Estate:
     for document in (document for file in files for document in read_objects(file)):
         match document.value["kind"]:
             case "Node":
-                node = document.to(Node)
+                if not (node := document.to(Node)).name:
+                    raise document.error("metadata.name is missing")
                 estate.nodes[node.name] = node
             case "GPUNode":
                 gpu_node = to_gpu_node(document)

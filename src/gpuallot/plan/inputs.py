@@ -3,58 +3,32 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Final, TypeVar
+from typing import Any, Final, TypeAlias, TypeVar
 
-from msgspec import Meta
 from msgspec.structs import replace
 
 from gpuallot.files.documents import Document
 from gpuallot.files.manifests import read_objects, to_gpu_node
 from gpuallot.model.cards import GPUNode
+from gpuallot.model.claims import TICKET_TEMPLATE
 from gpuallot.model.ledger import Holding
 from gpuallot.model.node import Node
-from gpuallot.model.objects import Metadata, Object, Value
-from gpuallot.model.pod import Condition, Pod, PodSpec
+from gpuallot.model.objects import Metadata, Object
+from gpuallot.model.pod import Pod, PodSpec
 from gpuallot.model.quantity import parse_quantity
 from gpuallot.model.quota import ResourceQuota
 from gpuallot.model.text import closest, quoted
+from gpuallot.model.workloads import MAX_PODS as MAX_PODS
+from gpuallot.model.workloads import Workload
 from gpuallot.placement.hosts import host_requests, host_room
 
-MAX_PODS: Final = 150_000
-
-_Count = Annotated[int, Meta(ge=0, le=MAX_PODS)]
+_Workload: TypeAlias = Workload[PodSpec]
 _O = TypeVar("_O", bound=Object)
 _WORKLOADS: Final = (
     *("Deployment", "ReplicaSet", "ReplicationController", "StatefulSet"),
     *("Job", "CronJob", "DaemonSet"),
 )
 _KINDS: Final = ("GPUNode", "Node", "ResourceQuota", "Pod", *_WORKLOADS)
-
-
-class _Template(Value, frozen=True):
-    spec: PodSpec
-    metadata: Metadata = Metadata()
-
-
-class _WorkloadSpec(Value, frozen=True):
-    template: _Template | None = None
-    replicas: _Count | None = None
-    parallelism: _Count = 1
-    completions: int | None = None
-    suspend: bool = False
-    job_template: "_Workload | None" = None
-    # A Job of Volcano's is a list of these, each with a name.
-    tasks: "tuple[_WorkloadSpec, ...]" = ()
-    name: str = ""
-
-
-class _WorkloadStatus(Value, frozen=True):
-    conditions: tuple[Condition, ...] = ()
-
-
-class _Workload(Object, frozen=True):
-    spec: _WorkloadSpec = _WorkloadSpec()
-    status: _WorkloadStatus = _WorkloadStatus()
 
 
 @dataclass
@@ -135,6 +109,8 @@ def _loose_ends(cluster: Cluster) -> Iterator[str]:
     for name in cluster.gpu_nodes.keys() - cluster.nodes.keys() if cluster.nodes else ():
         yield f"GPUNode {name} has no Node, so no CPU, memory, selector or taint applies to it"
     for pod in cluster.pods:
+        if any(e.template_name != TICKET_TEMPLATE for e in pod.spec.resource_claims):
+            yield "cards that pods ask for through ResourceClaims are neither placed nor counted"
         if (node := cluster.gpu_nodes.get(pod.spec.node_name)) and (held := Holding.of_pod(pod)):
             for uuid in held.charges.keys() - {card.uuid for card in node.spec.cards}:
                 yield f"the grant of {pod.full_name} names {uuid}, which {node.name} doesn't have"
@@ -186,10 +162,10 @@ def _checked(document: Document, pod: Pod) -> Pod:
 
 
 def _replicas(document: Document, workload: _Workload, cluster: Cluster) -> Iterator[Pod]:
-    spec = (workload.spec.job_template or workload).spec
+    spec = workload.making
     for index, task in enumerate(spec.tasks):
         named = replace(workload.metadata, name=f"{workload.name}-{task.name or index}")
-        yield from _replicas(document, _Workload(metadata=named, spec=task), cluster)
+        yield from _replicas(document, Workload(metadata=named, spec=task), cluster)
         if len(cluster.pods) > MAX_PODS:
             break
     if spec.tasks:

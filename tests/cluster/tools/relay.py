@@ -18,16 +18,20 @@ class Relay:
         if self.mode == "drop":
             writer.close()
             return
-        with suppress(OSError):
+        try:
             upstream, to_upstream = await asyncio.open_connection("10.99.0.1", 443)
-            if self.mode == "pass":
-                self.live |= {writer, to_upstream}
-            await asyncio.gather(self.copy(reader, to_upstream), self.copy(upstream, writer))
+        except OSError:
+            writer.close()
+            return
+        if self.mode == "pass":
+            self.live |= {writer, to_upstream}
+        await asyncio.gather(self.copy(reader, to_upstream), self.copy(upstream, writer))
 
     async def copy(self, reader, writer):
-        while data := await reader.read(65536):
-            if writer in self.live:
-                writer.write(data)
+        with suppress(OSError):
+            while data := await reader.read(65536):
+                if writer in self.live:
+                    writer.write(data)
         if writer in self.live:
             writer.close()
 

@@ -1,0 +1,72 @@
+"""What commands that read a cluster share: the connection, and the result on a terminal."""
+
+import asyncio
+import gc
+import json
+import re
+import sys
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, Final, TypeVar
+
+import msgspec
+from rich.console import Console
+from rich.text import Text
+
+from gpuallot.cli.options import Target
+from gpuallot.files.documents import InputError
+from gpuallot.kube.client import Client, KubeError
+from gpuallot.model.text import printable, quoted
+
+_T = TypeVar("_T")
+# Names go into addresses, where a slash or a question mark would mean something else.
+_NAME: Final = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
+
+
+def connected(target: Target, work: Callable[[Client], Awaitable[_T]]) -> _T:
+    """Raises InputError, also for a cluster that can't be read."""
+    if target.namespace is not None:
+        checked_name(target.namespace, "namespace")
+
+    async def run() -> _T:
+        client = Client.connect(target.kubeconfig, target.context)
+        try:
+            return await work(client)
+        except KubeError as error:
+            raise KubeError(error.status, f"{client.server}: {error}") from None
+        except msgspec.DecodeError as error:
+            raise KubeError(0, f"{client.server} doesn't answer as Kubernetes does") from error
+        finally:
+            await client.close()
+
+    # A large cluster is a million small objects with no cycles, and the collector's passes over
+    # them would double the time of a command that is about to exit.
+    gc.disable()
+    try:
+        return asyncio.run(run())
+    except KubeError as error:
+        raise InputError(printable(str(error))) from None
+
+
+def checked_name(name: str, kind: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise InputError(f"{quoted(name)} can't be the name of a {kind}")
+    return name
+
+
+def plain_console() -> Console:
+    return Console(markup=False, highlight=False, emoji=False)
+
+
+def show(target: Target, value: Any, lines: Callable[[int], Iterable[Text]]) -> None:
+    if target.output == "json":
+        text = msgspec.json.format(msgspec.json.encode(value)).decode()
+        # JSON lets these through, and some of them steer terminals.
+        print(re.sub(r"[^\x00-\x7e]+", lambda run: json.dumps(run[0])[1:-1], text))
+        return
+    console = plain_console()
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    for line in lines(console.width):
+        if console.color_system:
+            console.print(line, soft_wrap=True)
+        else:
+            print(line.plain)
