@@ -11,6 +11,7 @@ import msgspec
 from gpuallot.model.cards import GPUNode
 from gpuallot.model.config import Config
 from gpuallot.model.grant import Grant
+from gpuallot.model.partitions import parse_id
 from gpuallot.model.text import printable
 from gpuallot.plan.inputs import Cluster, read_cluster
 from gpuallot.plan.planner import Outcome, plan
@@ -44,8 +45,14 @@ def _lines(outcomes: Sequence[Outcome], cluster: Cluster) -> Iterator[str]:
 
 def _cards(grant: Grant, node: GPUNode) -> str:
     indices = {card.uuid: index for index, card in enumerate(node.spec.cards)}
+
+    def named(uuid: str) -> str:
+        if not (made := parse_id(uuid)):
+            return f"card {indices[uuid]}"
+        gpu, profile, start = made
+        return f"{profile} at slice {start} of GPU {[g.uuid for g in node.spec.gpus()].index(gpu)}"
+
     return "; ".join(
-        f"{container} has "
-        + ", ".join(f"card {indices[part.uuid]} ({part.amount()})" for part in granted)
+        f"{container} has " + ", ".join(f"{named(part.uuid)} ({part.amount()})" for part in granted)
         for container, granted in grant.containers.items()
     )

@@ -10,10 +10,17 @@ from gpuallot.files.documents import Document, InputError, read_documents
 from gpuallot.files.text import name_of, within_memory
 from gpuallot.model import names
 from gpuallot.model.cards import Card, GPUNode, GPUNodeSpec, NVLink
+from gpuallot.model.partitions import tiled
 from gpuallot.model.text import closest, printable, quoted
 from gpuallot.model.topology import Nic, Place
 
 _TEXT_MAPS = ("annotations", "labels", "nodeSelector")
+_LISTS: dict[str, type[msgspec.Struct]] = {
+    "cards": Card,
+    "partitioned": Card,
+    "nics": Nic,
+    "nvlinks": NVLink,
+}
 
 
 def read_objects(path: Path) -> Iterator[Document]:
@@ -37,7 +44,7 @@ def to_gpu_node(document: Document) -> GPUNode:
     spec = document.value.get("spec")
     if isinstance(spec, dict):
         _refuse_misspelling(document, spec, GPUNodeSpec, "spec.")
-        for key, kind in (("cards", Card), ("nics", Nic), ("nvlinks", NVLink)):
+        for key, kind in _LISTS.items():
             for index, item in enumerate(items if isinstance(items := spec.get(key), list) else ()):
                 path = f"spec.{key}[{index}]."
                 _refuse_misspelling(document, item, kind, path)
@@ -47,9 +54,9 @@ def to_gpu_node(document: Document) -> GPUNode:
     if not node.name:
         raise document.error("metadata.name is missing")
     # A closed node may have found no cards yet.
-    if not node.spec.closed and "cards" not in (spec or {}):
+    if not (node.spec.closed or node.spec.on_demand or "cards" in (spec or {})):
         raise document.error("spec.cards is missing")
-    return node
+    return msgspec.structs.replace(node, spec=tiled(node.spec))
 
 
 def read_gpu_node(path: Path) -> GPUNode:

@@ -13,8 +13,14 @@ from gpuallot.model.cards import GPUNode
 from gpuallot.model.claims import TICKET_TEMPLATE
 from gpuallot.model.ledger import Holding
 from gpuallot.model.node import Node
+<<<<<<< ours
 from gpuallot.model.objects import Metadata, Object
 from gpuallot.model.pod import Pod, PodSpec
+=======
+from gpuallot.model.objects import Metadata, Object, Value
+from gpuallot.model.partitions import every_card
+from gpuallot.model.pod import Condition, Pod, PodSpec
+>>>>>>> theirs
 from gpuallot.model.quantity import parse_quantity
 from gpuallot.model.quota import ResourceQuota
 from gpuallot.model.text import closest, quoted
@@ -112,7 +118,7 @@ def _loose_ends(cluster: Cluster) -> Iterator[str]:
         if any(e.template_name != TICKET_TEMPLATE for e in pod.spec.resource_claims):
             yield "cards that pods ask for through ResourceClaims are neither placed nor counted"
         if (node := cluster.gpu_nodes.get(pod.spec.node_name)) and (held := Holding.of_pod(pod)):
-            for uuid in held.charges.keys() - {card.uuid for card in node.spec.cards}:
+            for uuid in held.charges.keys() - {card.uuid for card in every_card(node.spec)}:
                 yield f"the grant of {pod.full_name} names {uuid}, which {node.name} doesn't have"
 
 
