@@ -13,14 +13,9 @@ from gpuallot.model.cards import GPUNode
 from gpuallot.model.claims import TICKET_TEMPLATE
 from gpuallot.model.ledger import Holding
 from gpuallot.model.node import Node
-<<<<<<< ours
 from gpuallot.model.objects import Metadata, Object
-from gpuallot.model.pod import Pod, PodSpec
-=======
-from gpuallot.model.objects import Metadata, Object, Value
 from gpuallot.model.partitions import every_card
-from gpuallot.model.pod import Condition, Pod, PodSpec
->>>>>>> theirs
+from gpuallot.model.pod import Pod, PodSpec
 from gpuallot.model.quantity import parse_quantity
 from gpuallot.model.quota import ResourceQuota
 from gpuallot.model.text import closest, quoted
