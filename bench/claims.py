@@ -78,6 +78,7 @@ async def has_account(session, namespace):
 async def arrivals(session, pods, targets):
     """Every other pod goes to a namespace that is at most a second old."""
     chance, made, bound = random.Random(1), {}, {}
+    await set_tickets("dra")
 
     def see(_old, new):
         if new and new.spec.node_name:
