@@ -216,6 +216,8 @@ def _fail(message: str, status: int) -> NoReturn:
 
 
 def main() -> None:
+    # We multiply no matrices, and each of numpy's threads for that reserves tens of MiB.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         app(sys.argv[1:], exit_on_error=False)
         sys.stdout.flush()
@@ -223,6 +225,8 @@ def main() -> None:
         sys.exit(_BAD_INPUT)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
+    except MemoryError:
+        _fail("out of memory: the input needs more than this process may use", _BAD_INPUT)
     except BrokenPipeError:
         # As with `| head`. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -258,7 +258,9 @@ def _stranding_words(strands: list[Choice]) -> str:
 def _held_cards(
     grant: Grant, holding: Holding, others: Ledger | None, whole_view: bool
 ) -> Iterator[HeldCard]:
-    known = {card.uuid: (i, card) for i, card in enumerate(others.node.cards if others else ())}
+    # An instance that is made on demand is listed only while it is held.
+    cards = others.plus(holding).node.cards if others else ()
+    known = {card.uuid: (index, card) for index, card in enumerate(cards)}
     for container, parts in grant.containers.items():
         for part in parts:
             held = HeldCard(container, part.uuid, part.amount())

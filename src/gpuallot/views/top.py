@@ -173,9 +173,10 @@ def _pods(cluster: Snapshot, book: Book, uses: dict[tuple[str, str], CardUse]) -
         for use in card.containers:
             by_pod[node, use.namespace, use.pod].append((uuid, use))
     indices = {
-        (node.name, card.uuid): index
-        for node in cluster.gpu_nodes or ()
-        for index, card in enumerate(node.spec.cards)
+        (node, card.uuid): index
+        for node in book.nodes()
+        if (ledger := book.ledger(node))
+        for index, card in enumerate(ledger.node.cards)
     }
     for tenant in book.tenants():
         if tenant.holding:
