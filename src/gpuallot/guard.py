@@ -20,6 +20,7 @@ from gpuallot.model.text import printable, quoted
 MOUNT_ROOT: Final = "/var/run/nvidia-container-devices"
 _CDI_ANNOTATION: Final = "cdi.k8s.io/"
 _TOOLKIT_ANNOTATION: Final = "nvidia.cdi.k8s.io"
+_TICKET_PREFIX: Final = "GPUALLOT_TICKET_"
 _SWARM_PREFIX: Final = "DOCKER_RESOURCE_"
 # Variables that add device nodes of their own, and the value that turns each off.
 _SWITCHES: Final = {
@@ -87,6 +88,15 @@ class Adjustment(Value, frozen=True):
 
 def split_env(entries: Iterable[str]) -> tuple[tuple[str, str], ...]:
     return tuple((key, value) for key, _, value in (entry.partition("=") for entry in entries))
+
+
+def ticket_variable(claim_uid: str) -> str:
+    """Marks whatever container gets that ticket's spec, since NRI doesn't show CDI devices."""
+    return _TICKET_PREFIX + claim_uid.replace("-", "_")
+
+
+def ticket_variables(container: ContainerView) -> set[str]:
+    return {key for key, _ in container.env if key.startswith(_TICKET_PREFIX)}
 
 
 def guarded_env(present: Iterable[str], value: Visibility, config: GuardConfig) -> dict[str, str]:

@@ -11,6 +11,7 @@ from gpuallot.agent.inventory import Inventory
 from gpuallot.agent.ledger import NodeLedger
 from gpuallot.agent.pods import NodePods
 from gpuallot.agent.usage import READ_SECONDS, Snapshot, Usage
+from gpuallot.cdi.store import Record
 from gpuallot.daemon import Changes
 from gpuallot.model.accounts import HOST, UNSEEN, Account, Claim, Sample, Who, settle, ungranted_mib
 from gpuallot.model.config import Config
@@ -83,7 +84,24 @@ class Accounting:
             self._by_pod[pod_uid] = due, own
             for uuid, who, claim in own:
                 claims[uuid][who] = claim
+        for (owner, _), record in self._ledger.store.by_container().items():
+            for uuid, who, claim in self._claims_by_request(owner, record):
+                claims[uuid][who] = claim
         return claims
+
+    def _claims_by_request(self, owner: str, record: Record) -> Iterator[tuple[str, Who, Claim]]:
+        """The first user stands for a DRA claim and the others borrow, so that sums are right."""
+        if not (claimed := record.claimed):
+            return
+        counters = self._ledger.folders.counters(owner, {record.holder: record.shares})
+        holds = record.container not in claimed.onlookers
+        for place, user in enumerate(claimed.users):
+            namespace, _, pod = user.pod.partition("/")
+            for position, part in enumerate(record.grant.containers[record.container]):
+                counted = counters.get((record.holder, part.uuid), (None, None))
+                first = Claim(part, position, True, *counted)
+                claim = first if holds and not place else Claim(None, steady=holds)
+                yield part.uuid, Who(namespace, pod, user.container), claim
 
     def _claims_of(
         self, pod_uid: str, full_name: str, grant: Grant, stages: Stages
@@ -104,7 +122,8 @@ class Accounting:
         """Of the pods that have started. Where a spec was wiped, the pod's own grant stands in."""
         records = self._ledger.store.by_pod()
         for uid, record in records.items():
-            yield uid, record.pod, record.grant, record.stages
+            if not record.claimed:
+                yield uid, record.pod, record.grant, record.stages
         for uid, pod in self._pods.by_uid.items():
             if uid not in records and pod.grant_text and pod.status.phase == "Running":
                 with suppress(UnreadableGrantError):

@@ -6,6 +6,7 @@ from typing import Final, NamedTuple
 
 from gpuallot.agent.inventory import Inventory
 from gpuallot.agent.pods import NodePods
+from gpuallot.cdi.store import SpecStore
 from gpuallot.daemon import Changes
 from gpuallot.kube.client import Client
 from gpuallot.kube.pods import tell, tell_node
@@ -31,7 +32,15 @@ class _News(NamedTuple):
 
 
 class Announcer:
-    def __init__(self, client: Client, node: str, inventory: Inventory, pods: NodePods) -> None:
+    def __init__(
+        self,
+        client: Client,
+        node: str,
+        inventory: Inventory,
+        pods: NodePods,
+        store: SpecStore | None = None,
+    ) -> None:
+        self._store = store
         self._client = client
         self._node = node
         self._inventory = inventory
@@ -103,5 +112,14 @@ class Announcer:
         return True
 
     def _holders(self, card: Card) -> list[Pod]:
-        pods = self._pods.by_uid.values()
-        return [pod for pod in pods if card.uuid in (Holding.of_pod(pod) or Holding()).charges]
+        by_claim = {
+            user.pod_uid
+            for record in (self._store.by_container().values() if self._store else ())
+            if record.claimed and card.uuid in record.holding.charges
+            for user in record.claimed.users
+        }
+        return [
+            pod
+            for pod in self._pods.by_uid.values()
+            if pod.uid in by_claim or card.uuid in (Holding.of_pod(pod) or Holding()).charges
+        ]

@@ -7,15 +7,27 @@ from typing import Final
 
 from gpuallot.agent.eviction import Evictor
 from gpuallot.agent.injecting import Injector
+from gpuallot.agent.outfitting import provide_limiter
 from gpuallot.agent.pods import NodePods
 from gpuallot.cdi.store import SpecStore
 from gpuallot.cri import CriError, RunningContainer, Runtime
 from gpuallot.daemon import wait_for
 from gpuallot.dialects import demand_or_none
 from gpuallot.dialects.nvidia import holds_replicas
-from gpuallot.guard import NOTHING_CARRIED, Adjustment, Carried, ContainerView, adjust, exposure
+from gpuallot.guard import (
+    NOTHING_CARRIED,
+    Adjustment,
+    Carried,
+    ContainerView,
+    adjust,
+    exposure,
+    ticket_variable,
+    ticket_variables,
+)
 from gpuallot.kube.client import Client
 from gpuallot.kube.pods import warn
+from gpuallot.limiter.folders import ShareFolders
+from gpuallot.model.claims import ticket_holders
 from gpuallot.model.config import GuardConfig
 from gpuallot.model.pod import Pod
 from gpuallot.model.text import quoted
@@ -32,6 +44,7 @@ _NO_SHARES: Final = (
     "only whole cards and replicas"
 )
 _NOT_ADOPTED: Final = "another manager admitted this pod, and the agent has not adopted it yet"
+_DAMAGED: Final = "the container's CDI spec is missing or damaged, and will be written again"
 
 
 class Guard:
@@ -44,7 +57,9 @@ class Guard:
         injector: Injector | None = None,
         awaits_adoption: Callable[[str], bool] = lambda _: False,
         kubelet_decides: Callable[[], bool] = bool,
+        folders: ShareFolders | None = None,
     ) -> None:
+        self._folders = folders
         self.awaits_adoption = awaits_adoption
         self._kubelet_decides = kubelet_decides
         self.config = config
@@ -57,12 +72,17 @@ class Guard:
         granted = self.is_granted(container)
         if not granted and self.awaits_adoption(container.pod_uid):
             return Adjustment(refusal=_NOT_ADOPTED)
+        if refusal := self.others_ticket(container) or self._mend_limiter(container):
+            return Adjustment(refusal=refusal)
         if not granted and (pod := self.pod_left_without(container)):
+            by_claim = any(holder.name == container.name for holder, _ in ticket_holders(pod))
+            if by_claim or container.pod_uid in self._store.pod_uids():
+                return Adjustment(refusal=_DAMAGED)
             reason = f"container {quoted(container.name)} {self.why_left_without()}"
             self._evictor.note(pod, reason, hopeless=True)
             return Adjustment(refusal=reason)
-        carried = self.carried(container)
-        guarded = adjust(container, self.config, granted=granted, carried=carried)
+        carried, has_cards = self.carried(container), self.has_cards(container)
+        guarded = adjust(container, self.config, granted=has_cards, carried=carried)
         if guarded.refusal:
             # Its replacement may get its cards by CDI, where the pod's own variable does no harm.
             if carried.adopted and (pod := self._pods.by_uid.get(container.pod_uid)):
@@ -74,10 +94,36 @@ class Guard:
             container, guarded, granted=granted, exempt=exempt, by_spec=by_spec
         )
 
+    def others_ticket(self, container: ContainerView) -> str | None:
+        """The kubelet gives a prepared claim to any pod that names it, and doesn't ask us."""
+        marks = ticket_variables(container)
+        for key, record in self._store.by_container().items() if marks else ():
+            is_own = key == (container.pod_uid, container.name)
+            if not is_own and ticket_variable(record.ticket) in marks:
+                return (
+                    f"the container names the ticket of container {quoted(record.container)} of "
+                    f"pod {record.pod}, whose cards aren't its own"
+                )
+        return None
+
+    def _mend_limiter(self, container: ContainerView) -> str | None:
+        """With a claim, this is the agent's only word that the container is starting."""
+        for owner, record in self._store.serving(container.pod_uid, container.name):
+            if self._folders and record.by_claim and record.shares:
+                try:
+                    provide_limiter(self._folders, owner, record)
+                except OSError as error:
+                    return f"the limiter's files are damaged, and can't be mended: {error}"
+        return None
+
     def is_granted(self, container: ContainerView) -> bool:
         # During an upgrade the other agent may have written the spec.
         self._store.refresh()
         return self._store.record(container.pod_uid, container.name) is not None
+
+    def has_cards(self, container: ContainerView) -> bool:
+        """By a grant, or by a claim of its user's."""
+        return bool(self._store.serving(container.pod_uid, container.name))
 
     def carried(self, container: ContainerView) -> Carried:
         record = self._store.record(container.pod_uid, container.name)
@@ -152,8 +198,8 @@ class Audit:
             _log.warning("container not audited id=%s: %s", running.id, error)
             return
         granted = self._guard.is_granted(container)
-        carried = self._guard.carried(container)
-        exposed = exposure(container, self._guard.config, granted=granted, carried=carried)
+        carried, has_cards = self._guard.carried(container), self._guard.has_cards(container)
+        exposed = exposure(container, self._guard.config, granted=has_cards, carried=carried)
         name = quoted(container.name)
         findings = {}
         if exposed:
@@ -161,6 +207,10 @@ class Audit:
             findings["GPUUnguarded"] = (
                 f"Container {name} started while gpuallot's guard was away, with {exposed}. Under "
                 f"NVIDIA's runtime it can use cards that it wasn't granted; {cure} to end that."
+            )
+        elif exposed := self._guard.others_ticket(container):
+            findings["GPUUnguarded"] = (
+                f"Container {name} started while gpuallot's guard was away, and {exposed}."
             )
         pod = self._pods.by_uid.get(container.pod_uid)
         if not granted and pod and not pod.grant_text and self._guard.pod_left_without(container):

@@ -1,9 +1,9 @@
-"""From the kubelet's two calls to a CDI spec: find the owner, check its grant, write it down."""
+"""From a ticket to a CDI spec: find the owner, check its grant, write it down."""
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Final
 
@@ -12,47 +12,33 @@ from msgspec.structs import replace
 from gpuallot.agent import devices
 from gpuallot.agent.edits import DriverSearch
 from gpuallot.agent.eviction import Evictor
+from gpuallot.agent.granting import Granting
 from gpuallot.agent.injecting import Injector
 from gpuallot.agent.inventory import Inventory
 from gpuallot.agent.ledger import NodeLedger
 from gpuallot.agent.outfitting import Outfitter
+from gpuallot.agent.patience import SoonError, patiently
 from gpuallot.agent.pods import NodePods
 from gpuallot.agent.switches import switch_edits
 from gpuallot.cdi import store
-from gpuallot.cdi.driver import DriverError
-from gpuallot.cri import CriError, Runtime
-from gpuallot.dialects import FOREIGN_RESOURCES, BadDemandError, demand_or_none, read_demand
-from gpuallot.dialects.injector import read_injections
-from gpuallot.kube.client import Client, KubeError
-from gpuallot.kube.pods import annotate
-from gpuallot.kube.quotas import read_allowances
-from gpuallot.kubelet.checkpoint import CheckpointError, Holder, read_checkpoint
+from gpuallot.cdi.driver import Driver
+from gpuallot.cdi.spec import Edits
+from gpuallot.cri import Runtime
+from gpuallot.dialects import FOREIGN_RESOURCES
+from gpuallot.guard import NOTHING_CARRIED
+from gpuallot.kube.client import Client
+from gpuallot.kubelet.checkpoint import Holder, read_checkpoint
 from gpuallot.kubelet.plugin import NotYetError, Reply
 from gpuallot.model import names
 from gpuallot.model.config import Config
-from gpuallot.model.demand import PodDemand
-from gpuallot.model.grant import Grant, UnreadableGrantError, read_grant
-from gpuallot.model.ledger import Holding
 from gpuallot.model.nvidia import CDI_PREFIX, PluginSettings
-from gpuallot.model.pod import Pod
-from gpuallot.placement.cards import choose_cards
-from gpuallot.placement.check import check_grant
-from gpuallot.placement.quota import over_quota
-from gpuallot.placement.refusal import Refusal
 
 _log = logging.getLogger(__name__)
 
 # The kubelet waits 10 s or more before it asks again, so a short wait here is the faster way.
 _PATIENCE_SECONDS: Final = 5.0
-_POLL_SECONDS: Final = 0.1
-# Such a call is made under the mutex, where it holds up every other container.
-_WRITE_SECONDS: Final = 3.0
 # The reply for a resource of another manager's, which only has to be counted.
 STAND_IN: Final = Reply({names.VISIBLE_DEVICES: "void"}, ())
-
-
-class _SoonError(NotYetError):
-    """Likely to clear within moments."""
 
 
 async def _nothing_to_adopt() -> str | None:
@@ -79,17 +65,15 @@ class Handover:
         self._settings = settings
         self._adopt = adopt
         self._on_record = on_record
-        self._config = config
         self._plugin_dir = plugin_dir
-        self._client = client
         self._runtime = runtime
         self._inventory = inventory
-        self._pods = pods
         self._ledger = ledger
         self._store = ledger.store
-        self._evictor = evictor
+        self.granting = Granting(config.policy, client, pods, ledger, evictor, adopt)
         self._outfitter = Outfitter(config.agent, injector or Injector(), ledger.folders)
         self._search = DriverSearch()
+        self._driver_edits: Edits | None = None
 
     def allocate(self) -> Reply:
         """Decides nothing, and so can't fail."""
@@ -100,30 +84,64 @@ class Handover:
 
     async def before_start(self, resource: str, tickets: frozenset[str]) -> None:
         """Returns once the container's spec is in place. Raises NotYetError."""
-        clock = asyncio.get_running_loop().time
-        deadline = clock() + _PATIENCE_SECONDS
-        while True:
-            try:
-                return await self._prepare(resource, tickets)
-            except (NotYetError, CheckpointError, CriError, DriverError, OSError) as error:
-                if not isinstance(error, _SoonError) or clock() > deadline:
-                    _log.warning("container waits: %s", error)
-                    raise NotYetError(str(error)) from error
-            await asyncio.sleep(_POLL_SECONDS)
+        await patiently(lambda: self._prepare(resource, tickets), _PATIENCE_SECONDS)
+
+    async def by_ticket(
+        self, pod_uid: str, container: str, claim_uid: str, *, evicts: bool
+    ) -> None:
+        """For a container whose ticket is a claim."""
+        _refuse_second_giver(pod_uid, read_checkpoint(self._plugin_dir).holders)
+        async with self.mutex():
+            self.driver()
+            record = await self.granting.record(pod_uid, container, evicts=evicts)
+            record = replace(record, carried=NOTHING_CARRIED, unlimited=False, chosen=False)
+            await self.write_spec(
+                ticket_name(claim_uid), pod_uid, replace(record, ticket=claim_uid)
+            )
+
+    @asynccontextmanager
+    async def mutex(self, *, needs_cdi: bool = True) -> AsyncIterator[None]:
+        """Raises NotYetError where the runtime would not heed a spec."""
+        if needs_cdi and (problem := await self._runtime.cdi_problem(self._store.folder)):
+            raise NotYetError(problem)
+        async with self._ledger.mutex():
+            yield
+        self._on_record()
+
+    def driver(self) -> Driver:
+        if self._inventory.driver is None:
+            raise SoonError(self._inventory.problem)
+        return self._inventory.driver
+
+    async def write_spec(self, name: str, owner: str, record: store.Record) -> None:
+        """Under the mutex, for a record that has been checked. It can be repeated at any time."""
+        driver, node = self.driver(), self._inventory.node
+        # Shielded, since other containers wait for the same search.
+        files = await asyncio.shield(self._search.begin(driver, node))
+        record, edits = self._outfitter.outfit(owner, record, node, driver, files.toolkit_spec)
+        if record.holder in record.grant.containers:
+            edits = switch_edits(self._settings(), driver) + edits
+        self._driver_edits = files.edits
+        self.mend_driver_spec()
+        is_new = self._store.record(owner, record.container) is None
+        self._store.write_grant(name, owner, record, edits)
+        if is_new:
+            _log_handover(record)
+
+    def mend_driver_spec(self) -> None:
+        """Under the mutex."""
+        if self._driver_edits:
+            self._store.write_driver(self._driver_edits)
 
     async def _prepare(self, resource: str, tickets: frozenset[str]) -> None:
         every = read_checkpoint(self._plugin_dir).holders
         # An init container and a later one of its pod may hold the very same tickets.
         holders = [h for h in every if (h.resource, h.tickets) == (resource, tickets)]
         if not holders:
-            raise _SoonError("the kubelet's checkpoint doesn't say whose tickets these are")
+            raise SoonError("the kubelet's checkpoint doesn't say whose tickets these are")
         if resource in FOREIGN_RESOURCES and holders[0].env == STAND_IN.env:
             return
-        if any(map(_needs_cdi, holders)) and (
-            problem := await self._runtime.cdi_problem(self._store.folder)
-        ):
-            raise NotYetError(problem)
-        async with self._ledger.mutex():
+        async with self.mutex(needs_cdi=any(map(_needs_cdi, holders))):
             for holder in holders:
                 if devices.is_ours(holder):
                     await self._hand_over(holder, every)
@@ -131,21 +149,14 @@ class Handover:
                 elif not self._store.records(holder.pod_uid):
                     problem = await self._adopt()
                     if problem and not self._store.records(holder.pod_uid):
-                        raise _SoonError(problem)
-        self._on_record()
+                        raise SoonError(problem)
 
     async def _hand_over(self, holder: Holder, every: Sequence[Holder]) -> None:
-        driver, node = self._inventory.driver, self._inventory.node
-        if driver is None:
-            raise _SoonError(self._inventory.problem)
+        self.driver()
         of_pod = [h for h in every if h.pod_uid == holder.pod_uid and devices.is_ours(h)]
-        if other := devices.second_giver(holder.pod_uid, every):
-            raise NotYetError(
-                f"another device plugin gave this pod cards as {other}; "
-                "remove that plugin from the node, and create the pod again"
-            )
+        _refuse_second_giver(holder.pod_uid, every)
         chosen = devices.CHOSEN in holder.env
-        record = await self._record(holder, of_pod)
+        record = await self.granting.record(holder.pod_uid, holder.container, of_pod)
         own = [h for h in of_pod if h.container == holder.container]
         granted = {part.uuid for part in record.grant.containers.get(holder.container, ())}
         record = replace(
@@ -156,90 +167,27 @@ class Handover:
             chosen=chosen and granted == {devices.uuid_in(id_) for h in own for id_ in h.tickets},
         )
         if name := devices.grant_name(holder):
-            # Shielded, since other containers wait for the same search.
-            files = await asyncio.shield(self._search.begin(driver, node))
-            record, edits = self._outfitter.outfit(
-                holder.pod_uid, record, node, driver, files.toolkit_spec
-            )
-            if record.holder in record.grant.containers:
-                edits = switch_edits(self._settings(), driver) + edits
-            self._store.write_driver(files.edits)
-            self._store.write_grant(name, holder.pod_uid, record, edits)
+            await self.write_spec(name, holder.pod_uid, record)
         else:
             self._store.write_record(holder.pod_uid, record)
-        cards = ",".join(part.uuid for part in record.grant.containers.get(record.holder, ()))
-        _log.info("handed over pod=%s container=%s cards=%s", record.pod, record.container, cards)
+            _log_handover(record)
 
-    async def _record(self, holder: Holder, of_pod: Sequence[Holder]) -> store.Record:
-        # A pod that passed the check once holds its cards, and needs no API server to restart.
-        for known in self._store.records(holder.pod_uid):
-            return replace(known, container=holder.container)
-        if (pod := self._pods.by_uid.get(holder.pod_uid)) is None:
-            raise _SoonError("the API server has not told the agent of this pod yet")
-        if problem := await self._adopt():
-            raise _SoonError(problem)
-        lingering = await self._ledger.release_gone()
-        grant: Grant | Refusal | str
-        try:
-            if all(devices.CHOSEN in each.env for each in of_pod):
-                demand = demand_or_none(pod)
-                grant = self._chosen(pod, demand, of_pod)
-            elif demand := read_demand(pod, self._config.policy):
-                grant = await self._grant(pod, demand)
-            else:
-                raise NotYetError(f"the pod holds {holder.resource} but asks for no card")
-        except (BadDemandError, UnreadableGrantError) as error:
-            raise NotYetError(str(error)) from error
-        if not isinstance(grant, Grant):
-            self._evictor.note(pod, str(grant))
-            note = "; a deleted pod's containers are still running" if lingering else ""
-            raise (_SoonError if lingering else NotYetError)(f"{grant}{note}")
-        return store.Record(
-            *(1, pod.full_name, holder.container, grant, pod.stages()),
-            bursts=demand.bursts if demand else {},
-            fabric=demand.fabric if demand else (),
-            injections=read_injections(pod),
+
+def ticket_name(claim_uid: str) -> str:
+    return store.stable_name(claim_uid, "ticket")
+
+
+def _log_handover(record: store.Record) -> None:
+    cards = ",".join(part.uuid for part in record.grant.containers.get(record.holder, ()))
+    _log.info("handed over pod=%s container=%s cards=%s", record.pod, record.container, cards)
+
+
+def _refuse_second_giver(pod_uid: str, holders: Sequence[Holder]) -> None:
+    if other := devices.second_giver(pod_uid, holders):
+        raise NotYetError(
+            f"another device plugin gave this pod cards as {other}; "
+            "remove that plugin from the node, and create the pod again"
         )
-
-    def _chosen(self, pod: Pod, demand: PodDemand | None, of_pod: Sequence[Holder]) -> Grant | str:
-        ledger = self._ledger.without(pod.kubelet_uid)
-        # Bound by our scheduler just before the kubelet took over, it keeps its grant if it can.
-        by_cdi = all(h.env.get(names.VISIBLE_DEVICES) == "void" for h in of_pod)
-        if demand and pod.grant_text and by_cdi:
-            with suppress(UnreadableGrantError):
-                if not check_grant(demand, grant := read_grant(pod.grant_text), ledger):
-                    return grant
-        return devices.chosen_grant(of_pod, ledger)
-
-    async def _grant(self, pod: Pod, demand: PodDemand) -> Grant | Refusal:
-        if pod.grant_text is None:
-            return await self._place(pod, demand)
-        grant = read_grant(pod.grant_text)
-        return check_grant(demand, grant, self._ledger.without(pod.kubelet_uid)) or grant
-
-    async def _place(self, pod: Pod, demand: PodDemand) -> Grant | Refusal:
-        """For a pod that didn't come through our scheduler."""
-        outcome = choose_cards(demand, self._ledger.without(pod.kubelet_uid, promised=True))
-        if isinstance(outcome, Refusal):
-            return outcome
-        if not pod.is_mirror:
-            await self._check_quota(pod, outcome.holding)
-        try:
-            await annotate(self._client, pod, names.GRANT, outcome.grant.to_text(), _WRITE_SECONDS)
-        except KubeError as error:
-            raise NotYetError(f"the grant can't be recorded on the pod: {error}") from error
-        return outcome.grant
-
-    async def _check_quota(self, pod: Pod, holding: Holding) -> None:
-        """Another pod would be over it too, so this is no reason to evict."""
-        try:
-            async with asyncio.timeout(_WRITE_SECONDS):
-                allowed = await read_allowances(self._client, pod)
-        except (KubeError, TimeoutError) as error:
-            cause = str(error) or "the API server is slow"
-            raise NotYetError(f"the namespace's quota can't be read: {cause}") from error
-        if over := over_quota(holding, allowed):
-            raise NotYetError(str(over))
 
 
 def _needs_cdi(holder: Holder) -> bool:

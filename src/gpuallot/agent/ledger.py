@@ -8,13 +8,15 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Final
 
+from gpuallot.agent.claims import CardClaim, NodeClaims
 from gpuallot.agent.inventory import Inventory
 from gpuallot.agent.pods import NodePods
-from gpuallot.cdi.store import SpecStore
+from gpuallot.cdi.store import SpecStore, is_claim
 from gpuallot.cri import CriError, Runtime
 from gpuallot.daemon import Changes
 from gpuallot.limiter.folders import ShareFolders
 from gpuallot.model.cards import GPUNodeSpec
+from gpuallot.model.claims import claim_holding
 from gpuallot.model.ledger import Holding, Ledger
 
 _log = logging.getLogger(__name__)
@@ -32,7 +34,9 @@ class NodeLedger:
         runtime: Runtime,
         state_dir: Path,
         node: Callable[[], GPUNodeSpec] | None = None,
+        claims: NodeClaims | None = None,
     ) -> None:
+        self._claims = claims
         self.store = store
         self.folders = ShareFolders(state_dir)
         self._node = node or (lambda: inventory.node)
@@ -55,6 +59,11 @@ class NodeLedger:
                 self.store.refresh()
                 yield
 
+    @property
+    def unread(self) -> str | None:
+        """Why the ledger may still lack a claim whose spec was wiped."""
+        return self._claims.unread if self._claims else None
+
     def without(self, pod_uid: str = "", *, promised: bool = False) -> Ledger:
         """The ledger of all other pods. `promised` adds grants that have not started yet."""
         holdings = self.holdings(promised=promised)
@@ -62,7 +71,7 @@ class NodeLedger:
         return Ledger.of(self._node(), holdings.values())
 
     def holdings(self, *, promised: bool = False) -> dict[str, Holding]:
-        """By pod UID."""
+        """By pod UID, or by a claim's key."""
         holdings = self.store.holdings()
         for uid, pod in self._pods.by_uid.items():
             # Where a spec was damaged or wiped, the grant on the pod stands in for it.
@@ -71,27 +80,55 @@ class NodeLedger:
             counts = promised or uid in holdings or pod.status.phase == "Running"
             if counts and (holding := Holding.of_pod(pod)):
                 holdings[uid] = holding
+        for owner, held in self._card_claims().items():
+            if owner in holdings and not holdings[owner].unknown:
+                continue
+            if promised or owner in holdings or held.has_started:
+                holdings[owner] = claim_holding(held.claim, self._node())
         return holdings
 
     async def release_gone(self) -> bool:
         """Under the mutex. True if a pod that has left the API still lingers on the node."""
         # A reboot wipes the specs and leaves the folders.
         held = self.store.pod_uids() | self.folders.pod_uids()
-        over = {uid for uid in held if self._pods.is_over(uid)}
+        over = {uid for uid in held if self._pods.is_over(uid)} - self._card_claims().keys()
+        over = {uid for uid in over if not is_claim(uid) or self._is_abandoned(uid)}
         # A force-deleted pod leaves the API while its process still uses the card.
-        lingering = over & await self._runtime.live_pods() if over else over
+        live = await self._runtime.live_pods() if over else set()
+        deleted = set(filter(self._pods.is_over, live))
+        # Where a claim's specs can't be read, any deleted pod may be its user.
+        lingering = {uid for uid in over if deleted & (self._users(uid) or deleted)}
         for uid in over - lingering:
-            self.folders.release(uid)
-            self.store.release(uid)
-            _log.info("released pod_uid=%s", uid)
+            self.release(uid)
         return bool(lingering)
 
+    def release(self, owner: str) -> None:
+        self.folders.release(owner)
+        self.store.release(owner)
+        _log.info("released pod_uid=%s", owner)
+
+    def _card_claims(self) -> dict[str, CardClaim]:
+        return self._claims.on_cards() if self._claims else {}
+
+    def _users(self, owner: str) -> set[str]:
+        """The UIDs of the pods that have, or had, the cards."""
+        if not is_claim(owner):
+            return {owner}
+        records = self.store.records(owner)
+        return {user.pod_uid for r in records if r.claimed for user in r.claimed.users}
+
+    def _is_abandoned(self, owner: str) -> bool:
+        return not self.unread and all(map(self._pods.is_over, self._users(owner)))
+
     async def keep_releasing(self, changes: Changes) -> None:
-        changed = changes.listen()
+        changed, swept = changes.listen(), False
         await self._pods.informer.synced.wait()
         while True:
             try:
                 async with self.mutex():
+                    if not swept:
+                        self.store.remove_drafts()
+                        swept = True
                     soon = await self.release_gone()
             except (CriError, OSError) as error:
                 _log.warning("nothing released: %s", error)

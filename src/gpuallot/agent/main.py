@@ -1,6 +1,7 @@
 """Build the agent's parts, and run them until a signal."""
 
 import asyncio
+import errno
 import logging
 from pathlib import Path
 from typing import Final
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 
 from gpuallot.agent.accounting import Accounting
 from gpuallot.agent.announcing import Announcer
+from gpuallot.agent.claims import NodeClaims
 from gpuallot.agent.counters import choose_counters
 from gpuallot.agent.findings import Findings
 from gpuallot.agent.inventory import Inventory
@@ -54,11 +56,12 @@ class Agent:
         self._pods = pods = NodePods(client, node, changes)
         self._setup = setup = NodeSetup(config, inventory, changes)
         state_dir = Path(settings.state_dir)
+        claims = NodeClaims(client, node, pods, changes)
         self._ledger = ledger = NodeLedger(
-            store, inventory, pods, runtime, state_dir, lambda: setup.node
+            store, inventory, pods, runtime, state_dir, lambda: setup.node, claims
         )
         self._serving = Serving(
-            config, node, client, runtime, setup, inventory, pods, ledger, changes
+            config, node, client, runtime, setup, inventory, pods, ledger, changes, claims
         )
         self._publisher = Publisher(
             *(client, node, config.namespace, self._plugin_dir, self._describe, changes),
@@ -73,7 +76,7 @@ class Agent:
         self._overuse = OveruseCheck(config.agent, usage, self._store, client, node, pods)
         self._driver_limits = DriverLimits(config.agent, inventory, self._store, self._runtime)
         self._accounting = Accounting(config, inventory, usage, self._ledger, pods)
-        self._announcer = Announcer(client, node, inventory, pods)
+        self._announcer = Announcer(client, node, inventory, pods, self._store)
         self._findings = Findings(
             config,
             self._changes,
@@ -90,10 +93,12 @@ class Agent:
         try:
             for folder in (self._plugin_dir, Path(settings.state_dir)):
                 folder.mkdir(parents=True, exist_ok=True)
-            self._store.write_guard(map(str, Visibility))
             self._store.refresh()
+            self._store.write_guard(map(str, Visibility))
         except OSError as error:
-            raise StartError(f"can't write {error.filename}: {error.strerror}") from None
+            # A full disk closes the node, whereas with no agent the kubelet would fail pods.
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise StartError(f"can't write {error.filename}: {error.strerror}") from None
         async with serving(self._application(), settings.metrics_address, settings.metrics_port):
             parts = [
                 *self._serving.parts(),

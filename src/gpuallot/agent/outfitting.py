@@ -10,6 +10,7 @@ from gpuallot.agent.injecting import Injector
 from gpuallot.cdi.driver import Driver, DriverError
 from gpuallot.cdi.spec import Edits, Spec
 from gpuallot.cdi.store import Record
+from gpuallot.guard import ticket_variable
 from gpuallot.injector import Loan
 from gpuallot.limiter.folders import ShareFolders
 from gpuallot.model.cards import GPUNodeSpec
@@ -40,7 +41,10 @@ class Outfitter:
             raise DriverError(f"container {quoted(name)} has a ticket but no grant")
         loans, injected = self._injector.for_spec(name, injection, grant, record.stages, node)
         granted = (*grant.containers.get(name, ()), *(loan.card for loan in loans))
-        record = replace(record, lender=_lender_of_limits(record, loans))
+        if not record.claimed:
+            record = replace(record, lender=_lender_of_limits(record, loans))
+        if record.ticket:
+            injected += Edits(env=(f"{ticket_variable(record.ticket)}=1",))
         if not granted:
             return record, injected
         if Fabric.RDMA in record.fabric and not self._config.rdma:
@@ -48,10 +52,17 @@ class Outfitter:
         sysfs_root, nccl = Path(self._config.sysfs_root), Path(self._config.state_dir, "nccl")
         edits = container_edits(granted, node, driver, toolkit_spec, sysfs_root)
         edits += fabric_edits(granted, node, record.fabric, nccl, driver, sysfs_root)
+        if record.claimed:
+            # A container may have several claims, and only the last one's values would stand.
+            edits = replace(edits, env=tuple(e for e in edits.env if not e.startswith("GPUALLOT_")))
         if record.shares:
-            holder, burst = record.holder, record.bursts.get(record.holder, 0)
-            edits += limiter_edits(self._folders.provide(pod_uid, holder, record.shares, burst))
+            edits += limiter_edits(provide_limiter(self._folders, pod_uid, record))
         return record, edits + injected
+
+
+def provide_limiter(folders: ShareFolders, owner: str, record: Record) -> Path:
+    """For a record that has shares. Doing it again mends the folder. Raises OSError."""
+    return folders.provide(owner, record.holder, record.shares, record.bursts.get(record.holder, 0))
 
 
 def _lender_of_limits(record: Record, loans: tuple[Loan, ...]) -> str:

@@ -51,7 +51,7 @@ class OveruseCheck:
         self._client = client
         self._node = node
         self._pods = pods
-        # By pod UID, container name and card UUID.
+        # By pod UID and container name, or by claim and request; and by card UUID.
         self._readings: dict[tuple[str, str, str], tuple[Reading, ...]] = {}
         self._quiet_until: dict[str, float] = {}
 
@@ -69,12 +69,12 @@ class OveruseCheck:
         snapshot, window = self._usage.latest, self._config.overuse_seconds
         earlier, self._readings, findings = self._readings, {}, []
         kept = ceil(window / READ_SECONDS)
-        # A borrower's use counts towards its lender's share.
+        # A borrower's use counts towards its lender's share, and that of a claim's users adds up.
         groups: dict[tuple[str, str], list[tuple[Record, RunningContainer]]] = defaultdict(list)
-        records = self._store.by_container()
         for container in snapshot.containers.values():
-            if record := records.get((container.pod_uid, container.name)):
-                groups[container.pod_uid, record.holder].append((record, container))
+            held = self._store.serving(container.pod_uid, container.name)
+            for group, record in {(owner, r.holder): r for owner, r in held if r.shares}.items():
+                groups[group].append((record, container))
         for (pod_uid, holder), members in groups.items():
             record, container = min(members, key=lambda member: member[0].lender)
             for part in record.shares:
@@ -136,8 +136,8 @@ class DriverLimits:
         running = await self._runtime.running()
         self._done &= {container.id for container in running}
         for container in running:
-            record = self._store.record(container.pod_uid, container.name)
-            shares = tuple(p for p in record.shares if p.uuid not in self._unable) if record else ()
+            held = self._store.serving(container.pod_uid, container.name)
+            shares = tuple(p for _, r in held for p in r.shares if p.uuid not in self._unable)
             if shares and container.id not in self._done:
                 try:
                     if await self._limit(container, shares):

@@ -7,7 +7,10 @@ from typing import Any, Final
 
 from gpuallot.agent import mps
 from gpuallot.agent.adopting import Adopter
+from gpuallot.agent.advertising import Advertiser
 from gpuallot.agent.choosing import KubeletChoice
+from gpuallot.agent.claims import NodeClaims
+from gpuallot.agent.drivers import Drivers
 from gpuallot.agent.eviction import Evictor
 from gpuallot.agent.guarding import Audit, Guard
 from gpuallot.agent.handover import Handover
@@ -16,6 +19,7 @@ from gpuallot.agent.inventory import Inventory
 from gpuallot.agent.ledger import NodeLedger
 from gpuallot.agent.offering import Offering
 from gpuallot.agent.pods import NodePods
+from gpuallot.agent.preparing import Preparer
 from gpuallot.agent.setup import NodeSetup
 from gpuallot.agent.switches import imex_problem
 from gpuallot.cdi.host import Host
@@ -43,6 +47,7 @@ class Serving:
         pods: NodePods,
         ledger: NodeLedger,
         changes: Changes,
+        claims: NodeClaims | None = None,
     ) -> None:
         settings = config.agent
         plugin_dir = Path(settings.kubelet_dir) / "device-plugins"
@@ -68,9 +73,18 @@ class Serving:
             *(plugin_dir, setup, pods, ledger, handover, choice),
             *(self._withholds_cards, adopter.is_due, changes),
         )
+        claims = claims or NodeClaims(client, node, pods, changes)
+        self._preparer = Preparer(
+            client, runtime, inventory, pods, claims, ledger, handover, changes
+        )
+        self._advertiser = Advertiser(client, node, lambda: setup.host, changes)
+        self._drivers = Drivers(
+            *(config, client, setup, inventory, pods, claims, ledger),
+            *(self._preparer, self._advertiser, self._withholds_cards, changes),
+        )
         guard = Guard(
             *(config.guard, self._store, pods, evictor, injector),
-            *(adopter.is_due, lambda: setup.current.decider is Decider.KUBELET),
+            *(adopter.is_due, lambda: setup.current.decider is Decider.KUBELET, ledger.folders),
         )
         self.audit = Audit(guard, runtime, client, node, pods, lambda: setup.guards)
         self.nri = NriPlugin(
@@ -84,6 +98,8 @@ class Serving:
         # Registration comes first: until then the kubelet fails the GPU pods that it admits.
         return [
             self.offering.run(),
+            self._drivers.run(),
+            self._preparer.run(),
             self._keep_guarding(),
             self._watch_runtime(),
             self._adopter.run(),

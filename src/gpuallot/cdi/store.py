@@ -1,7 +1,8 @@
 """Our CDI specs. They are also the node's own ledger.
 
 Each container's spec carries its pod's whole grant, so the file that lets a container reach a
-card and the record that it holds the card are one atomic write, and can't disagree.
+card and the record that it holds the card are one atomic write, and can't disagree. A user's
+claim stands in the place of a pod, and its requests in that of containers.
 """
 
 import hashlib
@@ -16,7 +17,7 @@ from typing import Final, Literal, NamedTuple
 import msgspec
 
 from gpuallot.cdi.spec import CDI_VERSION, Device, Edits, Spec
-from gpuallot.files.atomic import write_atomically
+from gpuallot.files.atomic import remove_drafts, write_atomically
 from gpuallot.guard import NOTHING_CARRIED, Carried
 from gpuallot.model import names
 from gpuallot.model.demand import Fabric
@@ -39,6 +40,27 @@ _NAME: Final = re.compile(rf"{re.escape(_GRANT_KIND)}=(?P<device>[0-9a-f]{{32}})
 DRIVER_NAME: Final = f"{_DRIVER_KIND}=files"
 
 
+_CLAIM: Final = "claim-"
+
+
+class User(Value, frozen=True, order=True):
+    """A container that names a request of a claim."""
+
+    pod_uid: str
+    pod: str
+    container: str
+
+
+class Claimed(Value, frozen=True):
+    """What a record has besides where it is of a request of a user's claim."""
+
+    users: tuple[User, ...] = ()
+    # The claim's requests for admin access, which are charged nothing.
+    onlookers: tuple[str, ...] = ()
+    # Of every card that those containers have, where this request is for a share.
+    limits: tuple[GrantedCard, ...] = ()
+
+
 class Record(Value, frozen=True):
     version: Literal[1]
     pod: str
@@ -57,6 +79,9 @@ class Record(Value, frozen=True):
     unlimited: bool = False
     # By the kubelet, which then knows the cards by their UUIDs.
     chosen: bool = False
+    # The UID of the claim that is this container's ticket.
+    ticket: str = ""
+    claimed: Claimed | None = None
 
     def __post_init__(self) -> None:
         if self.grant.version != GRANT_VERSION:
@@ -71,7 +96,20 @@ class Record(Value, frozen=True):
         """The limits that this container is held to."""
         if self.unlimited:
             return ()
+        if self.claimed:
+            return self.claimed.limits
         return tuple(p for p in self.grant.containers.get(self.holder, ()) if not p.whole)
+
+    @property
+    def holding(self) -> Holding:
+        onlookers = self.claimed.onlookers if self.claimed else ()
+        charged = {k: parts for k, parts in self.grant.containers.items() if k not in onlookers}
+        return Holding.of(Grant(GRANT_VERSION, charged), self.stages)
+
+    @property
+    def by_claim(self) -> bool:
+        """The kubelet then doesn't call the agent when the container starts again."""
+        return bool(self.ticket or self.claimed)
 
 
 class _Entry(NamedTuple):
@@ -86,6 +124,20 @@ def fresh_name() -> str:
     return f"{_GRANT_KIND}={secrets.token_hex(16)}"
 
 
+def stable_name(owner: str, part: str) -> str:
+    """The kubelet remembers a claim's CDI names through restarts and reboots."""
+    return f"{_GRANT_KIND}={hashlib.sha256(f'{owner}/{part}'.encode()).hexdigest()[:32]}"
+
+
+def claim_owner(claim_uid: str) -> str:
+    """What stands for a user's claim wherever a pod's UID would."""
+    return _CLAIM + claim_uid
+
+
+def is_claim(owner: str) -> bool:
+    return owner.startswith(_CLAIM)
+
+
 def is_grant_name(name: str) -> bool:
     return _NAME.fullmatch(name) is not None
 
@@ -98,6 +150,7 @@ class SpecStore:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._entries: dict[str, _Entry] = {}
+        self._by_user: dict[tuple[str, str], list[tuple[str, Record]]] = {}
 
     def refresh(self) -> None:
         """The files are the truth: during an upgrade another agent writes them too."""
@@ -107,7 +160,12 @@ class SpecStore:
                 if match := _FILE.fullmatch(file.name):
                     with suppress(FileNotFoundError):
                         entries[file.name] = self._entry(file, match["pod"])
-        self._entries = entries
+        if entries != self._entries:
+            self._take(entries)
+
+    def remove_drafts(self) -> None:
+        """Only under the node's mutex."""
+        remove_drafts(self.folder, "gpuallot-grant_*")
 
     def pod_uids(self) -> set[str]:
         return {entry.pod_uid for entry in self._entries.values()}
@@ -127,12 +185,16 @@ class SpecStore:
         entries = self._entries.values()
         return {(e.pod_uid, e.record.container): e.record for e in entries if e.record}
 
+    def serving(self, pod_uid: str, container: str) -> list[tuple[str, Record]]:
+        """Every record by which a container has cards, each with its pod's or claim's key."""
+        return self._by_user.get((pod_uid, container), [])
+
     def holdings(self) -> dict[str, Holding]:
         """By pod UID."""
         holdings = {}
         for name, entry in self._entries.items():
             if entry.record:
-                holdings[entry.pod_uid] = Holding.of(entry.record.grant, entry.record.stages)
+                holdings[entry.pod_uid] = entry.record.holding
             elif entry.pod_uid not in holdings:
                 unknown = f"{self.folder / name} can't be read, so its pod may hold any card"
                 holdings[entry.pod_uid] = Holding(unknown=unknown)
@@ -150,10 +212,9 @@ class SpecStore:
 
     def write_record(self, pod_uid: str, record: Record) -> None:
         """For a container that gets its cards by other means. None asks for this spec."""
-        device = hashlib.sha256(f"{pod_uid}/{record.container}".encode()).hexdigest()[:32]
         # A runtime rejects a device that has no edits.
         edits = Edits(env=(f"{names.VISIBLE_DEVICES}=void",))
-        self.write_grant(f"{_GRANT_KIND}={device}", pod_uid, record, edits)
+        self.write_grant(stable_name(pod_uid, record.container), pod_uid, record, edits)
 
     def write_driver(self, edits: Edits) -> None:
         self._write("driver", _DRIVER_KIND, {"files": edits})
@@ -164,10 +225,19 @@ class SpecStore:
         self._write("guard", _GUARD_KIND, devices)
 
     def release(self, pod_uid: str) -> None:
-        for name, entry in list(self._entries.items()):
+        for name, entry in self._entries.items():
             if entry.pod_uid == pod_uid:
                 (self.folder / name).unlink(missing_ok=True)
-                del self._entries[name]
+        self._take({name: e for name, e in self._entries.items() if e.pod_uid != pod_uid})
+
+    def _take(self, entries: dict[str, _Entry]) -> None:
+        self._entries, self._by_user = entries, {}
+        for _, owner, record in entries.values():
+            if record:
+                own = (User(owner, record.pod, record.container),)
+                for user in record.claimed.users if record.claimed else own:
+                    key = user.pod_uid, user.container
+                    self._by_user.setdefault(key, []).append((owner, record))
 
     def _write(self, topic: str, kind: str, devices: Mapping[str, Edits]) -> None:
         spec = Spec(CDI_VERSION, kind, tuple(Device(*item) for item in devices.items()))

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bgpuallot/kubelet/wire.proto\x12\x10gpuallot.kubelet\"<\n\x07Options\x12\x19\n\x11\x63\x61ll_before_start\x18\x01 \x01(\x08\x12\x16\n\x0e\x61sk_preference\x18\x02 \x01(\x08\"v\n\x0cRegistration\x12\x13\n\x0b\x61pi_version\x18\x01 \x01(\t\x12\x13\n\x0bsocket_name\x18\x02 \x01(\t\x12\x10\n\x08resource\x18\x03 \x01(\t\x12*\n\x07options\x18\x04 \x01(\x0b\x32\x19.gpuallot.kubelet.Options\"\xd6\x01\n\x05Offer\x12/\n\x07tickets\x18\x01 \x03(\x0b\x32\x1e.gpuallot.kubelet.Offer.Ticket\x1a\x12\n\x04Numa\x12\n\n\x02id\x18\x01 \x01(\x03\x1a\x34\n\x05Place\x12+\n\x05nodes\x18\x01 \x03(\x0b\x32\x1c.gpuallot.kubelet.Offer.Numa\x1aR\n\x06Ticket\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06health\x18\x02 \x01(\t\x12,\n\x05place\x18\x03 \x01(\x0b\x32\x1d.gpuallot.kubelet.Offer.Place\"\x18\n\tTicketIds\x12\x0b\n\x03ids\x18\x01 \x03(\t\"B\n\x0f\x41llocationQuery\x12/\n\ncontainers\x18\x01 \x03(\x0b\x32\x1b.gpuallot.kubelet.TicketIds\"\xa0\x04\n\x0e\x43ontainerReply\x12\x36\n\x03\x65nv\x18\x01 \x03(\x0b\x32).gpuallot.kubelet.ContainerReply.EnvEntry\x12\x35\n\x06mounts\x18\x02 \x03(\x0b\x32%.gpuallot.kubelet.ContainerReply.Path\x12\x38\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32\'.gpuallot.kubelet.ContainerReply.Device\x12\x46\n\x0b\x61nnotations\x18\x04 \x03(\x0b\x32\x31.gpuallot.kubelet.ContainerReply.AnnotationsEntry\x12;\n\tcdi_names\x18\x05 \x03(\x0b\x32(.gpuallot.kubelet.ContainerReply.CdiName\x1a\x17\n\x07\x43\x64iName\x12\x0c\n\x04name\x18\x01 \x01(\t\x1a\'\n\x04Path\x12\x0e\n\x06inside\x18\x01 \x01(\t\x12\x0f\n\x07on_host\x18\x02 \x01(\t\x1a>\n\x06\x44\x65vice\x12\x0e\n\x06inside\x18\x01 \x01(\t\x12\x0f\n\x07on_host\x18\x02 \x01(\t\x12\x13\n\x0bpermissions\x18\x03 \x01(\t\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x8e\x01\n\x0fPreferenceQuery\x12?\n\ncontainers\x18\x01 \x03(\x0b\x32+.gpuallot.kubelet.PreferenceQuery.Container\x1a:\n\tContainer\x12\x0c\n\x04\x66ree\x18\x01 \x03(\t\x12\x10\n\x08required\x18\x02 \x03(\t\x12\r\n\x05\x63ount\x18\x03 \x01(\x05\"B\n\x0fPreferenceReply\x12/\n\ncontainers\x18\x01 \x03(\x0b\x32\x1b.gpuallot.kubelet.TicketIds\"G\n\x0f\x41llocationReply\x12\x34\n\ncontainers\x18\x01 \x03(\x0b\x32 .gpuallot.kubelet.ContainerReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bgpuallot/kubelet/wire.proto\x12\x10gpuallot.kubelet\"<\n\x07Options\x12\x19\n\x11\x63\x61ll_before_start\x18\x01 \x01(\x08\x12\x16\n\x0e\x61sk_preference\x18\x02 \x01(\x08\"v\n\x0cRegistration\x12\x13\n\x0b\x61pi_version\x18\x01 \x01(\t\x12\x13\n\x0bsocket_name\x18\x02 \x01(\t\x12\x10\n\x08resource\x18\x03 \x01(\t\x12*\n\x07options\x18\x04 \x01(\x0b\x32\x19.gpuallot.kubelet.Options\"\xd6\x01\n\x05Offer\x12/\n\x07tickets\x18\x01 \x03(\x0b\x32\x1e.gpuallot.kubelet.Offer.Ticket\x1a\x12\n\x04Numa\x12\n\n\x02id\x18\x01 \x01(\x03\x1a\x34\n\x05Place\x12+\n\x05nodes\x18\x01 \x03(\x0b\x32\x1c.gpuallot.kubelet.Offer.Numa\x1aR\n\x06Ticket\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06health\x18\x02 \x01(\t\x12,\n\x05place\x18\x03 \x01(\x0b\x32\x1d.gpuallot.kubelet.Offer.Place\"\x18\n\tTicketIds\x12\x0b\n\x03ids\x18\x01 \x03(\t\"B\n\x0f\x41llocationQuery\x12/\n\ncontainers\x18\x01 \x03(\x0b\x32\x1b.gpuallot.kubelet.TicketIds\"\xa0\x04\n\x0e\x43ontainerReply\x12\x36\n\x03\x65nv\x18\x01 \x03(\x0b\x32).gpuallot.kubelet.ContainerReply.EnvEntry\x12\x35\n\x06mounts\x18\x02 \x03(\x0b\x32%.gpuallot.kubelet.ContainerReply.Path\x12\x38\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32\'.gpuallot.kubelet.ContainerReply.Device\x12\x46\n\x0b\x61nnotations\x18\x04 \x03(\x0b\x32\x31.gpuallot.kubelet.ContainerReply.AnnotationsEntry\x12;\n\tcdi_names\x18\x05 \x03(\x0b\x32(.gpuallot.kubelet.ContainerReply.CdiName\x1a\x17\n\x07\x43\x64iName\x12\x0c\n\x04name\x18\x01 \x01(\t\x1a\'\n\x04Path\x12\x0e\n\x06inside\x18\x01 \x01(\t\x12\x0f\n\x07on_host\x18\x02 \x01(\t\x1a>\n\x06\x44\x65vice\x12\x0e\n\x06inside\x18\x01 \x01(\t\x12\x0f\n\x07on_host\x18\x02 \x01(\t\x12\x13\n\x0bpermissions\x18\x03 \x01(\t\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x8e\x01\n\x0fPreferenceQuery\x12?\n\ncontainers\x18\x01 \x03(\x0b\x32+.gpuallot.kubelet.PreferenceQuery.Container\x1a:\n\tContainer\x12\x0c\n\x04\x66ree\x18\x01 \x03(\t\x12\x10\n\x08required\x18\x02 \x03(\t\x12\r\n\x05\x63ount\x18\x03 \x01(\x05\"B\n\x0fPreferenceReply\x12/\n\ncontainers\x18\x01 \x03(\x0b\x32\x1b.gpuallot.kubelet.TicketIds\"G\n\x0f\x41llocationReply\x12\x34\n\ncontainers\x18\x01 \x03(\x0b\x32 .gpuallot.kubelet.ContainerReply\":\n\nPluginCard\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x10\n\x08services\x18\x04 \x03(\t\",\n\x07Verdict\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\x08\x12\x0f\n\x07problem\x18\x02 \x01(\t\"w\n\nClaimQuery\x12\x32\n\x06\x63laims\x18\x01 \x03(\x0b\x32\".gpuallot.kubelet.ClaimQuery.Claim\x1a\x35\n\x05\x43laim\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0b\n\x03uid\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\"\xb6\x02\n\nClaimReply\x12\x37\n\x06\x62y_uid\x18\x01 \x03(\x0b\x32\'.gpuallot.kubelet.ClaimReply.ByUidEntry\x1aI\n\x06\x44\x65vice\x12\x10\n\x08requests\x18\x01 \x03(\t\x12\x0c\n\x04pool\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\tcdi_names\x18\x04 \x03(\t\x1aP\n\x07Outcome\x12\x34\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32#.gpuallot.kubelet.ClaimReply.Device\x12\x0f\n\x07problem\x18\x02 \x01(\t\x1aR\n\nByUidEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x33\n\x05value\x18\x02 \x01(\x0b\x32$.gpuallot.kubelet.ClaimReply.Outcome:\x02\x38\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,6 +35,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CONTAINERREPLY_ENVENTRY']._serialized_options = b'8\001'
   _globals['_CONTAINERREPLY_ANNOTATIONSENTRY']._loaded_options = None
   _globals['_CONTAINERREPLY_ANNOTATIONSENTRY']._serialized_options = b'8\001'
+  _globals['_CLAIMREPLY_BYUIDENTRY']._loaded_options = None
+  _globals['_CLAIMREPLY_BYUIDENTRY']._serialized_options = b'8\001'
   _globals['_OPTIONS']._serialized_start=49
   _globals['_OPTIONS']._serialized_end=109
   _globals['_REGISTRATION']._serialized_start=111
@@ -71,4 +73,20 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PREFERENCEREPLY']._serialized_end=1300
   _globals['_ALLOCATIONREPLY']._serialized_start=1302
   _globals['_ALLOCATIONREPLY']._serialized_end=1373
+  _globals['_PLUGINCARD']._serialized_start=1375
+  _globals['_PLUGINCARD']._serialized_end=1433
+  _globals['_VERDICT']._serialized_start=1435
+  _globals['_VERDICT']._serialized_end=1479
+  _globals['_CLAIMQUERY']._serialized_start=1481
+  _globals['_CLAIMQUERY']._serialized_end=1600
+  _globals['_CLAIMQUERY_CLAIM']._serialized_start=1547
+  _globals['_CLAIMQUERY_CLAIM']._serialized_end=1600
+  _globals['_CLAIMREPLY']._serialized_start=1603
+  _globals['_CLAIMREPLY']._serialized_end=1913
+  _globals['_CLAIMREPLY_DEVICE']._serialized_start=1674
+  _globals['_CLAIMREPLY_DEVICE']._serialized_end=1747
+  _globals['_CLAIMREPLY_OUTCOME']._serialized_start=1749
+  _globals['_CLAIMREPLY_OUTCOME']._serialized_end=1829
+  _globals['_CLAIMREPLY_BYUIDENTRY']._serialized_start=1831
+  _globals['_CLAIMREPLY_BYUIDENTRY']._serialized_end=1913
 # @@protoc_insertion_point(module_scope)

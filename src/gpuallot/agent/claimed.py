@@ -1,0 +1,147 @@
+"""What a claim comes to on the node, or why it can't be served. No I/O."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, Final
+
+from msgspec.structs import replace
+
+from gpuallot.agent.claims import CardClaim, namings
+from gpuallot.cdi.store import Claimed, Record, User
+from gpuallot.dialects import demand_or_none
+from gpuallot.kubelet.plugin import NotYetError
+from gpuallot.model.cards import GPUNodeSpec
+from gpuallot.model.claims import (
+    CARD_DRIVER,
+    TICKET_TEMPLATE,
+    ResourceClaim,
+    claim_grant,
+    ticket_holders,
+)
+from gpuallot.model.grant import GRANT_VERSION, Grant, GrantedCard
+from gpuallot.model.pod import Pod
+from gpuallot.model.text import quoted
+
+_CONFIG_VERSION: Final = "resource.nvidia.com/v1beta1"
+_CONFIG_KINDS: Final = "GpuConfig", "MigDeviceConfig"
+
+
+def ticket_container(pod: Pod, claim: ResourceClaim) -> str:
+    """The one container that a ticket is for. Raises NotYetError."""
+    containers = {naming.container for naming in namings(pod, claim.name)}
+    owned = any(owner.uid == pod.uid for owner in claim.metadata.owner_references)
+    holders = {container.name for container, _ in ticket_holders(pod)}
+    if len(containers) != 1 or not (owned and containers <= holders):
+        raise NotYetError(
+            f"the ticket {claim.full_name} must be one container's alone, and come from the "
+            f"template {TICKET_TEMPLATE}; leave tickets to gpuallot's webhook"
+        )
+    return containers.pop()
+
+
+def request_of(name: str) -> str:
+    """A container names a request, whichever of its alternatives was allocated."""
+    return name.partition("/")[0]
+
+
+def grant_of(claim: ResourceClaim, node: GPUNodeSpec) -> Grant:
+    requests = claim_grant(claim, node).containers
+    return Grant(GRANT_VERSION, {request_of(name): parts for name, parts in requests.items()})
+
+
+def users_of(held: CardClaim, request: str) -> set[User]:
+    return {naming.user for naming in held.namings() if naming.request in ("", request)}
+
+
+def records_of(held: CardClaim, others: Iterable[CardClaim], node: GPUNodeSpec) -> list[Record]:
+    """One for each request. `others` are the node's other claims. Raises NotYetError."""
+    claim, grant = held.claim, grant_of(held.claim, node)
+    if sum(map(len, grant.containers.values())) < len(claim.devices_of(CARD_DRIVER)):
+        raise NotYetError(f"this node no longer has all the cards of claim {claim.full_name}")
+    for config in claim.status.allocation.devices.config:
+        if config.opaque.driver == CARD_DRIVER and (why := _unhonoured(config.opaque.parameters)):
+            raise NotYetError(f"the configuration of claim {claim.full_name} {why}")
+    every = [
+        (each.claim, name, parts, users_of(each, name))
+        for each in (held, *others)
+        for name, parts in _as_limited(each.claim, node).items()
+    ]
+    records = []
+    for _, request, parts, users in every[: len(grant.containers)]:
+        record = Record(1, claim.full_name, request, grant, ())
+        claimed = Claimed(tuple(sorted(users)), _onlookers(claim))
+        shared = not all(part.whole for part in parts)
+        _refuse_limits_beside(held, users, shared=shared)
+        if shared:
+            # A process has one limiter, which keeps it off any card that it isn't told of.
+            beside = [e for e in every if e[3] & users or e[:2] == (claim, request)]
+            shares = [(c, name) for c, name, cards, _ in beside if not all(p.whole for p in cards)]
+            if len(users) > 1 and any(other is not claim for other, _ in shares):
+                raise NotYetError(
+                    f"claim {claim.full_name} is a share for several containers, and one of them "
+                    "has a share by another claim; make those requests of one claim"
+                )
+            lender = min(name for other, name in shares if other is claim)
+            record = replace(record, lender="" if lender == request else lender)
+            claimed = replace(
+                claimed, limits=_summed(p for _, _, cards, _ in beside for p in cards)
+            )
+        records.append(replace(record, claimed=claimed))
+    return records
+
+
+def _onlookers(claim: ResourceClaim) -> tuple[str, ...]:
+    devices = claim.devices_of(CARD_DRIVER)
+    return tuple(sorted({request_of(d.request) for d in devices if d.admin_access}))
+
+
+def _as_limited(claim: ResourceClaim, node: GPUNodeSpec) -> dict[str, Sequence[GrantedCard]]:
+    """Admin access has no limits, whatever capacity it names."""
+    onlookers = _onlookers(claim)
+    return {
+        name: [replace(part, whole=True) for part in parts] if name in onlookers else parts
+        for name, parts in grant_of(claim, node).containers.items()
+    }
+
+
+def _summed(parts: Iterable[GrantedCard]) -> tuple[GrantedCard, ...]:
+    """Compute is capped only where each part is."""
+    by_card: dict[str, list[GrantedCard]] = {}
+    for part in parts:
+        by_card.setdefault(part.uuid, []).append(part)
+    return tuple(
+        GrantedCard(
+            uuid,
+            sum(part.memory_mib for part in own),
+            min(100, sum(p.compute for p in own)) * all(p.compute and not p.whole for p in own),
+        )
+        for uuid, own in sorted(by_card.items())
+    )
+
+
+def _refuse_limits_beside(held: CardClaim, users: Collection[User], *, shared: bool) -> None:
+    for pod in held.pods:
+        demand = demand_or_none(pod)
+        for name, wanted in demand.containers.items() if demand else ():
+            if User(pod.uid, pod.full_name, name) in users and (shared or not wanted.whole):
+                raise NotYetError(
+                    f"container {quoted(name)} asks for cards by its limits and by claim "
+                    f"{held.claim.full_name}, and one of them is a share; ask in one way"
+                )
+
+
+def _unhonoured(parameters: Any) -> str | None:
+    given: Mapping[str, Any] = parameters if isinstance(parameters, dict) else {}
+    if (kind := given.get("kind")) not in _CONFIG_KINDS:
+        return f"has the kind {quoted(str(kind))}; gpuallot knows {' and '.join(_CONFIG_KINDS)}"
+    if (version := given.get("apiVersion")) != _CONFIG_VERSION:
+        return f"has the apiVersion {quoted(str(version))}, and not {_CONFIG_VERSION}"
+    if odd := given.keys() - {"apiVersion", "kind", "sharing"}:
+        return f"has the unknown field {quoted(min(odd))}"
+    sharing = given.get("sharing") or {}
+    strategy = sharing.get("strategy", "TimeSlicing") if isinstance(sharing, dict) else sharing
+    if strategy != "TimeSlicing":
+        return (
+            f"has the sharing strategy {quoted(str(strategy))}; gpuallot has TimeSlicing, and "
+            "shares by the capacities memory and compute"
+        )
+    return None

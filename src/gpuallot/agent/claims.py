@@ -1,0 +1,123 @@
+"""The ResourceClaims that this node's pods name.
+
+Each is read once: an allocation can't change while a pod has the claim, and a watch could not be
+limited to one node.
+"""
+
+import asyncio
+from collections.abc import Iterator
+from typing import Final, NamedTuple
+
+from gpuallot.agent.patience import SoonError
+from gpuallot.agent.pods import NodePods
+from gpuallot.cdi.store import User, claim_owner
+from gpuallot.daemon import Changes
+from gpuallot.kube.claims import get_claim
+from gpuallot.kube.client import Client, KubeError
+from gpuallot.model.claims import ResourceClaim, own_claims
+from gpuallot.model.pod import Pod
+
+_READ_SECONDS: Final = 5.0
+
+
+class Naming(NamedTuple):
+    """One container's use of a claim."""
+
+    pod: Pod
+    container: str
+    # Empty for all of the claim's requests.
+    request: str
+
+    @property
+    def user(self) -> User:
+        return User(self.pod.uid, self.pod.full_name, self.container)
+
+
+class CardClaim(NamedTuple):
+    claim: ResourceClaim
+    pods: list[Pod]
+
+    @property
+    def has_started(self) -> bool:
+        return any(pod.status.phase == "Running" for pod in self.pods)
+
+    def namings(self) -> list[Naming]:
+        return [naming for pod in self.pods for naming in namings(pod, self.claim.name)]
+
+
+def claim_names(pod: Pod) -> dict[str, str]:
+    """By entry of `resourceClaims`, as far as the claims have been made."""
+    made = {each.name: each.claim_name for each in pod.status.resource_claim_statuses}
+    entries = pod.spec.resource_claims
+    return {e.name: name for e in entries if (name := e.claim_name or made.get(e.name))}
+
+
+def namings(pod: Pod, claim_name: str) -> Iterator[Naming]:
+    names = claim_names(pod)
+    for _, _, container in pod.containers():
+        for use in container.resources.claims:
+            if names.get(use.name) == claim_name:
+                yield Naming(pod, container.name, use.request)
+
+
+class NodeClaims:
+    def __init__(self, client: Client, node: str, pods: NodePods, changes: Changes) -> None:
+        self._client = client
+        self._node = node
+        self._pods = pods
+        self._changes = changes
+        # The drivers that the agent serves. With none, no claim is read.
+        self.drivers: frozenset[str] = frozenset()
+        # By pod UID and claim name. None where a running pod's claim was taken from it.
+        self._read: dict[tuple[str, str], ResourceClaim | None] = {}
+        self._reading: dict[str, asyncio.Lock] = {}
+
+    @property
+    def unread(self) -> str | None:
+        for pod in self.pods():
+            for name in own_claims(pod) if pod.status.phase == "Running" else ():
+                if (pod.uid, name) not in self._read:
+                    return f"the agent has not read claim {pod.namespace}/{name}, which is in use"
+        return None
+
+    def pods(self) -> list[Pod]:
+        pods = self._pods.by_uid.values() if self.drivers else ()
+        return [pod for pod in pods if pod.spec.resource_claims and not pod.is_mirror]
+
+    def of(self, pod: Pod) -> list[ResourceClaim]:
+        """Those that have been read."""
+        found = (self._read.get((pod.uid, name)) for name in set(claim_names(pod).values()))
+        return [claim for claim in found if claim]
+
+    def on_cards(self) -> dict[str, CardClaim]:
+        """Users' claims on this node's cards, by their keys in the ledger."""
+        found: dict[str, CardClaim] = {}
+        for pod in self.pods():
+            for claim in self.of(pod):
+                if claim.node == self._node:
+                    found.setdefault(claim_owner(claim.uid), CardClaim(claim, [])).pods.append(pod)
+        return found
+
+    def forget_gone(self) -> None:
+        self._read = {key: c for key, c in self._read.items() if key[0] in self._pods.by_uid}
+        self._reading = {u: lock for u, lock in self._reading.items() if u in self._pods.by_uid}
+
+    async def read(self, pod: Pod) -> None:
+        """Raises SoonError."""
+        async with self._reading.setdefault(pod.uid, asyncio.Lock()):
+            for name in claim_names(pod).values():
+                if (pod.uid, name) not in self._read:
+                    claim = await self._reserved(pod, name)
+                    if claim is None and pod.status.phase != "Running":
+                        raise SoonError(f"claim {pod.namespace}/{name} isn't reserved for the pod")
+                    self._read[pod.uid, name] = claim
+                    self._changes.notify()
+
+    async def _reserved(self, pod: Pod, name: str) -> ResourceClaim | None:
+        try:
+            async with asyncio.timeout(_READ_SECONDS):
+                claim = await get_claim(self._client, pod.namespace, name)
+        except (KubeError, TimeoutError) as error:
+            cause = str(error) or "the API server is slow"
+            raise SoonError(f"claim {pod.namespace}/{name} can't be read: {cause}") from error
+        return claim if claim and any(c.uid == pod.uid for c in claim.status.reserved_for) else None

@@ -1,0 +1,204 @@
+"""Which DRA drivers this node is, and what each offers.
+
+A driver that was on stays on while pods have its claims, whatever the settings now say: without it
+they could neither start again nor end.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Final, Literal
+
+import msgspec
+
+from gpuallot.agent.advertising import Advertiser
+from gpuallot.agent.claims import NodeClaims
+from gpuallot.agent.inventory import Inventory
+from gpuallot.agent.ledger import NodeLedger
+from gpuallot.agent.pods import NodePods
+from gpuallot.agent.preparing import Preparer
+from gpuallot.agent.setup import NodeSetup
+from gpuallot.agent.slices import Device, card_devices, ticket_devices
+from gpuallot.agent.tickets import tickets_due
+from gpuallot.cdi.store import is_claim
+from gpuallot.daemon import Changes
+from gpuallot.files.atomic import write_atomically
+from gpuallot.kube.claims import serves_claims
+from gpuallot.kube.client import Client, KubeError
+from gpuallot.kubelet.dra import DraPlugin, has_other_plugin
+from gpuallot.model import names
+from gpuallot.model.cards import Decider
+from gpuallot.model.claims import CARD_DRIVER, TICKET_DRIVER, ticket_holders
+from gpuallot.model.config import Config, Tickets
+from gpuallot.model.objects import Value
+
+_log = logging.getLogger(__name__)
+
+_FILE: Final = "drivers.json"
+_RECHECK_SECONDS: Final = 5.0
+_RETRY_SECONDS: Final = 1.0
+# A cluster gains the API when it is upgraded.
+_ASK_AGAIN_SECONDS: Final = 60.0
+
+
+class _Saved(Value, frozen=True):
+    version: Literal[1]
+    drivers: frozenset[str]
+
+
+class Drivers:
+    def __init__(
+        self,
+        config: Config,
+        client: Client,
+        setup: NodeSetup,
+        inventory: Inventory,
+        pods: NodePods,
+        claims: NodeClaims,
+        ledger: NodeLedger,
+        preparer: Preparer,
+        advertiser: Advertiser,
+        closed: Callable[[], str | None],
+        changes: Changes,
+    ) -> None:
+        """`closed` says why no new pod may take a card."""
+        self._config = config.claims
+        self._kubelet_dir = Path(config.agent.kubelet_dir)
+        self._file = Path(config.agent.state_dir) / _FILE
+        self._client = client
+        self._setup = setup
+        self._inventory = inventory
+        self._pods = pods
+        self._claims = claims
+        self._ledger = ledger
+        self._preparer = preparer
+        self._advertiser = advertiser
+        self._closed = closed
+        self._changes = changes
+        # None until the API server has said whether it has claims.
+        self._on = {Tickets.DRA: True, Tickets.PLUGIN: False}.get(config.claims.tickets)
+        # Those of the last run, so that they can register before the API server has answered.
+        self._saved = self._load()
+        self._plugins: dict[str, DraPlugin] = {}
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+
+    async def run(self) -> None:
+        changed, advertising = self._changes.listen(), None
+        async with asyncio.TaskGroup() as group:
+            if self._on is None:
+                group.create_task(self._ask_server())
+            while True:
+                self._serve(group)
+                if self._plugins:
+                    advertising = advertising or group.create_task(
+                        self._advertiser.run(self._offers)
+                    )
+                    self._save()
+                await changed(_RECHECK_SECONDS if self._plugins else None)
+
+    async def _ask_server(self) -> None:
+        while not self._on:
+            try:
+                self._on = await serves_claims(self._client)
+            except KubeError:
+                await asyncio.sleep(_RETRY_SECONDS)
+                continue
+            self._changes.notify()
+            await asyncio.sleep(0 if self._on else _ASK_AGAIN_SECONDS)
+
+    def _serve(self, group: asyncio.TaskGroup) -> None:
+        due = self._wanted() | self._in_use() | self._saved | self._plugins.keys()
+        if CARD_DRIVER in due and self._has_rival():
+            due.remove(CARD_DRIVER)
+        for driver in self._plugins.keys() - due:
+            _log.warning("another plugin serves this node's claims driver=%s", driver)
+            del self._plugins[driver]
+            self._tasks.pop(driver).cancel()
+        for driver in due - self._plugins.keys():
+            self._plugins[driver] = plugin = DraPlugin(
+                *(self._kubelet_dir, driver, partial(self._preparer.prepare, driver)),
+                *(self._changes.notify, self._preparer.see_registration),
+            )
+            self._tasks[driver] = group.create_task(plugin.run())
+        if due != self._claims.drivers:
+            self._claims.drivers = frozenset(due)
+            self._changes.notify()
+
+    def _has_rival(self) -> bool:
+        by_socket = has_other_plugin(self._kubelet_dir, CARD_DRIVER)
+        return by_socket or self._advertiser.has_others(CARD_DRIVER)
+
+    @property
+    def _takes_claims(self) -> bool:
+        return self._setup.serves and self._setup.current.decider is Decider.SCHEDULER
+
+    def _wanted(self) -> set[str]:
+        cards = self._config.nvidia_classes and self._takes_claims
+        return {TICKET_DRIVER, *[CARD_DRIVER] * cards} if self._on else set()
+
+    def _in_use(self) -> set[str]:
+        records = self._ledger.store.by_container().values()
+        tickets = any(record.ticket for record in records) or any(
+            any(ticket_holders(pod)) for pod in self._pods.by_uid.values()
+        )
+        cards = any(record.claimed for record in records)
+        # Where the specs were wiped, or have yet to be written.
+        cards |= CARD_DRIVER in self._plugins and bool(self._claims.on_cards())
+        return {*[TICKET_DRIVER] * tickets, *[CARD_DRIVER] * cards}
+
+    @property
+    def _knows_its_pods(self) -> bool:
+        return self._pods.informer.synced.is_set() and not self._claims.unread
+
+    def _offers(self) -> dict[str, Sequence[Device]]:
+        """What a new agent has yet to learn leaves the slices as they are."""
+        node, inventory = self._setup.node, self._inventory
+        if (self._setup.closed and not self._setup.current.kept) or not self._knows_its_pods:
+            return {}
+        ready = {driver for driver, plugin in self._plugins.items() if plugin.registered}
+        offers: dict[str, Sequence[Device]] = {}
+        # Also once claims are off, for the pods that were given theirs before and still wait.
+        if TICKET_DRIVER in ready:
+            count = tickets_due(names.TICKET, node, self._pods.by_uid.values())
+            offers[TICKET_DRIVER] = ticket_devices(count * self._takes_claims)
+        if self._on is None:
+            return offers
+        if CARD_DRIVER not in self._wanted() & self._plugins.keys() or self._closed():
+            offers[CARD_DRIVER] = []
+        elif CARD_DRIVER in ready and inventory.driver and not self._setup.awaits_cards:
+            held = self._ledger.holdings(promised=True).items()
+            offers[CARD_DRIVER] = card_devices(
+                node,
+                [holding for owner, holding in held if not is_claim(owner)],
+                [holding for owner, holding in held if is_claim(owner)],
+                {uuid: look.traits for uuid, look in inventory.watch.looks.items()},
+                inventory.machine,
+                divisible=bool(self._advertiser.divisible),
+            )
+        return offers
+
+    def _save(self) -> None:
+        drivers = frozenset(self._wanted() | self._in_use())
+        if self._on is None or not self._knows_its_pods:
+            drivers |= self._saved
+        try:
+            if drivers:
+                write_atomically(
+                    self._file, msgspec.json.encode(_Saved(1, drivers), order="sorted")
+                )
+            else:
+                self._file.unlink(missing_ok=True)
+        except OSError as error:
+            _log.debug("the list of drivers was not saved: %s", error)
+
+    def _load(self) -> frozenset[str]:
+        known = frozenset((TICKET_DRIVER, CARD_DRIVER))
+        try:
+            return msgspec.json.decode(self._file.read_bytes(), type=_Saved).drivers & known
+        except FileNotFoundError:
+            return frozenset()
+        except (OSError, msgspec.DecodeError, UnicodeError) as error:
+            _log.warning("the saved list of drivers can't be read, so all are on: %s", error)
+            return known

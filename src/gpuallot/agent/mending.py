@@ -1,0 +1,58 @@
+"""Keep the files of containers with claims whole, and right for the driver as it is now.
+
+No call of the kubelet's comes before such a container starts again. This works from the records
+alone, so it needs no API server; a spec that has lost its record is the preparer's to write.
+"""
+
+import logging
+
+from gpuallot.agent.handover import Handover, ticket_name
+from gpuallot.agent.inventory import Inventory
+from gpuallot.agent.ledger import NodeLedger
+from gpuallot.agent.outfitting import provide_limiter
+from gpuallot.agent.patience import HINDRANCES
+from gpuallot.cdi.store import Record, stable_name
+
+_log = logging.getLogger(__name__)
+
+
+class Mender:
+    def __init__(self, inventory: Inventory, ledger: NodeLedger, handover: Handover) -> None:
+        self._inventory = inventory
+        self._ledger = ledger
+        self._handover = handover
+        # By owner and container or request: the driver's version when the spec was last written.
+        self._written: dict[tuple[str, str], str | None] = {}
+        self._problems: set[str] = set()
+
+    async def mend(self) -> None:
+        if self._inventory.driver is None:
+            self._written.clear()
+            return
+        problems = set()
+        try:
+            async with self._ledger.mutex():
+                every = self._ledger.store.by_container().items()
+                records = {key: record for key, record in every if record.by_claim}
+                self._written = {k: v for k, v in self._written.items() if k in records}
+                for (owner, _), record in records.items():
+                    try:
+                        await self._mend(owner, record)
+                    except HINDRANCES as error:
+                        problems.add(str(error))
+                if records:
+                    self._handover.mend_driver_spec()
+        except OSError as error:
+            problems.add(str(error))
+        for problem in problems - self._problems:
+            _log.warning("a container's files were not mended: %s", problem)
+        self._problems = problems
+
+    async def _mend(self, owner: str, record: Record) -> None:
+        key, version = (owner, record.container), self._inventory.node.driver_version
+        if self._written.get(key, "") != version:
+            name = ticket_name(record.ticket) if record.ticket else stable_name(*key)
+            await self._handover.write_spec(name, owner, record)
+            self._written[key] = version
+        elif record.shares:
+            provide_limiter(self._ledger.folders, owner, record)

@@ -1,0 +1,193 @@
+"""Keep a CDI spec in place for every claim of ours that a pod on this node names.
+
+The kubelet asks only when it makes a sandbox, and not at all for a claim that another pod has
+already. So the specs follow the pods, and the kubelet's call is one more occasion to write them.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Container, Sequence
+from functools import partial
+from typing import Final
+
+from gpuallot.agent.claimed import request_of, ticket_container
+from gpuallot.agent.claiming import Claiming
+from gpuallot.agent.claims import NodeClaims, claim_names
+from gpuallot.agent.granting import NOT_TOLD
+from gpuallot.agent.handover import Handover, ticket_name
+from gpuallot.agent.inventory import Inventory
+from gpuallot.agent.ledger import NodeLedger
+from gpuallot.agent.mending import Mender
+from gpuallot.agent.patience import HINDRANCES, SoonError, patiently
+from gpuallot.agent.pods import NodePods
+from gpuallot.cdi.store import DRIVER_NAME, claim_owner, stable_name
+from gpuallot.cri import CriError, Runtime
+from gpuallot.daemon import Changes
+from gpuallot.kube.client import Client, KubeError
+from gpuallot.kube.pods import annotate, timestamp
+from gpuallot.kubelet.dra import ClaimName, Prepared
+from gpuallot.kubelet.plugin import NotYetError
+from gpuallot.model import names
+from gpuallot.model.claims import CARD_DRIVER, TICKET_DRIVER, ResourceClaim
+from gpuallot.model.pod import Pod
+
+_log = logging.getLogger(__name__)
+
+# The kubelet gives the call 45 s, and waits a minute or more before the next.
+_PATIENCE_SECONDS: Final = 20.0
+_MEND_SECONDS: Final = 3.0
+_RETRY_SECONDS: Final = 1.0
+_REST_SECONDS: Final = 0.05
+
+
+class Preparer:
+    def __init__(
+        self,
+        client: Client,
+        runtime: Runtime,
+        inventory: Inventory,
+        pods: NodePods,
+        claims: NodeClaims,
+        ledger: NodeLedger,
+        handover: Handover,
+        changes: Changes,
+    ) -> None:
+        self._client = client
+        self._runtime = runtime
+        self._pods = pods
+        self._claims = claims
+        self._store = ledger.store
+        self._handover = handover
+        self._changes = changes
+        self._claiming = Claiming(runtime, inventory, pods, claims, ledger, handover)
+        self._mender = Mender(inventory, ledger, handover)
+        # By pod UID: why its specs can't be written, and when to try again.
+        self._hindered: dict[str, tuple[str, float]] = {}
+        # The UIDs of pods that we have refused the kubelet, and of those that it may have given
+        # up on for a minute.
+        self._refused: set[str] = set()
+        self._to_wake: set[str] = set()
+        self._kubelet_is_new = False
+
+    def see_registration(self) -> None:
+        self._kubelet_is_new = True
+        self._changes.notify()
+
+    async def prepare(self, driver: str, name: ClaimName) -> Sequence[Prepared]:
+        """Raises NotYetError."""
+        try:
+            return await patiently(partial(self._prepare, driver, name), _PATIENCE_SECONDS)
+        except NotYetError:
+            waiting = {pod.uid for pod in self._naming(name)}
+            self._refused |= waiting
+            self._to_wake |= waiting
+            raise
+
+    async def _prepare(self, driver: str, name: ClaimName) -> Sequence[Prepared]:
+        problem = SoonError(NOT_TOLD)
+        for pod in self._naming(name):
+            try:
+                await self._claims.read(pod)
+            except SoonError as error:
+                problem = error
+                continue
+            for claim in (claim for claim in self._claims.of(pod) if claim.uid == name.uid):
+                await self._hand_over(driver, pod, claim, evicts=True)
+                return _prepared(driver, claim)
+        raise problem
+
+    def _naming(self, claim: ClaimName) -> list[Pod]:
+        pods = (pod for pod in self._claims.pods() if pod.namespace == claim.namespace)
+        return [pod for pod in pods if claim.name in claim_names(pod).values()]
+
+    async def _hand_over(
+        self, driver: str, pod: Pod, claim: ResourceClaim, *, evicts: bool
+    ) -> None:
+        if driver == TICKET_DRIVER:
+            container = ticket_container(pod, claim)
+            await self._handover.by_ticket(pod.uid, container, claim.uid, evicts=evicts)
+        elif held := self._claims.on_cards().get(claim_owner(claim.uid)):
+            await self._claiming.hand_over(held, evicts=evicts)
+        else:
+            raise NotYetError(f"claim {claim.full_name} has no card of this node")
+
+    async def run(self) -> None:
+        changed, mend_at = self._changes.listen(), 0.0
+        while True:
+            if thorough := bool(self._claims.drivers) and time.monotonic() >= mend_at:
+                mend_at = time.monotonic() + _MEND_SECONDS
+                await self._mender.mend()
+            await self._follow_pods(thorough=thorough)
+            await asyncio.sleep(_REST_SECONDS)
+            pause = _RETRY_SECONDS if self._hindered else _MEND_SECONDS
+            await changed(pause if self._claims.drivers else None)
+
+    async def _follow_pods(self, *, thorough: bool) -> None:
+        self._claims.forget_gone()
+        pods = {pod.uid: pod for pod in self._claims.pods()}
+        if self._kubelet_is_new and self._pods.informer.synced.is_set():
+            self._kubelet_is_new = False
+            self._to_wake |= pods.keys()
+        self._refused &= pods.keys()
+        self._to_wake &= pods.keys()
+        self._hindered = {uid: why for uid, why in self._hindered.items() if uid in pods}
+        due = [p for p in pods.values() if self._hindered.get(p.uid, ("", 0))[1] < time.monotonic()]
+        # All are read first, since a claim in use that isn't known holds up every other pod.
+        due = [pod for pod in due if await self._attempt(pod, self._claims.read(pod))]
+        on_cards = self._claims.on_cards().values()
+        behind = {
+            held.claim.uid
+            for held in on_cards
+            if not self._claiming.is_recorded(held, exactly=thorough)
+        }
+        due = [pod for pod in due if await self._attempt(pod, self._provide(pod, behind))]
+        for pod in due:
+            self._hindered.pop(pod.uid, None)
+            self._refused.discard(pod.uid)
+        await self._wake([pod for pod in due if pod.uid in self._to_wake])
+
+    async def _attempt(self, pod: Pod, step: Awaitable[None]) -> bool:
+        try:
+            await step
+        except HINDRANCES as error:
+            if str(error) != self._hindered.get(pod.uid, ("", 0))[0]:
+                _log.info("claims not ready pod=%s: %s", pod.full_name, error)
+            self._hindered[pod.uid] = str(error), time.monotonic() + _RETRY_SECONDS
+            return False
+        return True
+
+    async def _provide(self, pod: Pod, behind: Container[str]) -> None:
+        """`behind` are the UIDs of the claims on cards whose specs aren't as they should be."""
+        recorded = {record.ticket for record in self._store.records(pod.uid)}
+        for claim in self._claims.of(pod):
+            lacking = {TICKET_DRIVER: claim.uid not in recorded, CARD_DRIVER: claim.uid in behind}
+            for driver in self._claims.drivers:
+                if lacking[driver] and claim.devices_of(driver):
+                    # A pod that runs must not be evicted because its spec was wiped.
+                    await self._hand_over(driver, pod, claim, evicts=pod.uid in self._refused)
+
+    async def _wake(self, pods: list[Pod]) -> None:
+        """Any change to a pod makes the kubelet try it again at once."""
+        try:
+            live = await self._runtime.live_pods() if pods else set()
+        except CriError:
+            return
+        for pod in pods:
+            self._to_wake.discard(pod.uid)
+            ours = any(c.devices_of(d) for c in self._claims.of(pod) for d in self._claims.drivers)
+            try:
+                if ours and pod.uid not in live:
+                    await annotate(self._client, pod, names.WOKEN, timestamp())
+            except KubeError as error:
+                _log.warning("left to the kubelet's own retry pod=%s: %s", pod.full_name, error)
+
+
+def _prepared(driver: str, claim: ResourceClaim) -> list[Prepared]:
+    found = []
+    for device in claim.devices_of(driver):
+        request = request_of(device.request)
+        own = stable_name(claim_owner(claim.uid), request)
+        name = ticket_name(claim.uid) if driver == TICKET_DRIVER else own
+        found.append(Prepared(request, device.pool, device.device, (name, DRIVER_NAME)))
+    return found

@@ -1,0 +1,166 @@
+"""The devices of this node's ResourceSlices, in the API's own form. No I/O."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Final, TypeAlias
+
+from gpuallot.model import claims, names
+from gpuallot.model.cards import Card, GPUNodeSpec
+from gpuallot.model.labels import Machine, Traits, _family
+from gpuallot.model.ledger import Charge, Holding, Ledger
+from gpuallot.model.objects import Metadata
+from gpuallot.placement.partitions import free_instances
+
+Device: TypeAlias = dict[str, Any]
+
+# The server spells quantities in its own way, so a slice is compared by this.
+DIGEST: Final = f"{names.GROUP}/digest"
+_PER_SLICE: Final = 128
+_MAX_TEXT: Final = 64
+_STANDARD: Final = "resource.kubernetes.io/"
+_MIB: Final = "1Mi"
+
+
+def ticket_devices(count: int) -> list[Device]:
+    return [{"name": f"ticket-{number:04}"} for number in range(count)]
+
+
+def card_devices(
+    node: GPUNodeSpec,
+    by_limits: Iterable[Holding],
+    by_claims: Iterable[Holding],
+    traits: Mapping[str, Traits],
+    machine: Machine,
+    *,
+    divisible: bool,
+) -> list[Device]:
+    """What limits have left of the open cards. The scheduler itself subtracts what claims hold.
+
+    `divisible` is whether the cluster has consumable capacity.
+    """
+    limits = Ledger.of(node, by_limits)
+    ledger = limits.plus(*by_claims)
+    if ledger.blocked:
+        return []
+    # Of a GPU that is partitioned on demand, a listed card that nobody holds is only a filler.
+    cards = [c for c in ledger.node.cards if not (c.mig and c.mig.size) or ledger.use_of(c).shares]
+    devices = []
+    for card in (card for card in (*cards, *free_instances(ledger)) if card.takes_pods):
+        used = limits.use_of(card)
+        if divisible and not card.mig:
+            has_room = used.shares < node.max_shares and not used.whole
+            amounts = _parts(card, used) if has_room else None
+        else:
+            amounts = None if used.shares or card.foreign_mib else _whole(card)
+        if amounts:
+            attributes = _attributes(card, traits.get(card.gpu_uuid, Traits()), machine)
+            devices.append(
+                {"name": claims.device_name(card.uuid), "attributes": attributes} | amounts
+            )
+    return devices
+
+
+def divisible_device() -> Device:
+    """For asking the API server whether it keeps the fields of consumable capacity."""
+    return {"name": "probe", "allowMultipleAllocations": True}
+
+
+def _whole(card: Card) -> Device:
+    amounts = {claims.MEMORY: f"{card.memory_mib + card.reserved_mib}Mi"}
+    if card.mig:
+        engines = card.mig.engines
+        amounts |= {
+            "multiprocessors": str(engines.multiprocessors),
+            "copyEngines": str(engines.copy),
+            "decoders": str(engines.decoder),
+            "encoders": str(engines.encoder),
+            "jpegEngines": str(engines.jpeg),
+            "ofaEngines": str(engines.ofa),
+        }
+    return {"capacity": {name: {"value": value} for name, value in amounts.items()}}
+
+
+def _parts(card: Card, used: Charge) -> Device | None:
+    """A claim that names no memory takes the card's all, and so fits only one that is idle."""
+    free_mib = card.memory_mib - used.memory_mib - card.foreign_mib
+    # The API wants room for the least amount and one step more.
+    if free_mib < 2:
+        return None
+    memory = {"default": f"{card.memory_mib}Mi", "validRange": {"min": _MIB, "step": _MIB}}
+    compute = {"default": "0", "validRange": {"min": "0"}}
+    capacity = {
+        claims.MEMORY: {"value": f"{free_mib}Mi", "requestPolicy": memory},
+        claims.COMPUTE: {"value": str(max(0, 100 - used.compute)), "requestPolicy": compute},
+    }
+    return {"allowMultipleAllocations": True, "capacity": capacity}
+
+
+def _attributes(card: Card, traits: Traits, machine: Machine) -> dict[str, dict[str, str]]:
+    """NVIDIA's. One that the driver doesn't give is left out."""
+    family = traits.capability and _family(*traits.capability).replace("-", " ").title()
+    texts = {
+        "type": "mig" if card.mig else "gpu",
+        "uuid": card.uuid,
+        "productName": card.model.partition(" MIG ")[0],
+        "brand": traits.brand,
+        "architecture": family if family != "Undefined" else None,
+        "parentUUID": card.mig and card.mig.parent,
+        "profile": card.mig and card.mig.profile,
+        f"{_STANDARD}pciBusID": card.pci_address,
+        f"{_STANDARD}pcieRoot": card.place.host_bridge,
+    }
+    cuda = machine.cuda_version
+    versions = {
+        "cudaComputeCapability": traits.capability,
+        "driverVersion": tuple(map(int, re.findall(r"\d{1,9}", machine.driver_version)[:3])),
+        "cudaDriverVersion": cuda and (cuda // 1000, cuda % 1000 // 10),
+    }
+    found = {key: {"string": _cut(text)} for key, text in texts.items() if text}
+    return found | {key: {"version": _semver(each)} for key, each in versions.items() if each}
+
+
+def _cut(text: str) -> str:
+    return text.encode()[:_MAX_TEXT].decode(errors="ignore")
+
+
+def _semver(numbers: Sequence[int]) -> str:
+    return ".".join(map(str, (*numbers, 0, 0)[:3]))
+
+
+def digest(node: Metadata, devices: Sequence[Device]) -> str:
+    return _hash(json.dumps([node.uid, devices]))
+
+
+def pool(
+    node: Metadata, driver: str, devices: Sequence[Device], generation: int
+) -> dict[str, dict[str, Any]]:
+    """Its slices, by name."""
+    starts = range(0, len(devices), _PER_SLICE)
+    stem = node.name if len(node.name) < 200 else _hash(node.name)
+    metadata = {
+        "labels": {names.AGENT_LABEL: "true"},
+        "annotations": {DIGEST: digest(node, devices)},
+        "ownerReferences": [
+            {"apiVersion": "v1", "kind": "Node", "name": node.name, "uid": node.uid}
+        ],
+    }
+    spec = {
+        "driver": driver,
+        "nodeName": node.name,
+        "pool": {"name": node.name, "generation": generation, "resourceSliceCount": len(starts)},
+    }
+    return {
+        (name := f"{stem}-{driver}-{number}"): {
+            "apiVersion": claims.API_VERSION,
+            "kind": "ResourceSlice",
+            "metadata": {"name": name, **metadata},
+            "spec": spec | {"devices": devices[start : start + _PER_SLICE]},
+        }
+        for number, start in enumerate(starts)
+    }
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]

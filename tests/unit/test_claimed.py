@@ -1,0 +1,132 @@
+"""What tickets and users' claims come to on the node, and what it refuses."""
+
+import msgspec
+import pytest
+
+from builders import GPU, container, share, typed_node, typed_pod, uuid
+from gpuallot.agent.claimed import records_of, ticket_container
+from gpuallot.agent.claims import CardClaim
+from gpuallot.cdi.spec import Edits
+from gpuallot.cdi.store import SpecStore, claim_owner, stable_name
+from gpuallot.kubelet.plugin import NotYetError
+from gpuallot.model.claims import CARD_DRIVER, TICKET_TEMPLATE, ResourceClaim, device_name
+from gpuallot.model.grant import GrantedCard
+from gpuallot.model.ledger import Charge
+
+NODE = typed_node(16384, 16384).spec
+CONFIG = {"apiVersion": "resource.nvidia.com/v1beta1", "kind": "GpuConfig"}
+
+
+def device(request, index, mib=None, compute=0, **fields):
+    taken = {"consumedCapacity": {"memory": f"{mib}Mi", "compute": compute}} if mib else {}
+    place = {"driver": CARD_DRIVER, "pool": "node1", "device": device_name(uuid(index))}
+    return {"request": request} | place | taken | fields
+
+
+def allocated(name, *results, config=None, owner=""):
+    configs = [{"opaque": {"driver": CARD_DRIVER, "parameters": config}}] if config else []
+    body = {
+        "metadata": {"name": name, "uid": name, "ownerReferences": [{"uid": owner}]},
+        "status": {"allocation": {"devices": {"results": results, "config": configs}}},
+    }
+    return msgspec.convert(body, ResourceClaim)
+
+
+def naming(limits=None, **containers):
+    """Each container has a string of `claim` or `claim/request` words."""
+    uses = {
+        name: [dict(zip(("name", "request"), w.split("/"), strict=False)) for w in words.split()]
+        for name, words in containers.items()
+    }
+    entries = [
+        {"name": n, "resourceClaimName": n} for n in {u["name"] for e in uses.values() for u in e}
+    ]
+    listed = [
+        container(n, resources={"claims": e, "limits": limits or {}}) for n, e in uses.items()
+    ]
+    return typed_pod("p", containers=listed, resourceClaims=entries)
+
+
+def records(made, first, *others):
+    found = records_of(CardClaim(first, [made]), [CardClaim(o, [made]) for o in others], NODE)
+    return {record.container: record for record in found}
+
+
+def test_each_request_is_for_those_that_name_it_and_the_claim_is_charged_once(tmp_path):
+    results = device("a/large", 0), device("b", 1, 4096, 25), device("c", 1, 100, adminAccess=True)
+    found = records(naming(one="x/a", two="x/a", three="x/b", look="x/c"), allocated("x", *results))
+    assert {name: record.shares for name, record in found.items()} == {
+        "a": (),
+        "b": (GrantedCard(uuid(1), 4096, 25),),
+        "c": (),
+    }
+    store, owner = SpecStore(tmp_path), claim_owner("x")
+    for name, record in found.items():
+        store.write_grant(stable_name(owner, name), owner, record, Edits())
+    (again := SpecStore(tmp_path)).refresh()
+    held = {key: holding.charges for key, holding in again.holdings().items()}
+    assert held == {owner: {uuid(0): Charge(16384, 100, 1, True), uuid(1): Charge(4096, 25, 1)}}
+    for name, request in {"one": "a", "two": "a", "three": "b", "look": "c"}.items():
+        assert again.serving("", name) == [(owner, found[request])]
+    again.release(owner)
+    assert not again.serving("", "one")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_containers_one_limiter_knows_all_of_its_cards():
+    x = allocated("x", device("a", 0, 1000, 10), device("b", 0, 2000, 20))
+    apart = records(naming(one="x/a", two="x/b"), x)
+    assert [(r.holder, r.shares[0].memory_mib) for r in apart.values()] == [
+        ("a", 1000),
+        ("b", 2000),
+    ]
+    together = records(naming(one="x"), x).values()
+    assert {(r.holder, r.shares) for r in together} == {("a", (GrantedCard(uuid(0), 3000, 30),))}
+    beside = records(naming(one="x/a y"), x, allocated("y", device("a", 1)))["a"]
+    assert beside.shares == (GrantedCard(uuid(0), 1000, 10), GrantedCard(uuid(1), 16384, 0))
+    assert not records(naming({GPU: 1}, one="y"), allocated("y", device("a", 1)))["a"].shares
+
+
+@pytest.mark.parametrize(
+    ("made", "results", "config", "words"),
+    [
+        (naming(one="x"), [device("a", 7)], None, "no longer has all the cards"),
+        (naming(share(100), one="x"), [device("a", 0)], None, "ask in one way"),
+        (naming({GPU: 1}, one="x"), [device("a", 0, 100)], None, "ask in one way"),
+        (naming(one="x y", two="x"), [device("a", 0, 100)], None, "requests of one claim"),
+        (naming(one="x"), [device("a", 0)], CONFIG | {"sharing": {"strategy": "MPS"}}, '"MPS"'),
+        (naming(one="x"), [device("a", 0)], CONFIG | {"sharing": 5}, 'strategy "5"'),
+        (naming(one="x"), [device("a", 0)], CONFIG | {"kind": "VfioDeviceConfig"}, "the kind"),
+        (naming(one="x"), [device("a", 0)], CONFIG | {"apiVersion": "v9"}, 'apiVersion "v9"'),
+        (naming(one="x"), [device("a", 0)], CONFIG | {"shraing": {}}, 'field "shraing"'),
+        (naming(one="x"), [device("a", 0)], ["text"], "the kind"),
+    ],
+)
+def test_what_cannot_be_honoured_is_named(made, results, config, words):
+    with pytest.raises(NotYetError, match=words):
+        records(made, allocated("x", *results, config=config), allocated("y", device("a", 1, 100)))
+
+
+def test_a_ticket_is_one_containers():
+    def holder(*containers, owner=""):
+        entries = [
+            {"name": "t", "resourceClaimTemplateName": TICKET_TEMPLATE},
+            {"name": "alias", "resourceClaimName": "made"},
+        ]
+        listed = [container(n, resources={"claims": [{"name": e}]}) for n, e in containers]
+        body = msgspec.to_builtins(typed_pod("p", containers=listed, resourceClaims=entries))
+        status = {"resourceClaimStatuses": [{"name": "t", "resourceClaimName": "made"}]}
+        made = msgspec.convert(body | {"status": status}, type(typed_pod("p")))
+        return ticket_container(made, allocated("made", owner=owner))
+
+    assert holder(("main", "t")) == "main"
+    for containers in (
+        [],
+        [("a", "t"), ("b", "t")],
+        [("a", "t"), ("b", "alias")],
+        [("b", "alias")],
+    ):
+        with pytest.raises(NotYetError, match="one container's alone"):
+            holder(*containers)
+    with pytest.raises(NotYetError, match="one container's alone"):
+        holder(("main", "t"), owner="another")
