@@ -1,4 +1,7 @@
-"""MIG instances against nvidia-smi. Needs a GPU that has some, and root; it changes nothing."""
+"""MIG instances against nvidia-smi. Needs a GPU in MIG mode, and root.
+
+It changes nothing, unless GPUALLOT_TEST_PARTITION is the UUID of such a GPU with no instance.
+"""
 
 import os
 import re
@@ -6,11 +9,16 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from gpuallot.agent.edits import card_nodes
+from gpuallot.model.cards import GPUNodeSpec
+from gpuallot.model.partitions import every_card
+from gpuallot.nvml import NvmlError
 from gpuallot.nvml.fields import FIELDS
 from gpuallot.nvml.looks import Looker
 from gpuallot.nvml.mig import read_instances
+from gpuallot.nvml.partitions import make, sweep
 from gpuallot.nvml.processes import ProcessReader, read_totals
 from gpuallot.sandbox.bare import start_try
 from gpuallot.topology.reading import parse_topology
@@ -65,3 +73,44 @@ def test_a_process_shows_on_its_own_instance_alone(instances, scan):
         look = Looker(index, list(FIELDS), 0).look()
     assert look.instances[0].has_processes
     assert "DCGM_FI_DEV_GPU_TEMP" in look.fields.keys() - look.instances[0].fields.keys()
+
+
+def test_profiles_and_places_agree_with_nvidia_smi(scan):
+    looks = (Looker(index, [], 0).look() for index in range(len(scan.cards)))
+    look = next((each for each in looks if each.instances is not None), None)
+    gpu = look.card.uuid if look else pytest.skip("no GPU in MIG mode")
+    ids = dict(re.findall(r"MIG (\dg\.\d+gb) +(\d+) ", smi("mig", "-lgip", "-i", gpu)))
+    rows = re.findall(
+        r"ID +(\d+) Placements? *: \{([\d,]+)\}:(\d)", smi("mig", "-lgipp", "-i", gpu)
+    )
+    places = {id_: (tuple(map(int, starts.split(","))), int(size)) for id_, starts, size in rows}
+    assert {p.name: (p.starts, p.size) for p in look.profiles} == {
+        name: places[id_] for name, id_ in ids.items()
+    }
+
+
+def test_every_instance_can_be_made_used_and_removed(scan, driver):
+    uuid = os.environ.get("GPUALLOT_TEST_PARTITION") or pytest.skip("no GPU may be partitioned")
+    index = [gpu.uuid for gpu in scan.cards].index(uuid)
+    look = Looker(index, [], 0).look()
+    assert look.instances == (), "that GPU must be in MIG mode, and have no instance"
+    gpu = replace(look.card, healthy=True, fault=None, on_demand=True, profiles=look.profiles)
+    largest, *_ = possible = every_card(GPUNodeSpec(partitioned=(gpu,)))
+    try:
+        for wanted in possible:
+            card = make(gpu, index, wanted, ())
+            assert make(gpu, index, wanted, ()).driver_uuid == card.driver_uuid
+            assert (card.uuid, card.memory_mib) == (wanted.uuid, wanted.memory_mib)
+            assert card.driver_uuid in smi("-L")
+            assert len(card_nodes(card, driver)) == 3
+        env = dict(os.environ, CUDA_VISIBLE_DEVICES=card.driver_uuid)
+        with start_try(env, "take plain 500 wait") as process:
+            assert process.stdout.readline() == "500 MiB: allocated\n"
+            with pytest.raises(NvmlError, match="is in use"):
+                make(gpu, index, largest, ())
+        # The agent reads every field of an instance, which must not keep it from being removed.
+        looker = Looker(index, list(FIELDS), 0)
+        assert looker.look().instances
+    finally:
+        sweep(gpu, index, lambda _: True)
+    assert looker.look().instances == ()

@@ -13,6 +13,7 @@ from gpuallot.kube.pods import tell, tell_node
 from gpuallot.model.cards import Card
 from gpuallot.model.health import Recovery
 from gpuallot.model.ledger import Holding
+from gpuallot.model.partitions import parse_id
 from gpuallot.model.pod import Pod
 
 _RETRY_SECONDS: Final = 5.0
@@ -83,6 +84,10 @@ class Announcer:
         present = {card.uuid for card in self._inventory.node.cards}
         gpus = {card.gpu_uuid for card in self._inventory.node.cards}
         for card in [card for uuid, card in self._told.items() if uuid not in present]:
+            if parse_id(card.uuid) and card.gpu_uuid in self._inventory.on_demand:
+                # These come and go with their pods.
+                del self._told[card.uuid]
+                continue
             news = _News("GPUMissing", "is no longer listed by the driver.")
             if card.gpu_uuid in gpus:
                 words = (

@@ -30,7 +30,7 @@ class DcgmSeries:
 
     def add(self, page: Page, views: Sequence[CardView]) -> None:
         families = {name: page.family(name, words, kind) for name, kind, words in self._counters}
-        for view in with_parents(views):
+        for view in (view for view in with_parents(views) if view.card.exists):
             account, values, card = view.account, _values(view), self._card_labels(view)
             owner = account.owner
             whole = self._with_pod(card, owner.who if owner else None)

@@ -57,20 +57,20 @@ def container_edits(
     sysfs_root: Path,
 ) -> Edits:
     """One container's own devices and variables. Raises DriverError."""
+    cards = {card.uuid: card for card in node.cards}
+    if missing := next((part.uuid for part in granted if part.uuid not in cards), None):
+        raise DriverError(f"this node has no card {quoted(missing)}")
     own = Edits(
         env=(
             # Set here as well as in Allocate, because the pod's own env overrides that one.
             f"{names.VISIBLE_DEVICES}=void",
-            "GPUALLOT_CARDS=" + ",".join(part.uuid for part in granted),
+            "GPUALLOT_CARDS=" + ",".join(cards[part.uuid].driver_uuid for part in granted),
             "GPUALLOT_MEMORY_MIB=" + ",".join(str(part.memory_mib) for part in granted),
             "GPUALLOT_COMPUTE=" + ",".join(str(part.compute) for part in granted),
         ),
         device_nodes=driver.control_nodes(),
     )
-    cards = {card.uuid: card for card in node.cards}
-    for part in granted:
-        if (card := cards.get(part.uuid)) is None:
-            raise DriverError(f"this node has no card {quoted(part.uuid)}")
+    for card in (cards[part.uuid] for part in granted):
         nodes = card_nodes(card, driver)
         own += Edits(device_nodes=nodes)
         # The DRM nodes, and the hooks that link to them, are the whole GPU's.

@@ -17,6 +17,7 @@ from gpuallot.agent.injecting import Injector
 from gpuallot.agent.inventory import Inventory
 from gpuallot.agent.ledger import NodeLedger
 from gpuallot.agent.outfitting import Outfitter
+from gpuallot.agent.partitions import Partitioner
 from gpuallot.agent.patience import SoonError, patiently
 from gpuallot.agent.pods import NodePods
 from gpuallot.agent.switches import switch_edits
@@ -72,6 +73,7 @@ class Handover:
         self._store = ledger.store
         self.granting = Granting(config.policy, client, pods, ledger, evictor, adopt)
         self._outfitter = Outfitter(config.agent, injector or Injector(), ledger.folders)
+        self.partitioner = Partitioner(config, inventory, ledger)
         self._search = DriverSearch()
         self._driver_edits: Edits | None = None
 
@@ -115,7 +117,7 @@ class Handover:
 
     async def write_spec(self, name: str, owner: str, record: store.Record) -> None:
         """Under the mutex, for a record that has been checked. It can be repeated at any time."""
-        driver, node = self.driver(), self._inventory.node
+        driver, node = self.driver(), await self.partitioner.provide(record.grant.uuids)
         # Shielded, since other containers wait for the same search.
         files = await asyncio.shield(self._search.begin(driver, node))
         record, edits = self._outfitter.outfit(owner, record, node, driver, files.toolkit_spec)

@@ -12,6 +12,7 @@ from gpuallot.agent.ledger import NodeLedger
 from gpuallot.agent.outfitting import provide_limiter
 from gpuallot.agent.patience import HINDRANCES
 from gpuallot.cdi.store import Record, stable_name
+from gpuallot.model.partitions import parse_id
 
 _log = logging.getLogger(__name__)
 
@@ -21,8 +22,8 @@ class Mender:
         self._inventory = inventory
         self._ledger = ledger
         self._handover = handover
-        # By owner and container or request: the driver's version when the spec was last written.
-        self._written: dict[tuple[str, str], str | None] = {}
+        # By owner and container or request: the driver and its instances at the last write.
+        self._written: dict[tuple[str, str], object] = {}
         self._problems: set[str] = set()
 
     async def mend(self) -> None:
@@ -49,8 +50,11 @@ class Mender:
         self._problems = problems
 
     async def _mend(self, owner: str, record: Record) -> None:
-        key, version = (owner, record.container), self._inventory.node.driver_version
-        if self._written.get(key, "") != version:
+        key, node = (owner, record.container), self._inventory.node
+        ids = set(filter(parse_id, record.grant.uuids))
+        made = [card.mig for card in node.cards if card.uuid in ids and card.exists]
+        version = node.driver_version, made
+        if self._written.get(key) != version or len(made) < len(ids):
             name = ticket_name(record.ticket) if record.ticket else stable_name(*key)
             await self._handover.write_spec(name, owner, record)
             self._written[key] = version

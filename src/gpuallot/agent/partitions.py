@@ -29,6 +29,7 @@ _T = TypeVar("_T")
 
 # Changes come in bursts, and each look asks the driver some dozens of things.
 _REST_SECONDS: Final = 1.0
+_BY_KUBELET: Final = "an agent-only node makes no instance, and this GPU still has pods on some"
 
 
 class Partitioner:
@@ -52,21 +53,27 @@ class Partitioner:
         if (held := _uuids(self._ledger.holdings().values())) is None:
             # Some pod's grant can't be read, so it may hold any instance that there is.
             held = set(possible)
+        keep = {*held, *ids, *self._pinned()}
         for uuid in ids:
             if (card := possible.get(uuid)) is None or card.gpu_uuid not in gpus:
                 raise DriverError(f"this node has no card {quoted(uuid)}")
             try:
-                made = await self._call(make, gpus[card.gpu_uuid], card, held | self._pinned())
+                made = await self._call(make, gpus[card.gpu_uuid], card, keep)
             except NvmlError as error:
                 raise DriverError(str(error)) from error
             self._idle_since.get(card.gpu_uuid, {}).pop(uuid, None)
             if made.driver_uuid != card.driver_uuid:
                 self._inventory.hurry()
                 _log.info("instance ready id=%s uuid=%s", uuid, made.driver_uuid)
-            cards[uuid] = replace(card, mig=made.mig)
+            cards[uuid] = replace(card, mig=made.mig, minor=made.minor)
         return replace(node, cards=tuple(cards.values()))
 
-    async def run(self, label: Callable[[], str | None], changes: Changes) -> None:
+    async def run(
+        self,
+        label: Callable[[], str | None],
+        changes: Changes,
+        by_kubelet: Callable[[], bool] = lambda: False,
+    ) -> None:
         """`label` is the Node's mark, or None while the ledger may still lack some pod."""
         changed = changes.listen()
         while True:
@@ -74,22 +81,24 @@ class Partitioner:
             if not idle:
                 try:
                     async with self._ledger.mutex():
-                        await self._tend(label())
+                        await self._tend(label(), by_kubelet=by_kubelet())
                 except OSError as error:
                     self._warn("", str(error))
             await asyncio.sleep(_REST_SECONDS)
             await changed(None if idle else self._timing.scan_seconds)
 
-    async def _tend(self, label: str | None) -> None:
+    async def _tend(self, label: str | None, *, by_kubelet: bool) -> None:
         held = _uuids(self._ledger.holdings(promised=True).values())
         if label is None or held is None or self._inventory.driver is None:
             return
         try:
-            marks = read_marks(label)
+            marks = set() if by_kubelet else read_marks(label)
         except ValueError as error:
             self._warn("", f"{error}; the GPUs stay as they are")
             marks = {self._watch.indices.get(uuid, -1) for uuid in self._inventory.on_demand}
-        wanted, needed = self._named(promised=False), gpus_named(held)
+        # A fault or a cordon is known by its instance's name, which the other side would change.
+        bound = held | {card.uuid for card in self._closed()}
+        wanted, needed = self._named(promised=False), gpus_named(bound)
         # One that doesn't answer stays as it was.
         wanted |= self._inventory.on_demand.keys() - self._watch.looks.keys()
         for look in self._watch.gpus:
@@ -97,10 +106,10 @@ class Partitioner:
             marked = look.traits.mig_capable and self._watch.indices[uuid] in marks
             # A grant never changes, so a GPU changes sides only once those of the other are gone.
             as_it_was = {uuid, *(each.card.driver_uuid for each in look.instances or ())}
-            if (marked or uuid in needed) and held.isdisjoint(as_it_was):
+            if (marked or uuid in needed) and bound.isdisjoint(as_it_was):
                 wanted.add(uuid)
-        states = dict.fromkeys(wanted)
-        for look in self._watch.gpus:
+        states = dict.fromkeys(wanted, _BY_KUBELET if by_kubelet else None)
+        for look in () if by_kubelet else self._watch.gpus:
             if (uuid := look.card.uuid) in wanted:
                 states[uuid] = await self._tend_gpu(look, held)
         self._inventory.see_on_demand(states)
@@ -147,14 +156,15 @@ class Partitioner:
         holdings = self._ledger.holdings(promised=promised).values()
         return gpus_named(uuid for holding in holdings for uuid in holding.charges)
 
-    def _pinned(self) -> set[str]:
-        """Instances that were closed one by one stay, since a new one would hide their fault."""
+    def _closed(self) -> list[Card]:
         node = self._inventory.node
-        return {
-            instance_id(card.gpu_uuid, card.mig.profile.rpartition("c.")[2], card.mig.start)
-            for card in node.cards
-            if card.mig and card.exists and (card.recovery or card.uuid in node.cordons)
-        }
+        instances = (card for card in node.cards if card.mig and card.exists)
+        return [card for card in instances if card.recovery or card.uuid in node.cordons]
+
+    def _pinned(self) -> set[str]:
+        """The GPU instances of those stay, since a new one would hide the fault."""
+        migs = (card.mig for card in self._closed() if card.mig)
+        return {instance_id(m.parent, m.profile.rpartition("c.")[2], m.start) for m in migs}
 
     async def _call(self, call: Callable[..., _T], gpu: Card, *arguments: object) -> _T:
         """In the GPU's lane, so that a call which we gave up on still ends before the next."""

@@ -53,7 +53,7 @@ def add_cards(page: Page, node: str, views: Sequence[CardView]) -> None:
             where |= {
                 "parent": mig.parent,
                 "profile": mig.profile,
-                "gpu_instance": mig.gpu_instance,
+                "gpu_instance": mig.gpu_instance if card.exists else "",
             }
         info.add(f"{own},{labels(where)}", 1)
         used.add(own, totals.used_mib if totals else None, MIB)

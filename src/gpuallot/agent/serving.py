@@ -53,7 +53,7 @@ class Serving:
         plugin_dir = Path(settings.kubelet_dir) / "device-plugins"
         state_dir = Path(settings.state_dir)
         self._runtime, self._setup, self._inventory = runtime, setup, inventory
-        self._store, self._changes = ledger.store, changes
+        self._ledger, self._store, self._changes = ledger, ledger.store, changes
         self._host = Host(Path(settings.host_root))
         self._driver_unread = inventory.problem
         self._has_cdi: bool | None = None
@@ -68,6 +68,7 @@ class Serving:
             *(config, plugin_dir, client, runtime, inventory, pods, ledger, evictor, injector),
             *(lambda: setup.current.settings, adopter.adopt, changes.notify),
         )
+        self._partitioner = handover.partitioner
         choice = KubeletChoice(setup, inventory, config.policy, lambda: self._has_cdi)
         self.offering = Offering(
             *(plugin_dir, setup, pods, ledger, handover, choice),
@@ -84,7 +85,7 @@ class Serving:
         )
         guard = Guard(
             *(config.guard, self._store, pods, evictor, injector),
-            *(adopter.is_due, lambda: setup.current.decider is Decider.KUBELET, ledger.folders),
+            *(adopter.is_due, self._by_kubelet, ledger.folders),
         )
         self.audit = Audit(guard, runtime, client, node, pods, lambda: setup.guards)
         self.nri = NriPlugin(
@@ -103,6 +104,7 @@ class Serving:
             self._keep_guarding(),
             self._watch_runtime(),
             self._adopter.run(),
+            self._partitioner.run(self._mark, self._changes, self._by_kubelet),
             self._evictor.run(),
             self.audit.run(),
         ]
@@ -121,6 +123,16 @@ class Serving:
         if not closed and not self.offering.connected:
             closed = "its agent is not registered with the kubelet"
         return closed or self._unmet() or self._adopter.closed
+
+    def _by_kubelet(self) -> bool:
+        return self._setup.current.decider is Decider.KUBELET
+
+    def _mark(self) -> str | None:
+        """None until every pod's cards are known, since an instance in use may have no process."""
+        host, unknown = self._setup.host, self._adopter.closed or self._ledger.unread
+        if host is None or unknown or not self._setup.serves:
+            return None
+        return host.metadata.labels.get(names.MIG_ON_DEMAND_LABEL, "")
 
     def _withholds_cards(self) -> str | None:
         """Other schedulers don't read the GPUNode, so free cards must be unhealthy instead.

@@ -8,7 +8,7 @@ from typing import Any, Final, TypeAlias
 
 from gpuallot.model import claims, names
 from gpuallot.model.cards import Card, GPUNodeSpec
-from gpuallot.model.labels import Machine, Traits, _family
+from gpuallot.model.labels import Machine, Traits, family_of
 from gpuallot.model.ledger import Charge, Holding, Ledger
 from gpuallot.model.objects import Metadata
 from gpuallot.placement.partitions import free_instances
@@ -99,7 +99,7 @@ def _parts(card: Card, used: Charge) -> Device | None:
 
 def _attributes(card: Card, traits: Traits, machine: Machine) -> dict[str, dict[str, str]]:
     """NVIDIA's. One that the driver doesn't give is left out."""
-    family = traits.capability and _family(*traits.capability).replace("-", " ").title()
+    family = traits.capability and family_of(*traits.capability).replace("-", " ").title()
     texts = {
         "type": "mig" if card.mig else "gpu",
         "uuid": card.uuid,

@@ -95,8 +95,8 @@ class Usage:
         for card in cards:
             try:
                 processes, totals = (
-                    self._reader.read(card.uuid, index),
-                    read_totals(card.uuid, index),
+                    self._reader.read(card.driver_uuid, index),
+                    read_totals(card.driver_uuid, index),
                 )
             except NvmlError as error:
                 self._warn(card.uuid, error)
@@ -129,11 +129,12 @@ class Usage:
                 else:
                     unseen[uuid] += use
             cards[uuid] = dict(sums)
+        node, unsampled = self._inventory.node, self._reader.unsampled
         return Snapshot(
             *(seconds, cards, {id_: containers[id_] for id_ in seen & containers.keys()}),
             totals={card.uuid: card.totals for card in found},
             unseen=dict(unseen),
-            unsampled=frozenset(self._reader.unsampled),
+            unsampled=frozenset(c.uuid for c in node.cards if c.driver_uuid in unsampled),
         )
 
     def _find_homes(self, pids: set[int]) -> dict[int, list[str]]:

@@ -33,6 +33,11 @@ class Grant(Value, frozen=True):
     # Kept apart from `containers`, so that no release, older ones included, charges for a loan.
     borrowers: dict[str, tuple[str, ...]] = {}
 
+    @property
+    def uuids(self) -> list[str]:
+        """Of its cards, each once."""
+        return list({part.uuid: None for parts in self.containers.values() for part in parts})
+
     def to_text(self) -> str:
         return msgspec.json.encode(self).decode()
 

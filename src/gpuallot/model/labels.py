@@ -84,7 +84,7 @@ def node_labels(
     capabilities = (traits.get(gpu.uuid, Traits()).capability for gpu in alike)
     if capability := next(filter(None, capabilities), None):
         labels["gpu.compute.major"], labels["gpu.compute.minor"] = capability
-        labels["gpu.family"] = _family(*capability)
+        labels["gpu.family"] = family_of(*capability)
     if known := [traits[gpu.uuid] for gpu in gpus if gpu.uuid in traits]:
         cliques = {each.clique for each in known if each.clique}
         labels["gpu.clique"] = cliques.pop() if len(cliques) == 1 else None
@@ -172,7 +172,7 @@ def _versions(machine: Machine) -> dict[str, object]:
     return labels
 
 
-def _family(major: int, minor: int) -> str:
+def family_of(major: int, minor: int) -> str:
     if major == 7 and minor >= 5:
         return "turing"
     return "ada-lovelace" if major == 8 and minor >= 9 else _FAMILIES.get(major, "undefined")

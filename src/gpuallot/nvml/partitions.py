@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any, Final, NamedTuple
 
 import pynvml
+from msgspec.structs import replace
 
 from gpuallot.model.cards import Card
 from gpuallot.model.mig import profile_name
@@ -81,6 +82,8 @@ def make(gpu: Card, index: int, wanted: Card, keep: Collection[str]) -> Card:
     switch_on(gpu, index)
     with _failing(f"instance {wanted.uuid} can't be made"):
         handle = handle_of(gpu.uuid, index)
+        # A change of mode may have changed it.
+        gpu = replace(gpu, minor=pynvml.nvmlDeviceGetMinorNumber(handle))
         there = [each for each in _partitions(handle, gpu) if each.mask & wanted.mig.mask]
         same = next((each for each in there if each.id == wanted.uuid), None)
         if same and (card := _device_in(handle, gpu, same.number, wanted.mig)):
