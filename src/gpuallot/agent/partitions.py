@@ -108,7 +108,7 @@ class Partitioner:
             as_it_was = {uuid, *(each.card.driver_uuid for each in look.instances or ())}
             if (marked or uuid in needed) and bound.isdisjoint(as_it_was):
                 wanted.add(uuid)
-        states = dict.fromkeys(wanted, _BY_KUBELET if by_kubelet else None)
+        states: dict[str, str | None] = dict.fromkeys(wanted, _BY_KUBELET if by_kubelet else None)
         for look in () if by_kubelet else self._watch.gpus:
             if (uuid := look.card.uuid) in wanted:
                 states[uuid] = await self._tend_gpu(look, held)
