@@ -1,18 +1,40 @@
 """Serve an aiohttp application for the length of a block."""
 
+import asyncio
 import ssl
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from gpuallot.daemon import StartError
 
 
 @asynccontextmanager
 async def serving(
-    app: web.Application, address: str, port: int, tls: ssl.SSLContext | None = None
+    app: web.Application,
+    address: str,
+    port: int,
+    tls: ssl.SSLContext | None = None,
+    drain_seconds: float = 0,
 ) -> AsyncIterator[None]:
+    """For `drain_seconds` after the block, it goes on answering and asks each caller to hang up.
+
+    The API server keeps its connections to a pod that has left its Service, and doesn't repeat a
+    review that crosses with the end of one.
+    """
+    draining = False
+
+    @web.middleware
+    async def last_answer(request: web.Request, handler: Handler) -> web.StreamResponse:
+        response = await handler(request)
+        if draining:
+            response.force_close()
+        return response
+
+    if drain_seconds:
+        app.middlewares.append(last_answer)
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=5)
     await runner.setup()
     try:
@@ -21,6 +43,8 @@ async def serving(
         except OSError as error:
             raise StartError(f"can't listen on {address or '*'}:{port}: {error}") from None
         yield
+        draining = True
+        await asyncio.sleep(drain_seconds)
     finally:
         await runner.cleanup()
 

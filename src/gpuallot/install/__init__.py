@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from gpuallot.install.access import accounts_and_roles
-from gpuallot.install.admission import grant_policy, webhooks
-from gpuallot.install.claims import device_classes
+from gpuallot.install.access import SCHEDULER, accounts_and_roles, election_access, issuer_access
+from gpuallot.install.admission import WEBHOOKS, grant_policy, webhooks
+from gpuallot.install.claims import device_classes, ticket_policy
 from gpuallot.install.crd import gpu_node_crd, gpu_report_crd
+from gpuallot.install.policies import agent_policies, bundle_policy, leader_policy
 from gpuallot.model.config import Config
 
 
@@ -25,6 +26,33 @@ def cluster_objects(
         gpu_report_crd(),
         *accounts_and_roles(config.namespace),
         *grant_policy(config.namespace),
-        *(device_classes(config) if claims else ()),
+        *agent_policies(config.namespace),
+        *election_objects(config),
+        *issuer_objects(config),
+        *(device_classes(config) + ticket_policy() if claims else ()),
         webhooks(config, webhook_url, ca_pem, claims),
+    ]
+
+
+def election_objects(config: Config, scheduler: str = SCHEDULER) -> list[dict[str, Any]]:
+    """`scheduler` is the account that kube-scheduler runs as."""
+    if not (lease := config.control.leader_lease):
+        return []
+    metadata = {"name": lease, "namespace": config.namespace}
+    return [
+        {"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": metadata},
+        *election_access(config.namespace, scheduler, lease),
+        *leader_policy(config.namespace, lease),
+    ]
+
+
+def issuer_objects(config: Config) -> list[dict[str, Any]]:
+    """The Secret is made empty, since a right to create one can't be limited to a name."""
+    if not (secret := config.control.certificate_secret):
+        return []
+    metadata = {"name": secret, "namespace": config.namespace}
+    return [
+        {"apiVersion": "v1", "kind": "Secret", "metadata": metadata},
+        *issuer_access(config.namespace, secret, WEBHOOKS),
+        *bundle_policy(config.namespace),
     ]

@@ -11,28 +11,29 @@ CONTROL: Final = "gpuallot-control"
 SCHEDULER: Final = "gpuallot-scheduler"
 
 _RBAC: Final = "rbac.authorization.k8s.io"
+_ADMISSION: Final = "admissionregistration.k8s.io"
 _LEASES: Final = "coordination.k8s.io"
 
-# (API group, resource, verbs)
+# (API group, resources, verbs), then any names to which the rule is limited. docs/security.md gives
+# the reason for each.
 _CLUSTER_RULES: Final = {
     AGENT: (
-        ("", "pods", "list watch patch"),  # The patch records a grant that the agent made.
+        ("", "pods", "list watch patch"),
         ("", "pods/eviction", "create"),
         ("", "events", "create"),
-        ("", "resourcequotas", "list"),  # For a pod that the agent places itself.
+        ("", "resourcequotas", "list"),
         ("", "nodes", "list watch"),
-        # Removes resource names that another plugin left, and labels a miswired node. Unlike a
-        # patch of the node itself, it can't change taints.
+        # Unlike a patch of the node itself, it can't change taints.
         ("", "nodes/status", "patch"),
         (names.GROUP, "gpunodes", "list watch create patch"),
         (names.GROUP, "gpureports", "create patch"),
         *claims.AGENT_RULES,
     ),
     CONTROL: (
-        ("", "pods", "get list watch patch"),  # The patch wakes a waiting pod.
+        ("", "pods", "get list watch patch"),
         ("", "pods/binding", "create"),
         ("", "pods/eviction", "create"),
-        ("", "pods/status", "patch"),  # Nominates a node for a pod that preempts.
+        ("", "pods/status", "patch"),
         ("", "events", "create"),
         ("", "nodes resourcequotas", "list watch"),
         ("", "resourcequotas/status", "patch"),
@@ -52,7 +53,7 @@ _PEOPLES_RULES: Final = {
         (names.GROUP, "gpunodes gpureports", "get list watch"),
         (_LEASES, "leases", "get list watch"),
         (
-            "admissionregistration.k8s.io",
+            _ADMISSION,
             "mutatingwebhookconfigurations validatingadmissionpolicies "
             "validatingadmissionpolicybindings",
             "get list",
@@ -69,31 +70,66 @@ def username(namespace: str, account: str) -> str:
 
 
 def accounts_and_roles(namespace: str) -> Iterator[dict[str, Any]]:
-    for account in (AGENT, CONTROL, SCHEDULER):
-        metadata = {"name": account, "namespace": namespace}
-        yield {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata}
-    for kind, table in (("ClusterRole", _CLUSTER_RULES), ("Role", _NAMESPACE_RULES)):
-        for account, rules in table.items():
-            metadata = {"name": account} | ({"namespace": namespace} if kind == "Role" else {})
-            yield _role(metadata, kind, rules)
-            yield _binding(metadata, kind, account, account, namespace)
-    for name, allowed in _PEOPLES_RULES.items():
-        yield _role({"name": name}, "ClusterRole", allowed)
+    yield from program_access(namespace, AGENT)
+    yield from program_access(namespace, CONTROL)
+    yield _account(namespace, SCHEDULER)
+    yield from scheduler_access(namespace, SCHEDULER)
+    yield from peoples_roles()
+
+
+def program_access(namespace: str, account: str) -> Iterator[dict[str, Any]]:
+    yield _account(namespace, account)
+    yield from _given(account, "ClusterRole", _CLUSTER_RULES[account], namespace, account)
+    yield from _given(account, "Role", _NAMESPACE_RULES[account], namespace, account)
+
+
+def scheduler_access(namespace: str, account: str) -> Iterator[dict[str, Any]]:
+    """In control's pod the scheduler has control's account."""
     for role in _STOCK_ROLES:
         metadata = {"name": role.replace("system:", "gpuallot-")}
-        yield _binding(metadata, "ClusterRole", role, SCHEDULER, namespace)
+        yield _binding(metadata, "ClusterRole", role, account, namespace)
 
 
-def _role(
-    metadata: dict[str, str], kind: str, rules: Iterable[tuple[str, str, str]]
-) -> dict[str, Any]:
+def election_access(namespace: str, account: str, lease: str) -> Iterator[dict[str, Any]]:
+    rules = [(_LEASES, "leases", "get update", lease)]
+    yield from _given("gpuallot-election", "Role", rules, namespace, account)
+
+
+def issuer_access(namespace: str, secret: str, webhooks: str) -> Iterator[dict[str, Any]]:
+    for kind, rule in (
+        ("Role", ("", "secrets", "get patch", secret)),
+        ("ClusterRole", (_ADMISSION, "mutatingwebhookconfigurations", "get patch", webhooks)),
+    ):
+        yield from _given("gpuallot-issuer", kind, [rule], namespace, CONTROL)
+
+
+def peoples_roles() -> Iterator[dict[str, Any]]:
+    for name, allowed in _PEOPLES_RULES.items():
+        yield _role({"name": name}, "ClusterRole", allowed)
+
+
+def _account(namespace: str, account: str) -> dict[str, Any]:
+    metadata = {"name": account, "namespace": namespace}
+    return {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata}
+
+
+def _given(
+    name: str, kind: str, rules: Iterable[tuple[str, ...]], namespace: str, account: str
+) -> Iterator[dict[str, Any]]:
+    metadata = {"name": name} | ({"namespace": namespace} if kind == "Role" else {})
+    yield _role(metadata, kind, rules)
+    yield _binding(metadata, kind, name, account, namespace)
+
+
+def _role(metadata: dict[str, str], kind: str, rules: Iterable[tuple[str, ...]]) -> dict[str, Any]:
     return {
         "apiVersion": f"{_RBAC}/v1",
         "kind": kind,
         "metadata": metadata,
         "rules": [
             {"apiGroups": [group], "resources": resources.split(), "verbs": verbs.split()}
-            for group, resources, verbs in rules
+            | ({"resourceNames": named} if named else {})
+            for group, resources, verbs, *named in rules
         ],
     }
 

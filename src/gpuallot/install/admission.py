@@ -2,6 +2,7 @@
 
 import base64
 import json
+from collections.abc import Iterable
 from typing import Any, Final
 
 from gpuallot.dialects import DEMAND_ANNOTATIONS, RESOURCES, hami, kai
@@ -11,6 +12,8 @@ from gpuallot.install.access import AGENT, CONTROL, username
 from gpuallot.install.claims import HAS_CLAIMS
 from gpuallot.model import names
 from gpuallot.model.config import Config
+
+WEBHOOKS: Final = "gpuallot"
 
 _API: Final = "admissionregistration.k8s.io/v1"
 _GRANT: Final = json.dumps(names.GRANT)
@@ -30,12 +33,12 @@ def _names_gpus(side: str) -> str:
     )
 
 
-def _annotations(of: str) -> str:
+def annotations_of(of: str) -> str:
     return f"({of} != null && has({of}.metadata.annotations) ? {of}.metadata.annotations : {{}})"
 
 
 def _speaks_kai(of: str) -> str:
-    annotations = _annotations(of)
+    annotations = annotations_of(of)
     return (
         f"({json.dumps(kai.DISTINCT)}.exists(k, k in {annotations}) || {_KAI_MEMORY} in "
         f"{annotations} && {annotations}[{_KAI_MEMORY}].matches('^{kai.MIB_PATTERN}$'))"
@@ -48,8 +51,8 @@ _NAMES_GPUS: Final = " || ".join(
     for field in ("containers", "initContainers")
 )
 _ASKS_FOR_GPUS: Final = (
-    f"({_NAMES_GPUS} || {_speaks_kai('object')} || "
-    f"{_KAI_MEMORY} in {_annotations('object')} && object.spec.schedulerName == '{kai.SCHEDULER}')"
+    f"({_NAMES_GPUS} || {_speaks_kai('object')} || {_KAI_MEMORY} in {annotations_of('object')} && "
+    f"object.spec.schedulerName == '{kai.SCHEDULER}')"
 )
 
 
@@ -59,7 +62,7 @@ def _selects_kept_nodes(config: Config) -> str:
         f"object.spec.?nodeSelector[?{json.dumps(key)}] == optional.of({json.dumps(value)})"
         for key, value in config.peers.keep_nodes.items()
     )
-    return f"({' || '.join(each) or 'false'})"
+    return f"({' || '.join([*each, 'false'])})"
 
 
 def _opt_out(operator: str) -> dict[str, Any]:
@@ -76,13 +79,36 @@ def _is_plain(config: Config) -> str:
     )
 
 
-def _rule(operation: str, *resources: str) -> dict[str, Any]:
+def rule(
+    operations: Iterable[str], resources: Iterable[str], group: str = "", version: str = "v1"
+) -> dict[str, Any]:
     return {
-        "apiGroups": [""],
-        "apiVersions": ["v1"],
-        "operations": [operation],
+        "apiGroups": [group],
+        "apiVersions": [version],
+        "operations": list(operations),
         "resources": list(resources),
     }
+
+
+def bound_policy(
+    name: str, policy: dict[str, Any], params: dict[str, Any] | None = None
+) -> list[dict[str, Any]]:
+    binding = {"policyName": name, "validationActions": ["Deny"]}
+    return [
+        {"apiVersion": _API, "kind": kind, "metadata": {"name": name}, "spec": spec}
+        for kind, spec in (
+            ("ValidatingAdmissionPolicy", policy),
+            (
+                "ValidatingAdmissionPolicyBinding",
+                binding | ({"paramRef": params} if params else {}),
+            ),
+        )
+    ]
+
+
+def webhook_host(namespace: str) -> str:
+    """The name by which the API server calls control's Service."""
+    return f"{CONTROL}.{namespace}.svc"
 
 
 def webhooks(config: Config, url: str, ca_pem: bytes, claims: bool = False) -> dict[str, Any]:
@@ -98,11 +124,11 @@ def webhooks(config: Config, url: str, ca_pem: bytes, claims: bool = False) -> d
 
     # The API server evaluates this itself, so other pods never wait for us.
     concerns_us = (
-        f"{_GRANT} in {_annotations('object')} || {_ASKS_FOR_GPUS} && "
-        f"(!{_selects_kept_nodes(config)} || {_TERMS} in {_annotations('object')})"
+        f"{_GRANT} in {annotations_of('object')} || {_ASKS_FOR_GPUS} && "
+        f"(!{_selects_kept_nodes(config)} || {_TERMS} in {annotations_of('object')})"
     )
     demand = {
-        "rules": [_rule("CREATE", "pods")],
+        "rules": [rule(["CREATE"], ["pods"])],
         "matchConditions": [{"name": "asks-for-gpus", "expression": concerns_us}],
         "failurePolicy": "Fail",
     }
@@ -114,16 +140,16 @@ def webhooks(config: Config, url: str, ca_pem: bytes, claims: bool = False) -> d
     optional = {"failurePolicy": "Ignore", "timeoutSeconds": 2}
     exempt = f"request.namespace in {json.dumps(config.guard.exempt_namespaces)}"
     guard = hook("guard") | {
-        "rules": [_rule("CREATE", "pods"), _rule("UPDATE", "pods/ephemeralcontainers")],
+        "rules": [rule(["CREATE"], ["pods"]), rule(["UPDATE"], ["pods/ephemeralcontainers"])],
         "matchConditions": [{"name": "not-exempt", "expression": f"!({exempt})"}],
     }
     route = hook("route") | {
-        "rules": [_rule("CREATE", "pods")],
+        "rules": [rule(["CREATE"], ["pods"])],
         "matchConditions": [{"name": "plain", "expression": _is_plain(config)}],
         "namespaceSelector": _opt_out("NotIn"),
     }
     own_claims = hook("claims") | {
-        "rules": [_rule("CREATE", "pods")],
+        "rules": [rule(["CREATE"], ["pods"])],
         "matchConditions": [{"name": "has-claims", "expression": HAS_CLAIMS}],
         "namespaceSelector": _opt_out("NotIn"),
     }
@@ -136,7 +162,7 @@ def webhooks(config: Config, url: str, ca_pem: bytes, claims: bool = False) -> d
     return {
         "apiVersion": _API,
         "kind": "MutatingWebhookConfiguration",
-        "metadata": {"name": "gpuallot"},
+        "metadata": {"name": WEBHOOKS},
         "webhooks": hooks,
     }
 
@@ -165,20 +191,20 @@ def grant_policy(namespace: str) -> list[dict[str, Any]]:
         "authorizer.group('').resource('pods').subresource('binding').check('create').allowed()"
     )
     concerned = " || ".join(
-        f"{_annotations(of)}.exists(k, {protected})" for of in ("object", "oldObject")
+        f"{annotations_of(of)}.exists(k, {protected})" for of in ("object", "oldObject")
     )
     policy = {
         "failurePolicy": "Fail",
         "matchConstraints": {
             "resourceRules": [
-                _rule("CREATE", "pods", "pods/binding", "bindings"),
-                _rule("UPDATE", "pods", "pods/status"),
+                rule(["CREATE"], ["pods", "pods/binding", "bindings"]),
+                rule(["UPDATE"], ["pods", "pods/status"]),
             ]
         },
         "matchConditions": [{"name": "has-our-annotations", "expression": concerned}],
         "variables": [
-            {"name": "new", "expression": _annotations("object")},
-            {"name": "old", "expression": _annotations("oldObject")},
+            {"name": "new", "expression": annotations_of("object")},
+            {"name": "old", "expression": annotations_of("oldObject")},
             {"name": "changed", "expression": changed},
             {"name": "ofDemand", "expression": f"variables.changed.filter(k, {of_demand})"},
             {"name": "writer", "expression": writer},
@@ -205,11 +231,4 @@ def grant_policy(namespace: str) -> list[dict[str, Any]]:
             },
         ],
     }
-    binding = {"policyName": "gpuallot-grants", "validationActions": ["Deny"]}
-    return [
-        {"apiVersion": _API, "kind": kind, "metadata": {"name": "gpuallot-grants"}, "spec": spec}
-        for kind, spec in (
-            ("ValidatingAdmissionPolicy", policy),
-            ("ValidatingAdmissionPolicyBinding", binding),
-        )
-    ]
+    return bound_policy("gpuallot-grants", policy)

@@ -12,6 +12,7 @@ import trustme
 from msgspec.structs import replace
 
 from gpuallot.install import access
+from gpuallot.install.policies import NODE_GROUP
 from gpuallot.install.scheduler import SCHEDULER_FLAGS, scheduler_config
 from gpuallot.model.config import AgentConfig, Config, ControlConfig
 from gpuallot.sandbox.images import BUSYBOX
@@ -68,6 +69,7 @@ def sandbox_config(config: Config) -> Config:
         config.control,
         cert_file=f"{CLUSTER}/webhook.crt",
         key_file=f"{CLUSTER}/webhook.key",
+        certificate_secret=None,
         **{name: getattr(ControlConfig(), name) for name in _STOCK_ADDRESSES},
     )
     return replace(config, agent=agent, control=control)
@@ -119,6 +121,7 @@ def _write_credentials(config: Config) -> None:
         account: f"{access.username(config.namespace, account)},{account}"
         for account in (access.AGENT, access.CONTROL, access.SCHEDULER)
     }
+    users[access.AGENT] += f",{NODE_GROUP}{NODE}"
     tokens = {account: secrets.token_hex(16) for account in users}
     (CLUSTER / "tokens.csv").write_text("".join(f"{tokens[a]},{users[a]}\n" for a in users))
     cluster = {"server": f"https://{NODE_IP}", "certificate-authority": f"{CLUSTER}/ca.crt"}
@@ -153,7 +156,7 @@ def _kubelet_config() -> dict[str, Any]:
         "imageGCHighThresholdPercent": 100,
         "makeIPTablesUtilChains": False,
         # Else a new plugin's tickets take up to 10 s to show.
-        "nodeStatusUpdateFrequency": "2s",
+        "nodeStatusUpdateFrequency": "500ms",
         "oomScoreAdj": 0,
         # The host's may be a link into /run, which is hidden here.
         "resolvConf": "",

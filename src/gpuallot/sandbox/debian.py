@@ -49,7 +49,7 @@ def _private_apt(scratch: Path, suite: str) -> list[str]:
         "APT::Update::Error-Mode": "any",
         "Acquire::Languages": "none",
     }
-    if mirror := _debian_mirror():
+    if mirror := debian_mirror():
         (scratch / "sources.list").write_text(f"deb [signed-by={_KEYRING}] {mirror} {suite} main\n")
         options |= {"Dir::Etc::SourceList": scratch / "sources.list", "Dir::Etc::SourceParts": "-"}
     # The machine's hooks would refresh caches of its own.
@@ -59,7 +59,7 @@ def _private_apt(scratch: Path, suite: str) -> list[str]:
     return ["apt-get", "-qq", "-c", str(scratch / "apt.conf"), *settings]
 
 
-def _debian_mirror() -> str | None:
+def debian_mirror() -> str | None:
     """The source of the machine's own release, if that is one of Debian's."""
     release = platform.freedesktop_os_release()
     if release["ID"] != "debian" or not _KEYRING.exists():

@@ -35,6 +35,11 @@ def image_archive(busybox: Path) -> bytes:
         # It can run the driver's programs, and has no NVIDIA settings and no ld.so.cache.
         GLIBC: (base | _glibc() | {"bin/cuda-try": cuda_try}, ["PATH=/bin:/usr/bin"]),
     }
+    return archive_of(images)
+
+
+def archive_of(images: Mapping[str, tuple[Mapping[str, _Entry], list[str]]]) -> bytes:
+    """Each image is its files and its environment, by its name."""
     archive: dict[str, _Entry] = {}
     manifest = []
     for index, (name, (files, env)) in enumerate(images.items()):

@@ -1,0 +1,4 @@
+# k3s and RKE2, which have a containerd of their own.
+config:
+  agent:
+    criSocket: /run/k3s/containerd/containerd.sock

@@ -1,0 +1,62 @@
+{{/* The configuration file, as JSON: the operator's settings, and those that the pods' layout fixes. */}}
+{{- define "gpuallot.config" -}}
+{{- $agent := dict "hostRoot" "/host" }}
+{{- $control := dict "leaderLease" (include "gpuallot.lease" .) }}
+{{- $_ := set $control "certFile" "/etc/gpuallot/tls/tls.crt" }}
+{{- $_ = set $control "keyFile" "/etc/gpuallot/tls/tls.key" }}
+{{- $issues := eq .Values.certificate.source "control" }}
+{{- $_ = set $control "certificateSecret" (ternary (include "gpuallot.secret" .) nil $issues) }}
+{{- $fixed := dict "agent" $agent "control" $control "claims" (dict "tickets" .Values.tickets) }}
+{{- if .Values.simulated.enabled }}
+  {{- $_ = set $agent "driverRoot" "/var/lib/gpuallot-simulated/driver" }}
+  {{- $_ = set $agent "sysfsRoot" "/host/var/lib/gpuallot-simulated/sys" }}
+{{- end }}
+{{- if .Values.agent.nvidiaConfigMap }}
+  {{- $_ = set $fixed "nvidia" (dict "config" "/etc/nvidia-plugin") }}
+{{- end }}
+{{- if .Values.mps.enabled }}
+  {{- $env := merge (dict) (dig "nvidia" "env" dict .Values.config) (dict "MPS_ROOT" .Values.mps.root) }}
+  {{- if ne $env.MPS_ROOT .Values.mps.root }}
+    {{- fail "config.nvidia.env.MPS_ROOT differs from mps.root; set only the second" }}
+  {{- end }}
+  {{- $_ = set $fixed "nvidia" (merge (dict "env" $env) (default dict $fixed.nvidia)) }}
+{{- end }}
+
+{{- $config := dict "agent" (dict "sysfsRoot" "/host/sys" "cgroupRoot" "/host/sys/fs/cgroup") }}
+{{- $config = mergeOverwrite $config (deepCopy .Values.config) }}
+{{- range $section, $settings := $fixed }}
+  {{- $_ := set $config $section (default dict (get $config $section)) }}
+  {{- range $key, $value := $settings }}
+    {{- $given := dig $section $key nil $.Values.config }}
+    {{- if and $given (kindIs "string" $given) (ne (toJson $given) (toJson $value)) }}
+      {{- $hint := ternary "set tickets instead" "leave it out" (eq $key "tickets") }}
+      {{- fail (printf "config.%s.%s is %s, and the chart makes it %s; %s" $section $key (toJson $given) (toJson $value) $hint) }}
+    {{- end }}
+    {{- $_ := set (get $config $section) $key $value }}
+  {{- end }}
+{{- end }}
+{{- if ne (default .Release.Namespace $config.namespace) .Release.Namespace }}
+  {{- fail (printf "config.namespace is %s, and the release's is %s; leave it out" $config.namespace .Release.Namespace) }}
+{{- end }}
+{{- $defaults := include "gpuallot.defaults" . | fromYaml }}
+{{- toJson (merge $config (pick $defaults "apiVersion" "kind") (dict "namespace" .Release.Namespace)) }}
+{{- end }}
+
+{{/* The same over the defaults, for the templates to read. */}}
+{{- define "gpuallot.settings" -}}
+{{- mergeOverwrite (include "gpuallot.defaults" . | fromYaml) (include "gpuallot.config" . | fromJson) | toJson }}
+{{- end }}
+
+{{/* The file as one program gets it, so that a change to the other's part restarts nothing. */}}
+{{- define "gpuallot.agentFile" -}}
+{{- omit (include "gpuallot.config" . | fromJson) "control" | toYaml }}
+{{- end }}
+
+{{- define "gpuallot.controlFile" -}}
+{{- omit (include "gpuallot.config" . | fromJson) "agent" | toYaml }}
+{{- end }}
+
+{{- define "gpuallot.schedulerFile" -}}
+{{- $client := dict "qps" .Values.scheduler.qps "burst" (mul 2 .Values.scheduler.qps) }}
+{{- set (include "gpuallot.schedulerConfig" . | fromYaml) "clientConnection" $client | toYaml }}
+{{- end }}

@@ -1,0 +1,130 @@
+{{- $settings := include "gpuallot.settings" . | fromJson }}
+{{- if not .Values.control.enabled }}
+  {{- if ne $settings.nvidia.decider "kubelet" }}
+    {{- fail "with control.enabled false, config.nvidia.decider must be kubelet; see presets/agent-only.yaml" }}
+  {{- end }}
+{{- else }}
+{{- $ports := $settings.control }}
+{{- $version := regexFind "[0-9]+\\.[0-9]+\\.[0-9]+" .Capabilities.KubeVersion.Version }}
+{{- $files := dict "gpuallot.yaml" (include "gpuallot.controlFile" .) "scheduler.yaml" (include "gpuallot.schedulerFile" .) }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "gpuallot.metadata" (list . "control") | nindent 2 }}
+data:
+  {{- toYaml $files | nindent 2 }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "gpuallot.metadata" (list . "control") | nindent 2 }}
+spec:
+  selector:
+    {{- include "gpuallot.selector" (list . "control") | nindent 4 }}
+  ports:
+  - {name: webhook, port: 443, targetPort: webhook}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "gpuallot.metadata" (list . "control") | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      {{- include "gpuallot.selector" (list . "control") | nindent 6 }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "gpuallot.metadata" (list . "control") | nindent 2 }}
+spec:
+  replicas: {{ int .Values.control.replicas }}
+  selector:
+    matchLabels:
+      {{- include "gpuallot.selector" (list . "control") | nindent 6 }}
+  strategy:
+    rollingUpdate: {maxSurge: 100%, maxUnavailable: 0}
+  template:
+    metadata:
+      labels:
+        {{- include "gpuallot.labels" (list . "control") | nindent 8 }}
+      annotations:
+        gpuallot.io/configuration: {{ toJson $files | sha256sum | quote }}
+        kubectl.kubernetes.io/default-container: control
+        {{- with .Values.control.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
+    spec:
+      serviceAccountName: gpuallot-control
+      enableServiceLinks: false
+      priorityClassName: {{ quote .Values.control.priorityClassName }}
+      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+      nodeSelector: {{ toJson .Values.control.nodeSelector }}
+      affinity: {{ toJson .Values.control.affinity }}
+      tolerations: {{ toJson .Values.control.tolerations }}
+      topologySpreadConstraints:
+      - maxSkew: 1
+        topologyKey: kubernetes.io/hostname
+        whenUnsatisfiable: ScheduleAnyway
+        matchLabelKeys: [pod-template-hash]
+        labelSelector:
+          matchLabels:
+            {{- include "gpuallot.selector" (list . "control") | nindent 12 }}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      # As a sidecar, control is ready before its scheduler can take the lead, and outlives it.
+      initContainers:
+      - name: control
+        restartPolicy: Always
+        {{- include "gpuallot.image" . | nindent 8 }}
+        args: [control, --config=/etc/gpuallot/config/gpuallot.yaml]
+        ports:
+        - {name: webhook, containerPort: {{ int $ports.webhookPort }}}
+        - {name: metrics, containerPort: {{ int $ports.metricsPort }}}
+        startupProbe:
+          httpGet: {path: /readyz, port: metrics}
+          periodSeconds: 1
+          timeoutSeconds: 5
+          failureThreshold: 600
+        readinessProbe:
+          httpGet: {path: /readyz, port: metrics}
+          periodSeconds: 2
+          timeoutSeconds: 5
+        livenessProbe:
+          httpGet: {path: /healthz, port: metrics}
+          timeoutSeconds: 10
+        lifecycle:
+          # Until the Service has stopped sending reviews here.
+          preStop: {sleep: {seconds: 5}}
+        resources: {{ toJson .Values.control.resources }}
+        {{- include "gpuallot.unprivileged" . | nindent 8 }}
+        volumeMounts:
+        - {name: config, mountPath: /etc/gpuallot/config, readOnly: true}
+        - {name: tls, mountPath: /etc/gpuallot/tls}
+      containers:
+      - name: scheduler
+        {{- with .Values.scheduler }}
+        image: {{ printf "%s:%s" .image.repository (default (printf "v%s" $version) .image.tag) | quote }}
+        command: [kube-scheduler]
+        args:
+        - --config=/etc/gpuallot/config/scheduler.yaml
+        - --secure-port=0
+        {{- concat (include "gpuallot.schedulerFlags" $ | fromYamlArray) .extraArgs | toYaml | nindent 8 }}
+        resources: {{ toJson .resources }}
+        {{- end }}
+        # Control's port. A scheduler whose control is dead is stopped, and so gives up the lead.
+        livenessProbe:
+          httpGet: {path: /healthz, port: {{ int $ports.metricsPort }}}
+          periodSeconds: 2
+          timeoutSeconds: 5
+        {{- include "gpuallot.unprivileged" . | nindent 8 }}
+        volumeMounts:
+        - {name: config, mountPath: /etc/gpuallot/config, readOnly: true}
+      volumes:
+      - {name: config, configMap: {name: gpuallot-control}}
+      - name: tls
+        {{- include "gpuallot.tlsVolume" . | nindent 8 }}
+{{- end }}

@@ -1,0 +1,72 @@
+{{/* Written by `make generate`. */}}
+{{- $settings := include "gpuallot.settings" . | fromJson }}
+{{- if (.Capabilities.APIVersions.Has "resource.k8s.io/v1") }}
+---
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: ticket.gpuallot.io
+spec:
+  selectors:
+  - cel:
+      expression: |-
+        device.driver == 'gpuallot.io'
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpuallot-tickets
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - resource.k8s.io
+      apiVersions:
+      - v1
+      operations:
+      - UPDATE
+      resources:
+      - resourceclaims/status
+  matchConditions:
+  - name: is-a-ticket
+    expression: |-
+      object.?status.?allocation.?devices.?results.orValue([]).exists(r, r.driver == 'gpuallot.io')
+  validations:
+  - expression: |-
+      size(object.status.?reservedFor.orValue([])) <= 1 && object.status.?reservedFor.orValue([]).all(u, object.metadata.?ownerReferences.orValue([]).exists(o, o.uid == u.uid))
+    message: |-
+      a ticket claim is only for the pod that it was made for
+    reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpuallot-tickets
+spec:
+  policyName: gpuallot-tickets
+  validationActions:
+  - Deny
+{{- end }}
+{{- if and (and (.Capabilities.APIVersions.Has "resource.k8s.io/v1") (ne .Values.tickets "plugin")) $settings.claims.nvidiaClasses }}
+---
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: gpu.nvidia.com
+spec:
+  selectors:
+  - cel:
+      expression: |-
+        device.driver == 'gpu.nvidia.com' && device.attributes['gpu.nvidia.com'].type == 'gpu'
+---
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: mig.nvidia.com
+spec:
+  selectors:
+  - cel:
+      expression: |-
+        device.driver == 'gpu.nvidia.com' && device.attributes['gpu.nvidia.com'].type == 'mig'
+{{- end }}

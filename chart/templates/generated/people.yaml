@@ -1,0 +1,65 @@
+{{/* Written by `make generate`. */}}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpuallot-viewer
+rules:
+- apiGroups:
+  - ''
+  resources:
+  - nodes
+  - pods
+  - resourcequotas
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - gpuallot.io
+  resources:
+  - gpunodes
+  - gpureports
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - coordination.k8s.io
+  resources:
+  - leases
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - admissionregistration.k8s.io
+  resources:
+  - mutatingwebhookconfigurations
+  - validatingadmissionpolicies
+  - validatingadmissionpolicybindings
+  verbs:
+  - get
+  - list
+- apiGroups:
+  - resource.k8s.io
+  resources:
+  - resourceclaims
+  verbs:
+  - get
+  - list
+  - watch
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpuallot-cordoner
+rules:
+- apiGroups:
+  - gpuallot.io
+  resources:
+  - gpunodes
+  verbs:
+  - get
+  - list
+  - patch

@@ -1,0 +1,152 @@
+{{/* Written by `make generate`. */}}
+{{- $settings := include "gpuallot.settings" . | fromJson }}
+{{- if .Values.control.enabled }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  name: gpuallot
+  {{- include "gpuallot.injection" . | nindent 2 }}
+webhooks:
+- name: demand.gpuallot.io
+  admissionReviewVersions:
+  - v1
+  sideEffects: None
+  reinvocationPolicy: IfNeeded
+  rules:
+  - apiGroups:
+    - ''
+    apiVersions:
+    - v1
+    operations:
+    - CREATE
+    resources:
+    - pods
+  matchConditions:
+  - name: asks-for-gpus
+    expression: |-
+      "gpuallot.io/grant" in (object != null && has(object.metadata.annotations) ? object.metadata.annotations : {}) || (has(object.spec.containers) && object.spec.containers.exists(c, has(c.resources) && (has(c.resources.limits) && c.resources.limits.exists(k, (k in ["gpuallot.io/cards", "gpuallot.io/ticket", "nvidia.com/gpu", "tencent.com/vcuda-core", "tencent.com/vcuda-memory", "nvidia.com/gpumem", "nvidia.com/gpumem-percentage", "nvidia.com/gpucores", "nvidia.com/priority", "volcano.sh/vgpu-memory", "volcano.sh/vgpu-memory-percentage", "volcano.sh/vgpu-cores", "volcano.sh/gpu-memory", "volcano.sh/vgpu-number", "volcano.sh/gpu-number", "aliyun.com/gpu-mem"] || k.startsWith('nvidia.com/mig-') && !k.endsWith('.shared')) ? string(c.resources.limits[k]) != '0' : k.startsWith('gpuallot.io/')) || has(c.resources.requests) && c.resources.requests.exists(k, (k in ["gpuallot.io/cards", "gpuallot.io/ticket", "nvidia.com/gpu", "tencent.com/vcuda-core", "tencent.com/vcuda-memory", "nvidia.com/gpumem", "nvidia.com/gpumem-percentage", "nvidia.com/gpucores", "nvidia.com/priority", "volcano.sh/vgpu-memory", "volcano.sh/vgpu-memory-percentage", "volcano.sh/vgpu-cores", "volcano.sh/gpu-memory", "volcano.sh/vgpu-number", "volcano.sh/gpu-number", "aliyun.com/gpu-mem"] || k.startsWith('nvidia.com/mig-') && !k.endsWith('.shared')) ? string(c.resources.requests[k]) != '0' : k.startsWith('gpuallot.io/')))) || has(object.spec.initContainers) && object.spec.initContainers.exists(c, has(c.resources) && (has(c.resources.limits) && c.resources.limits.exists(k, (k in ["gpuallot.io/cards", "gpuallot.io/ticket", "nvidia.com/gpu", "tencent.com/vcuda-core", "tencent.com/vcuda-memory", "nvidia.com/gpumem", "nvidia.com/gpumem-percentage", "nvidia.com/gpucores", "nvidia.com/priority", "volcano.sh/vgpu-memory", "volcano.sh/vgpu-memory-percentage", "volcano.sh/vgpu-cores", "volcano.sh/gpu-memory", "volcano.sh/vgpu-number", "volcano.sh/gpu-number", "aliyun.com/gpu-mem"] || k.startsWith('nvidia.com/mig-') && !k.endsWith('.shared')) ? string(c.resources.limits[k]) != '0' : k.startsWith('gpuallot.io/')) || has(c.resources.requests) && c.resources.requests.exists(k, (k in ["gpuallot.io/cards", "gpuallot.io/ticket", "nvidia.com/gpu", "tencent.com/vcuda-core", "tencent.com/vcuda-memory", "nvidia.com/gpumem", "nvidia.com/gpumem-percentage", "nvidia.com/gpucores", "nvidia.com/priority", "volcano.sh/vgpu-memory", "volcano.sh/vgpu-memory-percentage", "volcano.sh/vgpu-cores", "volcano.sh/gpu-memory", "volcano.sh/vgpu-number", "volcano.sh/gpu-number", "aliyun.com/gpu-mem"] || k.startsWith('nvidia.com/mig-') && !k.endsWith('.shared')) ? string(c.resources.requests[k]) != '0' : k.startsWith('gpuallot.io/')))) || (["gpu-fraction", "gpu-fraction-num-devices"].exists(k, k in (object != null && has(object.metadata.annotations) ? object.metadata.annotations : {})) || "gpu-memory" in (object != null && has(object.metadata.annotations) ? object.metadata.annotations : {}) && (object != null && has(object.metadata.annotations) ? object.metadata.annotations : {})["gpu-memory"].matches('^0{0,9}[1-9][0-9]{0,6}$')) || "gpu-memory" in (object != null && has(object.metadata.annotations) ? object.metadata.annotations : {}) && object.spec.schedulerName == 'kai-scheduler') && (!({{ range $key, $value := $settings.peers.keepNodes }}object.spec.?nodeSelector[?{{ toJson $key }}] == optional.of({{ toJson $value }}) || {{ end }}false) || "gpuallot.io/terms" in (object != null && has(object.metadata.annotations) ? object.metadata.annotations : {}))
+  failurePolicy: Fail
+  namespaceSelector:
+    matchExpressions:
+    - key: hami.io/webhook
+      operator: NotIn
+      values:
+      - ignore
+  clientConfig: {{ include "gpuallot.clientConfig" (list . "/demand") }}
+- name: demand-only.gpuallot.io
+  admissionReviewVersions:
+  - v1
+  sideEffects: None
+  reinvocationPolicy: IfNeeded
+  rules:
+  - apiGroups:
+    - ''
+    apiVersions:
+    - v1
+    operations:
+    - CREATE
+    resources:
+    - pods
+  matchConditions:
+  - name: asks-for-gpus
+    expression: |-
+      "gpuallot.io/grant" in (object != null && has(object.metadata.annotations) ? object.metadata.annotations : {}) || (has(object.spec.containers) && object.spec.containers.exists(c, has(c.resources) && (has(c.resources.limits) && c.resources.limits.exists(k, (k in ["gpuallot.io/cards", "gpuallot.io/ticket", "nvidia.com/gpu", "tencent.com/vcuda-core", "tencent.com/vcuda-memory", "nvidia.com/gpumem", "nvidia.com/gpumem-percentage", "nvidia.com/gpucores", "nvidia.com/priority", "volcano.sh/vgpu-memory", "volcano.sh/vgpu-memory-percentage", "volcano.sh/vgpu-cores", "volcano.sh/gpu-memory", "volcano.sh/vgpu-number", "volcano.sh/gpu-number", "aliyun.com/gpu-mem"] || k.startsWith('nvidia.com/mig-') && !k.endsWith('.shared')) ? string(c.resources.limits[k]) != '0' : k.startsWith('gpuallot.io/')) || has(c.resources.requests) && c.resources.requests.exists(k, (k in ["gpuallot.io/cards", "gpuallot.io/ticket", "nvidia.com/gpu", "tencent.com/vcuda-core", "tencent.com/vcuda-memory", "nvidia.com/gpumem", "nvidia.com/gpumem-percentage", "nvidia.com/gpucores", "nvidia.com/priority", "volcano.sh/vgpu-memory", "volcano.sh/vgpu-memory-percentage", "volcano.sh/vgpu-cores", "volcano.sh/gpu-memory", "volcano.sh/vgpu-number", "volcano.sh/gpu-number", "aliyun.com/gpu-mem"] || k.startsWith('nvidia.com/mig-') && !k.endsWith('.shared')) ? string(c.resources.requests[k]) != '0' : k.startsWith('gpuallot.io/')))) || has(object.spec.initContainers) && object.spec.initContainers.exists(c, has(c.resources) && (has(c.resources.limits) && c.resources.limits.exists(k, (k in ["gpuallot.io/cards", "gpuallot.io/ticket", "nvidia.com/gpu", "tencent.com/vcuda-core", "tencent.com/vcuda-memory", "nvidia.com/gpumem", "nvidia.com/gpumem-percentage", "nvidia.com/gpucores", "nvidia.com/priority", "volcano.sh/vgpu-memory", "volcano.sh/vgpu-memory-percentage", "volcano.sh/vgpu-cores", "volcano.sh/gpu-memory", "volcano.sh/vgpu-number", "volcano.sh/gpu-number", "aliyun.com/gpu-mem"] || k.startsWith('nvidia.com/mig-') && !k.endsWith('.shared')) ? string(c.resources.limits[k]) != '0' : k.startsWith('gpuallot.io/')) || has(c.resources.requests) && c.resources.requests.exists(k, (k in ["gpuallot.io/cards", "gpuallot.io/ticket", "nvidia.com/gpu", "tencent.com/vcuda-core", "tencent.com/vcuda-memory", "nvidia.com/gpumem", "nvidia.com/gpumem-percentage", "nvidia.com/gpucores", "nvidia.com/priority", "volcano.sh/vgpu-memory", "volcano.sh/vgpu-memory-percentage", "volcano.sh/vgpu-cores", "volcano.sh/gpu-memory", "volcano.sh/vgpu-number", "volcano.sh/gpu-number", "aliyun.com/gpu-mem"] || k.startsWith('nvidia.com/mig-') && !k.endsWith('.shared')) ? string(c.resources.requests[k]) != '0' : k.startsWith('gpuallot.io/')))) || (["gpu-fraction", "gpu-fraction-num-devices"].exists(k, k in (object != null && has(object.metadata.annotations) ? object.metadata.annotations : {})) || "gpu-memory" in (object != null && has(object.metadata.annotations) ? object.metadata.annotations : {}) && (object != null && has(object.metadata.annotations) ? object.metadata.annotations : {})["gpu-memory"].matches('^0{0,9}[1-9][0-9]{0,6}$')) || "gpu-memory" in (object != null && has(object.metadata.annotations) ? object.metadata.annotations : {}) && object.spec.schedulerName == 'kai-scheduler') && (!({{ range $key, $value := $settings.peers.keepNodes }}object.spec.?nodeSelector[?{{ toJson $key }}] == optional.of({{ toJson $value }}) || {{ end }}false) || "gpuallot.io/terms" in (object != null && has(object.metadata.annotations) ? object.metadata.annotations : {}))
+  failurePolicy: Fail
+  namespaceSelector:
+    matchExpressions:
+    - key: hami.io/webhook
+      operator: In
+      values:
+      - ignore
+  clientConfig: {{ include "gpuallot.clientConfig" (list . "/demand-only") }}
+{{- if and (.Capabilities.APIVersions.Has "resource.k8s.io/v1") (ne .Values.tickets "plugin") }}
+- name: claims.gpuallot.io
+  admissionReviewVersions:
+  - v1
+  sideEffects: None
+  reinvocationPolicy: IfNeeded
+  rules:
+  - apiGroups:
+    - ''
+    apiVersions:
+    - v1
+    operations:
+    - CREATE
+    resources:
+    - pods
+  matchConditions:
+  - name: has-claims
+    expression: |-
+      has(object.spec.resourceClaims) && !has(object.spec.nodeName) && object.spec.schedulerName == 'default-scheduler'
+  namespaceSelector:
+    matchExpressions:
+    - key: hami.io/webhook
+      operator: NotIn
+      values:
+      - ignore
+  failurePolicy: Ignore
+  timeoutSeconds: 5
+  clientConfig: {{ include "gpuallot.clientConfig" (list . "/claims") }}
+{{- end }}
+{{- if $settings.guard.webhook }}
+- name: guard.gpuallot.io
+  admissionReviewVersions:
+  - v1
+  sideEffects: None
+  reinvocationPolicy: IfNeeded
+  rules:
+  - apiGroups:
+    - ''
+    apiVersions:
+    - v1
+    operations:
+    - CREATE
+    resources:
+    - pods
+  - apiGroups:
+    - ''
+    apiVersions:
+    - v1
+    operations:
+    - UPDATE
+    resources:
+    - pods/ephemeralcontainers
+  matchConditions:
+  - name: not-exempt
+    expression: |-
+      !(request.namespace in {{ toJson $settings.guard.exemptNamespaces | replace "," ", " }})
+  failurePolicy: Ignore
+  timeoutSeconds: 2
+  clientConfig: {{ include "gpuallot.clientConfig" (list . "/guard") }}
+{{- end }}
+{{- if $settings.control.routeAllPods }}
+- name: route.gpuallot.io
+  admissionReviewVersions:
+  - v1
+  sideEffects: None
+  reinvocationPolicy: IfNeeded
+  rules:
+  - apiGroups:
+    - ''
+    apiVersions:
+    - v1
+    operations:
+    - CREATE
+    resources:
+    - pods
+  matchConditions:
+  - name: plain
+    expression: |-
+      !(request.namespace in ["kube-system", "{{ .Release.Namespace }}"{{ range $settings.guard.exemptNamespaces }}, {{ toJson . }}{{ end }}]) && !has(object.spec.nodeName) && object.spec.schedulerName == 'default-scheduler' && !(has(object.spec.containers) && object.spec.containers.exists(c, has(c.resources) && (has(c.resources.limits) && c.resources.limits.exists(k, (k in ["gpuallot.io/cards", "gpuallot.io/ticket", "nvidia.com/gpu", "tencent.com/vcuda-core", "tencent.com/vcuda-memory", "nvidia.com/gpumem", "nvidia.com/gpumem-percentage", "nvidia.com/gpucores", "nvidia.com/priority", "volcano.sh/vgpu-memory", "volcano.sh/vgpu-memory-percentage", "volcano.sh/vgpu-cores", "volcano.sh/gpu-memory", "volcano.sh/vgpu-number", "volcano.sh/gpu-number", "aliyun.com/gpu-mem"] || k.startsWith('nvidia.com/mig-') && !k.endsWith('.shared')) ? string(c.resources.limits[k]) != '0' : k.startsWith('gpuallot.io/')) || has(c.resources.requests) && c.resources.requests.exists(k, (k in ["gpuallot.io/cards", "gpuallot.io/ticket", "nvidia.com/gpu", "tencent.com/vcuda-core", "tencent.com/vcuda-memory", "nvidia.com/gpumem", "nvidia.com/gpumem-percentage", "nvidia.com/gpucores", "nvidia.com/priority", "volcano.sh/vgpu-memory", "volcano.sh/vgpu-memory-percentage", "volcano.sh/vgpu-cores", "volcano.sh/gpu-memory", "volcano.sh/vgpu-number", "volcano.sh/gpu-number", "aliyun.com/gpu-mem"] || k.startsWith('nvidia.com/mig-') && !k.endsWith('.shared')) ? string(c.resources.requests[k]) != '0' : k.startsWith('gpuallot.io/')))) || has(object.spec.initContainers) && object.spec.initContainers.exists(c, has(c.resources) && (has(c.resources.limits) && c.resources.limits.exists(k, (k in ["gpuallot.io/cards", "gpuallot.io/ticket", "nvidia.com/gpu", "tencent.com/vcuda-core", "tencent.com/vcuda-memory", "nvidia.com/gpumem", "nvidia.com/gpumem-percentage", "nvidia.com/gpucores", "nvidia.com/priority", "volcano.sh/vgpu-memory", "volcano.sh/vgpu-memory-percentage", "volcano.sh/vgpu-cores", "volcano.sh/gpu-memory", "volcano.sh/vgpu-number", "volcano.sh/gpu-number", "aliyun.com/gpu-mem"] || k.startsWith('nvidia.com/mig-') && !k.endsWith('.shared')) ? string(c.resources.limits[k]) != '0' : k.startsWith('gpuallot.io/')) || has(c.resources.requests) && c.resources.requests.exists(k, (k in ["gpuallot.io/cards", "gpuallot.io/ticket", "nvidia.com/gpu", "tencent.com/vcuda-core", "tencent.com/vcuda-memory", "nvidia.com/gpumem", "nvidia.com/gpumem-percentage", "nvidia.com/gpucores", "nvidia.com/priority", "volcano.sh/vgpu-memory", "volcano.sh/vgpu-memory-percentage", "volcano.sh/vgpu-cores", "volcano.sh/gpu-memory", "volcano.sh/vgpu-number", "volcano.sh/gpu-number", "aliyun.com/gpu-mem"] || k.startsWith('nvidia.com/mig-') && !k.endsWith('.shared')) ? string(c.resources.requests[k]) != '0' : k.startsWith('gpuallot.io/')))) || (["gpu-fraction", "gpu-fraction-num-devices"].exists(k, k in (object != null && has(object.metadata.annotations) ? object.metadata.annotations : {})) || "gpu-memory" in (object != null && has(object.metadata.annotations) ? object.metadata.annotations : {}) && (object != null && has(object.metadata.annotations) ? object.metadata.annotations : {})["gpu-memory"].matches('^0{0,9}[1-9][0-9]{0,6}$')) || "gpu-memory" in (object != null && has(object.metadata.annotations) ? object.metadata.annotations : {}) && object.spec.schedulerName == 'kai-scheduler') && !object.metadata.?ownerReferences.orValue([]).exists(o, o.kind == 'DaemonSet')
+  namespaceSelector:
+    matchExpressions:
+    - key: hami.io/webhook
+      operator: NotIn
+      values:
+      - ignore
+  failurePolicy: Ignore
+  timeoutSeconds: 2
+  clientConfig: {{ include "gpuallot.clientConfig" (list . "/route") }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,107 @@
+# docs/install.md explains these. presets/ has files for GKE, k3s, the GPU operator's driver, the
+# agent alone, and simulated cards.
+
+image:
+  # Built from the Containerfile. None is published.
+  repository: localhost/gpuallot
+  # Empty: the chart's version.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# What carries tickets: the device `plugin`, `dra` claims, or `auto` for claims where there are any.
+tickets: plugin
+
+# The configuration file, as in docs/configuration.md. Paths of sockets and folders are the host's.
+config: {}
+
+agent:
+  # The agent runs on nodes with any of these labels, unless nodeSelector or affinity is set.
+  nodeLabels:
+  - nvidia.com/gpu.present=true
+  - feature.node.kubernetes.io/pci-10de.present=true
+  - feature.node.kubernetes.io/pci-0300_10de.present=true
+  - feature.node.kubernetes.io/pci-0302_10de.present=true
+  - cloud.google.com/gke-accelerator
+  # Those of HAMi and tkestack.
+  - gpu=on
+  - nvidia-device-enable=enable
+  nodeSelector: {}
+  affinity: {}
+  tolerations:
+  - operator: Exists
+  priorityClassName: system-node-critical
+  # How many nodes an upgrade works on at once.
+  maxUnavailable: 10%
+  # A ConfigMap of NVIDIA's device plugin in this namespace, to be read as `config.nvidia.config`.
+  nvidiaConfigMap: ""
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+  podAnnotations: {}
+  extraEnv: []
+  extraVolumes: []
+  extraVolumeMounts: []
+
+control:
+  # False for the agent alone.
+  enabled: true
+  replicas: 2
+  nodeSelector: {}
+  affinity: {}
+  tolerations: []
+  priorityClassName: system-cluster-critical
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+  podAnnotations: {}
+
+# The stock kube-scheduler in control's pods.
+scheduler:
+  image:
+    repository: registry.k8s.io/kube-scheduler
+    # Empty: the cluster's version, without its vendor's suffix.
+    tag: ""
+  # Requests a second to the API server.
+  qps: 200
+  extraArgs: []
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+
+# The webhook's certificate.
+certificate:
+  # `control` issues and renews its own. Or `cert-manager`, or a `secret` of yours.
+  source: control
+  # For cert-manager. Empty: an authority of the chart's own.
+  issuerRef: {}
+  # For `secret`: one with tls.crt and tls.key, and its authority as PEM.
+  secretName: ""
+  caBundle: ""
+
+# Run `gpuallot mps` on the agent's nodes, for `sharing.mps`.
+mps:
+  enabled: false
+  # NVIDIA's `mpsRoot`.
+  root: /run/nvidia/mps
+  resources: {}
+
+# Simulated cards on the agent's nodes, which must have no real driver.
+simulated:
+  enabled: false
+  # The `spec` of a GPUNode. Empty: the two cards of `gpuallot demo`.
+  node: {}
+  resources: {}
+
+monitoring:
+  # These two need the Prometheus operator.
+  serviceMonitor: false
+  rules: false
+  # For that operator's selectors.
+  labels: {}
+  # A ConfigMap for Grafana's sidecar.
+  dashboard: false
+  dashboardLabels: {grafana_dashboard: "1"}
+
+# For clusters that admit pods of the system's priority classes only under a quota, as GKE does.
+criticalPodsQuota: false
+
+# Leave the CRDs at an uninstall, and with them the cards' cordons.
+keepCRDs: false
