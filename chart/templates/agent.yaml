@@ -71,6 +71,10 @@ spec:
         {{- include "gpuallot.privileged" . | nindent 8 }}
         volumeMounts:
         {{- include "gpuallot.nodeMounts" . | nindent 8 }}
+        {{- if .Values.simulated.enabled }}
+        # The simulated driver keeps its MIG instances in a file.
+        - {name: simulated, mountPath: /host/var/lib/gpuallot-simulated}
+        {{- end }}
         {{- range $name, $folder := $kubelets }}
         - {name: {{ $name }}, mountPath: {{ printf "%s/%s" $agent.kubeletDir $folder | quote }}}
         {{- end }}
@@ -79,6 +83,9 @@ spec:
         {{- end }}
       volumes:
       {{- include "gpuallot.nodeVolumes" . | nindent 6 }}
+      {{- if .Values.simulated.enabled }}
+      - {name: simulated, hostPath: {path: /var/lib/gpuallot-simulated, type: DirectoryOrCreate}}
+      {{- end }}
       {{- range $name, $folder := $kubelets }}
       - {name: {{ $name }}, hostPath: {path: {{ printf "%s/%s" $agent.kubeletDir $folder | quote }}, type: Directory}}
       {{- end }}

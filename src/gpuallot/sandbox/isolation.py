@@ -95,6 +95,8 @@ def _furnish(busybox: str) -> None:
     for command in (
         "link set lo up",
         "link add cni0 type bridge",
+        # Else it borrows a pod's, and the other pods lose the node for a while when that one ends.
+        "link set cni0 address 02:00:00:00:00:01",
         "link set cni0 up",
         f"address add {NODE_IP}/24 dev cni0",
         f"address add {API_SERVICE_IP}/32 dev cni0",

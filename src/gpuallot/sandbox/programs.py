@@ -5,7 +5,8 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Final
@@ -27,14 +28,8 @@ _CONTAINERD_SUITES: Final = {1: _STABLE, 2: "forky"}
 
 def find_programs(containerd_major: int | None) -> dict[str, str]:
     """Each program's path, by name. CNI plugins are named `cni/NAME`."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gpuallot"
-    cache.mkdir(parents=True, exist_ok=True)
-    with (cache / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        once = partial(_fetched, cache)
-
-        def from_conda(name: str, *packages: str) -> Path:
-            return once(name, partial(conda.install, packages))
+    with _cache() as cache:
+        once, from_conda = partial(_fetched, cache), partial(_from_conda, cache)
 
         def from_debian(suite: str, *packages: str) -> Path:
             return once(f"{suite}-{packages[0]}", partial(debian.unpack, suite, packages))
@@ -45,7 +40,7 @@ def find_programs(containerd_major: int | None) -> dict[str, str]:
         programs = _on_path(_KUBERNETES)
         if not programs or version_of(programs["kube-apiserver"]) < (1, 31):
             programs = _in(from_conda("kubernetes-1.34", *_KUBERNETES_PACKAGES), _KUBERNETES)
-        programs |= _on_path(["helm"]) or _in(from_conda("helm", "kubernetes-helm"), ["helm"])
+        programs |= _helm(cache)
         programs |= _on_path(["runc"]) or _in(from_conda("runc", "runc"), ["runc"])
         cni = next(filter(None, (_on_path(_CNI, folder) for folder in _CNI_FOLDERS)), None)
         cni = cni or _in(from_conda("cni", "cni-plugins"), _CNI)
@@ -63,6 +58,28 @@ def find_programs(containerd_major: int | None) -> dict[str, str]:
                     "put containerd, ctr and containerd-shim-runc-v2 on PATH"
                 )
         return programs | runtime
+
+
+def find_helm() -> str:
+    with _cache() as cache:
+        return _helm(cache)["helm"]
+
+
+@contextmanager
+def _cache() -> Iterator[Path]:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gpuallot"
+    cache.mkdir(parents=True, exist_ok=True)
+    with (cache / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield cache
+
+
+def _from_conda(cache: Path, name: str, *packages: str) -> Path:
+    return _fetched(cache, name, partial(conda.install, packages))
+
+
+def _helm(cache: Path) -> dict[str, str]:
+    return _on_path(["helm"]) or _in(_from_conda(cache, "helm", "kubernetes-helm"), ["helm"])
 
 
 def version_of(program: str) -> tuple[int, ...]:

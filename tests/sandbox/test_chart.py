@@ -1,0 +1,288 @@
+"""One release's life, in order, on a cluster that gpuallot as installed from git starts."""
+
+import base64
+import re
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import harness
+from builders import GRANT, container, gpu_node, grant_text, pod, share
+from charted import CHART, LEASE, WEBHOOKS, Release, arrivals
+from gpuallot.control.issuing import LIFE_SECONDS, issue
+from gpuallot.install.admission import webhook_host
+from gpuallot.model.names import LEADER_SINCE
+from gpuallot.sandbox.images import GLIBC
+from harness import GPU_NODES, PATHS, PODS, RefusedError, eventually, grant_of, sandbox
+
+NODES, LEASES = PATHS["Node"], PATHS["Lease"]
+SLICES = "/apis/resource.k8s.io/v1/resourceslices"
+SECRET = "/api/v1/namespaces/gpuallot/secrets/gpuallot-certificate"
+SYSFS = "--set=config.agent.sysfsRoot=/host/run/cluster/sys"
+CALLS = "apiserver_admission_webhook_request_total"
+
+
+@pytest.fixture(scope="module")
+def artifacts(root, unavailable):
+    if missing := [name for name in ("buildah", "mmdebstrap", "git") if not shutil.which(name)]:
+        unavailable(f"the image is built with {' and '.join(missing)}")
+    script = CHART.parent / "scripts/artifacts.py"
+    return Path(subprocess.check_output([sys.executable, script], text=True).strip())
+
+
+@pytest.fixture(scope="module")
+def release(artifacts, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("chart")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        patch.setattr(harness, "GPUALLOT", [artifacts / "venv/bin/gpuallot"])
+        with sandbox(folder, "--no-install", node=gpu_node(11019, 10997)) as cluster:
+            release = Release(cluster)
+            release.runtime = runtime_state(cluster)
+            release.import_images(artifacts / "image.tar")
+            cluster.label(**{"nvidia.com/gpu.present": "true"})
+            try:
+                release.helm("install", "--create-namespace", SYSFS)
+                release.settle()
+                yield release
+            finally:
+                release.save_logs(folder)
+
+
+@pytest.fixture
+def cluster(release):
+    yield release.cluster
+    assert runtime_state(release.cluster) == release.runtime
+    for log in release.cluster.path("/var/log/pods").glob("gpuallot_*/*/*.log"):
+        assert "Traceback" not in log.read_text(), log.read_text()
+
+
+def runtime_state(cluster):
+    """The runtime's configuration and process, and when the node last became ready."""
+    conditions = cluster.get(f"{NODES}/node1")["status"]["conditions"]
+    ready = [(c["status"], c["lastTransitionTime"]) for c in conditions if c["type"] == "Ready"]
+    files = [*cluster.path("/run/cluster").glob("containerd.[tp]*")]
+    files += cluster.path("/etc/containerd").rglob("*.toml")
+    return ready, {file: file.read_bytes() for file in files}
+
+
+def name_of(each):
+    return each["metadata"]["name"]
+
+
+def authorities(cluster):
+    (bundle,) = {h["clientConfig"].get("caBundle", "") for h in cluster.get(WEBHOOKS)["webhooks"]}
+    return base64.b64decode(bundle).decode().count("BEGIN CERTIFICATE")
+
+
+def test_the_daemons_run_under_their_own_accounts_and_doctor_is_content(release, cluster):
+    for component in ("agent", "control"):
+        for each in release.pods(component):
+            assert each["spec"]["serviceAccountName"] == f"gpuallot-{component}"
+            assert "hostNetwork" not in each["spec"]
+    job = cluster.run(pod("job", share(2000), main={"image": GLIBC}))
+    assert LEADER_SINCE in job["metadata"]["annotations"]
+    assert "of 2000 MiB free" in cluster.exec(job, "cuda-try info")
+    cluster.audit()
+    eventually(lambda: cluster.sh("gpuallot doctor"))
+    address = release.pods("control")[0]["status"]["podIP"]
+    assert cluster.fetch(f"{address}:9395/readyz") == "ok\n"
+    assert cluster.fetch(f"{address}:9444/readyz") == "", "the extender is for its own pod"
+
+
+def test_an_agent_writes_only_what_is_its_own_nodes(release, cluster):
+    token = release.token(name_of(release.pods("agent")[0]))
+    cluster.create({"kind": "Node", "metadata": {"name": "node2"}}, gpu_node(name="node2"))
+    cluster.create({"kind": "Lease", "metadata": {"name": "node2"}})
+    gate = [{"name": "never"}]
+    cluster.create(pod("theirs", nodeName="node2"), pod("unbound", schedulingGates=gate))
+    cluster.run(pod("ours"))
+
+    def attempt(*request):
+        return release.attempt(token, *request)
+
+    def writes(node, name):
+        grant = {"metadata": {"annotations": {GRANT: grant_text(main=[(0, 1, 0)])}}}
+        event = {"involvedObject": {"kind": "Node", "name": node}, "source": {"host": node}}
+        report = {"apiVersion": "gpuallot.io/v1alpha1", "kind": "GPUReport"}
+        return [
+            attempt("PATCH", f"{GPU_NODES}/{node}", {"spec": {"closed": "so I say"}}),
+            attempt("PATCH", f"{LEASES}/{node}", {"spec": {"leaseDurationSeconds": 1}}),
+            attempt("PATCH", f"{NODES}/{node}/status", labelled("nvidia.com/gpu.count")),
+            attempt("PATCH", f"{PODS}/{name}", grant),
+            attempt("POST", f"{PODS}/{name}/eviction", eviction(name, "gpuallot.io/agent")),
+            attempt("POST", SLICES, resource_slice(node, "gpu.nvidia.com", node)),
+            attempt("POST", harness.EVENTS, event | {"metadata": {"name": "said"}}),
+            attempt("PATCH", f"{GPU_NODES.replace('nodes', 'reports')}/node1", report)
+            if node == "node1"
+            else attempt("POST", GPU_NODES.replace("nodes", "reports"), report | named(node)),
+        ]
+
+    eventually(
+        lambda: writes("node1", "ours") == [None] * 8 or pytest.fail(str(writes("node1", "ours")))
+    )
+    for refusal in writes("node2", "theirs"):
+        assert "only its own node's" in refusal
+    other = cluster.request("POST", SLICES, resource_slice("node2", "gpuallot.io", "node2"))
+    touched = {"metadata": {"annotations": {"gpuallot.io/woken-at": "now"}}}
+    image = {"spec": {"containers": cluster.pod("ours")["spec"]["containers"]}}
+    image["spec"]["containers"][0]["image"] = "other"
+    for words, request in (
+        ("own node's", ("DELETE", f"{SLICES}/{name_of(other)}")),
+        ("own node's", ("PATCH", f"{PODS}/unbound", touched)),
+        ("own node's", ("PATCH", LEASE, {"spec": {"holderIdentity": "me"}})),
+        ("must have the label", ("POST", f"{PODS}/theirs/eviction", eviction("theirs", "other"))),
+        ("of a pod", ("PATCH", f"{PODS}/ours", image)),
+        ("of a pod", ("PATCH", f"{PODS}/ours", labelled("app"))),
+        ("of a pod", ("PATCH", f"{PODS}/ours", {"metadata": {"annotations": {"a": "b"}}})),
+        ("of its Node", ("PATCH", f"{NODES}/node1/status", labelled("pool"))),
+        ("of its Node", ("PATCH", f"{NODES}/node1/status", {"status": {"addresses": None}})),
+        ("cordons", ("PATCH", f"{GPU_NODES}/node1", {"spec": {"cordons": {"GPU-0": "no"}}})),
+        ("drivers' slices", ("POST", SLICES, resource_slice("node1", "nic.example.com", "node1"))),
+        ("drivers' slices", ("POST", SLICES, resource_slice("node1", "gpu.nvidia.com", "node2"))),
+    ):
+        assert words in (attempt(*request) or "allowed"), request
+    nowhere = cluster.sh("kubectl -n gpuallot create token gpuallot-agent")
+    assert "name no node" in release.attempt(nowhere, "PATCH", f"{PODS}/ours", touched)
+    for name in ("ours", "theirs", "unbound"):
+        cluster.delete(name, gracePeriodSeconds=0)
+    for collection in (NODES, GPU_NODES, LEASES):
+        cluster.request("DELETE", f"{collection}/node2")
+    cluster.http.delete(f"{SLICES}/{name_of(other)}")
+
+
+def named(name):
+    return {"metadata": {"name": name}}
+
+
+def labelled(key):
+    return {"metadata": {"labels": {key: "7"}}}
+
+
+def eviction(name, label):
+    metadata = {"name": name, "labels": {label: "true"}}
+    return {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": metadata}
+
+
+def resource_slice(node, driver, pool):
+    spec = {"driver": driver, "nodeName": node, "pool": {"name": pool, "resourceSliceCount": 1}}
+    return named("trial") | {"spec": spec}
+
+
+def test_control_renews_its_certificate_and_can_change_nothing_else(release, cluster):
+    old = issue(webhook_host("gpuallot"), time.time() - 0.7 * LIFE_SECONDS)
+    data = dict.fromkeys(cluster.get(SECRET)["data"]) | {"v1-1.pem": base64.b64encode(old).decode()}
+    cluster.request("PATCH", SECRET, {"data": data})
+
+    def serves_the_old_one(each):
+        page = cluster.fetch(f"{each['status']['podIP']}:9395/metrics")
+        ((_, expiry),) = harness.samples_of(
+            page, "gpuallot_webhook_certificate_expiry_timestamp_seconds"
+        )
+        return expiry < time.time() + LIFE_SECONDS / 3
+
+    eventually(lambda: all(map(serves_the_old_one, release.pods("control"))))
+    assert (len(cluster.get(SECRET)["data"]), authorities(cluster)) == (2, 2)
+
+    token, hooks = release.token(release.leader()), cluster.get(WEBHOOKS)["webhooks"]
+    hooks[0]["rules"][0]["resources"] = ["secrets"]
+    assert "only caBundle" in release.attempt(token, "PATCH", WEBHOOKS, {"webhooks": hooks})
+    assert "forbidden" in release.attempt(token, "GET", SECRET.rpartition("/")[0])
+
+
+def test_an_upgrade_fails_no_pod_and_disturbs_no_job(release, cluster):
+    before = cluster.container_id(cluster.pod("job"))
+    old = [name_of(each) for each in release.pods("agent") + release.pods("control")]
+    crd = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/gpureports.gpuallot.io"
+    with arrivals(cluster, "upgrade", per_second=5, mib=1000):
+        release.helm("upgrade", SYSFS, "--set=config.logFormat=json,keepCRDs=true")
+        assert authorities(cluster) == 2
+        release.settle(replaced=old)
+    assert cluster.get(crd)["metadata"]["annotations"]["helm.sh/resource-policy"] == "keep"
+    job = cluster.running("job")
+    assert cluster.container_id(job) == before
+    assert "3000 MiB: out of memory" in cluster.exec(job, "cuda-try take plain 3000 2>&1")
+
+
+def test_a_leader_that_freezes_is_replaced_and_then_refused(release, cluster):
+    frozen = release.leader()
+    term = cluster.get(LEASE)["spec"]["acquireTime"]
+    cluster.create(pod("late", share(100), schedulingGates=[{"name": "never"}]))
+
+    def bind(name, since):
+        annotations = {GRANT: grant_text(main=[(0, 100, 0)]), LEADER_SINCE: since}
+        binding = {"metadata": {"name": "late", "annotations": annotations}}
+        request = "POST", f"{PODS}/late/binding", binding | {"target": {"name": "node1"}}
+        return release.attempt(release.token(name), *request) or ""
+
+    # Only two of these fit at once.
+    with arrivals(cluster, "failover", per_second=0.5, mib=6000) as made:
+        eventually(lambda: made and grant_of(cluster.pod(made[0])))
+        release.signal(frozen, "scheduler", "STOP")
+        eventually(lambda: release.leader() != frozen, 60)
+        eventually(lambda: "only the leading control" in bind(frozen, term))
+        assert "leading" not in bind(release.leader(), cluster.get(LEASE)["spec"]["acquireTime"])
+        # It still believes that it leads, and has the same pods to place.
+        release.signal(frozen, "scheduler", "CONT")
+
+
+def test_with_the_webhook_unreachable_only_gpu_pods_are_refused(release, cluster):
+    def calls():
+        samples = harness.samples_of(cluster.http.get("/metrics").text, CALLS)
+        return sum(value for _, value in samples)
+
+    controls = [name_of(each) for each in release.pods("control")]
+    for name in controls:
+        release.signal(name, "control", "STOP")
+    try:
+        before = calls()
+        cluster.run(pod("plain"))
+        assert calls() == before > 0
+        with pytest.raises(RefusedError, match=r"(?i)webhook|timeout"):
+            cluster.create(pod("refused", share(1000)), timeout="1s")
+    finally:
+        for name in controls:
+            release.signal(name, "control", "CONT")
+    assert "refused" not in map(name_of, cluster.pods())
+
+
+def test_the_tours_cases_pass(release, cluster, artifacts):
+    cluster.sh("kubectl delete pods --all --grace-period=1")
+    eventually(lambda: not cluster.specs())
+    tour = "from gpuallot.sandbox.tour import run_tour; run_tour()"
+    output = cluster.sh(f"COLUMNS=300 {artifacts}/venv/bin/python -c '{tour}'")
+    rows = re.findall(r"(train-\d) +Running +card (\d) \(6400 MiB.*/dev/nvidia(\d)", output)
+    assert rows == [("train-1", "1", "1"), ("train-2", "0", "0"), ("train-3", "1", "1")]
+    assert re.findall(r"(\S+-request) +void +no card", output) == ["no-request", "zero-request"]
+    assert re.findall(r"3000 MiB: (.*)", output) == ["allocated", "out of memory"]
+    assert re.findall(r"8 GPUs served: (\d) pairs", output) == ["8", "7"]
+
+
+def test_an_uninstall_leaves_nothing_that_blocks_a_pod(release, cluster):
+    job = cluster.run(pod("survivor", share(2000)))
+    release.helm("uninstall")
+    eventually(lambda: not release.pods("agent") and not release.pods("control"), 60)
+    kinds = (
+        "mutatingwebhookconfigurations,validatingadmissionpolicies,deviceclasses,clusterroles,"
+        "validatingadmissionpolicybindings,clusterrolebindings,roles,secrets,services"
+    )
+    assert "gpuallot" not in cluster.sh(f"kubectl get {kinds} -n gpuallot -o name")
+    cluster.run(pod("afterwards", containers=[container("main")]))
+    assert cluster.container_id(cluster.running("survivor")) == cluster.container_id(job)
+    cluster.sh("kubectl delete pods --all --grace-period=1")
+
+
+def test_a_new_install_brings_simulated_cards_to_a_node_without_any(release, cluster):
+    cluster.sh("rm -r /dev/nvidia* /run/nvidia/driver/usr")
+    release.helm("install", f"--values={CHART}/presets/simulated.yaml", "--set=tickets=auto")
+    release.settle()
+    job = cluster.run(pod("simulated", share(4096), main={"image": GLIBC}))
+    assert job["spec"]["resourceClaims"]
+    ((part,),) = grant_of(job)["containers"].values()
+    assert not part["uuid"].startswith("GPU-00000000")
+    said = cluster.exec(job, "cuda-try take plain 3000 take plain 3000 2>&1")
+    assert re.findall(r"3000 MiB: (.*)", said) == ["allocated", "out of memory"]

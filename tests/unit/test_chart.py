@@ -1,0 +1,259 @@
+"""What `helm template` makes of the chart, against gpuallot's own code."""
+
+import base64
+import json
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+import pytest
+import trustme
+import yaml
+
+from builders import gpu_node
+from charted import CHART
+from gpuallot.files.config import read_config
+from gpuallot.files.manifests import read_gpu_node
+from gpuallot.install import access, cluster_objects
+from gpuallot.install.scheduler import SCHEDULER_FLAGS, scheduler_config
+from gpuallot.model.cards import GPUNode
+from gpuallot.sandbox.programs import find_helm
+from gpuallot.sandbox.simulator import with_own_uuids
+from manual import blocks
+
+ROOT = CHART.parent
+PEM = trustme.CA().cert_pem.bytes().decode()
+EVERYTHING = {
+    "tickets": "auto",
+    "agent": {"nvidiaConfigMap": "plugin"},
+    "mps": {"enabled": True},
+    "simulated": {"enabled": True, "node": gpu_node(8192)["spec"]},
+    "monitoring": {"serviceMonitor": True, "rules": True, "dashboard": True, "labels": {"a": "b"}},
+    "criticalPodsQuota": True,
+    "config": {
+        "guard": {"webhook": True, "exemptNamespaces": ["monitoring", "123"]},
+        "control": {"routeAllPods": True, "extenderPort": 7000, "preempt": False},
+        "peers": {"keepNodes": {"a.io/gpu": "on", "old": ""}, "hami": {"memoryFactor": 1048576}},
+        "claims": {"nvidiaClasses": False},
+    },
+}
+
+
+class RenderError(Exception):
+    pass
+
+
+def render(values=None, *options, namespace="gpuallot"):
+    command = [find_helm(), "template", "gpuallot", CHART, f"--namespace={namespace}", *options]
+    result = subprocess.run(
+        [*command, "--values=-"],
+        input=json.dumps(values or {}),
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    if result.returncode:
+        raise RenderError(result.stderr)
+    return by_name(filter(None, yaml.load_all(result.stdout, yaml.CSafeLoader)))
+
+
+def by_name(objects):
+    return {(each["kind"], each["metadata"]["name"]): each for each in objects}
+
+
+def config_of(objects, program, tmp_path):
+    (file := tmp_path / program).write_text(
+        objects["ConfigMap", f"gpuallot-{program}"]["data"]["gpuallot.yaml"]
+    )
+    return read_config(file)
+
+
+def pod_specs(objects):
+    return {
+        name: each["spec"]["template"]["spec"]
+        for (kind, name), each in objects.items()
+        if kind in ("DaemonSet", "Deployment")
+    }
+
+
+def test_the_generated_files_are_current(tmp_path):
+    subprocess.run([sys.executable, ROOT / "scripts/chart.py", tmp_path], check=True)
+    made = {p.relative_to(tmp_path): p.read_text() for p in tmp_path.rglob("*") if p.is_file()}
+    kept = {*made, *(path.relative_to(CHART) for path in CHART.glob("**/generated/*"))}
+    stale = [str(name) for name in kept if (CHART / name).read_text() != made.get(name)]
+    assert not stale, "run `python scripts/chart.py`, or `make generate`"
+
+
+@pytest.mark.parametrize(
+    ("values", "namespace"), [({"tickets": "dra"}, "gpuallot"), (EVERYTHING, "123")]
+)
+def test_it_installs_what_the_code_defines(values, namespace, tmp_path):
+    objects = render(values, namespace=namespace)
+    config = config_of(objects, "control", tmp_path)
+    assert config.namespace == config_of(objects, "agent", tmp_path).namespace == namespace
+    # In a pod the scheduler has control's account, and the webhook has a Service.
+    defined = json.dumps(cluster_objects(config, "", b"", claims=True)[1:]).replace(
+        f'"ServiceAccount", "name": "{access.SCHEDULER}"',
+        f'"ServiceAccount", "name": "{access.CONTROL}"',
+    )
+    wanted = by_name(json.loads(defined))
+    del wanted["ServiceAccount", access.SCHEDULER]
+    for hook in wanted["MutatingWebhookConfiguration", "gpuallot"]["webhooks"]:
+        place = {"name": access.CONTROL, "namespace": namespace}
+        hook["clientConfig"] = {"service": place | {"path": hook["clientConfig"]["url"]}}
+    kinds = {kind for kind, _ in wanted}
+    assert {key: each for key, each in objects.items() if key[0] in kinds} == wanted
+
+    given = yaml.safe_load(objects["ConfigMap", access.CONTROL]["data"]["scheduler.yaml"])
+    assert given == scheduler_config(config) | {"clientConnection": {"qps": 200, "burst": 400}}
+    (scheduler,) = pod_specs(objects)[access.CONTROL]["containers"]
+    assert set(SCHEDULER_FLAGS) <= set(scheduler["args"])
+
+
+def test_with_plugin_tickets_nvidias_classes_are_left_to_its_driver():
+    objects = render({"tickets": "plugin"})
+    assert [name for kind, name in objects if kind == "DeviceClass"] == ["ticket.gpuallot.io"]
+    hooks = objects["MutatingWebhookConfiguration", "gpuallot"]["webhooks"]
+    assert [hook["name"] for hook in hooks] == ["demand.gpuallot.io", "demand-only.gpuallot.io"]
+
+
+@pytest.mark.parametrize("preset", sorted(CHART.glob("presets/*")), ids=lambda path: path.stem)
+def test_a_preset_gives_a_configuration_whose_places_are_mounted(preset, tmp_path):
+    objects = render(None, f"--values={preset}")
+    settings = config_of(objects, "agent", tmp_path).agent
+    spec = pod_specs(objects)[access.AGENT]
+    sources = {volume["name"]: volume.get("hostPath", {}).get("path") for volume in spec["volumes"]}
+    mounts = {m["mountPath"]: sources[m["name"]] for m in spec["containers"][0]["volumeMounts"]}
+    sockets = map(os.path.dirname, (settings.cri_socket, settings.nri_socket))
+    for place in (*sockets, settings.cdi_dir, settings.state_dir):
+        assert mounts[place] == place
+    assert mounts[settings.host_root] == "/"
+    has_control = ("MutatingWebhookConfiguration", "gpuallot") in objects
+    assert has_control == (access.CONTROL in pod_specs(objects)) == (preset.stem != "agent-only")
+
+
+def test_the_manuals_commands_and_values_render():
+    for block in blocks("docs/install.md", "sh"):
+        _, verb, *arguments = shlex.split(block.replace("\\\n", ""))
+        assert verb == "install"
+        subprocess.run(
+            [find_helm(), "template", *arguments], cwd=ROOT, check=True, capture_output=True
+        )
+    (values,) = blocks("docs/install.md", "yaml")
+    assert ("PrometheusRule", "gpuallot-alerts") in render(yaml.safe_load(values))
+
+
+def test_a_change_restarts_only_the_program_that_it_concerns():
+    before = render()
+    for section, change, key in (
+        ("control", {"preempt": False}, ("Deployment", access.CONTROL)),
+        ("agent", {"overuse": "evict"}, ("DaemonSet", access.AGENT)),
+    ):
+        after = render({"config": {section: change}})
+        assert {k for k in before if before[k] != after[k]} == {key, ("ConfigMap", key[1])}
+
+
+@pytest.mark.parametrize("version", ["1.31.4-gke.1183000", "1.31.4+k3s1", "v1.31.4-eks-2d5f260"])
+def test_the_scheduler_is_of_the_clusters_version_without_its_vendor(version):
+    spec = pod_specs(render(None, f"--kube-version={version}"))[access.CONTROL]
+    assert spec["containers"][0]["image"] == "registry.k8s.io/kube-scheduler:v1.31.4"
+
+
+def test_another_source_of_the_certificate_takes_controls_rights_to_issue_one(tmp_path):
+    own = {"source": "secret", "secretName": "mine", "caBundle": PEM}
+    theirs = {"source": "cert-manager", "issuerRef": {"name": "corp", "kind": "ClusterIssuer"}}
+    for certificate in (own, theirs, {"source": "cert-manager"}):
+        objects = render({"certificate": certificate})
+        assert config_of(objects, "control", tmp_path).control.certificate_secret is None
+        assert "gpuallot-issuer" not in {name for _, name in objects}
+        secret = pod_specs(objects)[access.CONTROL]["volumes"][-1]["secret"]["secretName"]
+        hooks = objects["MutatingWebhookConfiguration", "gpuallot"]
+        bundles = {hook["clientConfig"].get("caBundle") for hook in hooks["webhooks"]}
+        if certificate is own:
+            assert (secret, bundles) == ("mine", {base64.b64encode(PEM.encode()).decode()})
+            continue
+        wanted = objects["Certificate", "gpuallot-webhook"]["spec"]
+        assert (wanted["secretName"], bundles) == (secret, {None})
+        assert wanted["dnsNames"] == ["gpuallot-control.gpuallot.svc"]
+        assert certificate is theirs or ("Issuer", wanted["issuerRef"]["name"]) in objects
+        source = hooks["metadata"]["annotations"]["cert-manager.io/inject-ca-from"]
+        assert ("Certificate", source.removeprefix("gpuallot/")) in objects
+
+
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        ({"tickets": "claims"}, "/tickets"),
+        ({"agnet": {}}, "agnet"),
+        ({"control": {"replicas": 0}}, "/control/replicas"),
+        ({"config": {"guard": {"visibility": "some"}}}, "/config/guard/visibility"),
+        ({"config": {"agent": {"kubeletdir": "/a"}}}, "kubeletdir"),
+        ({"config": {"agent": {"stateDir": "relative"}}}, "/config/agent/stateDir"),
+        ({"config": {"guard": {"exemptNamespaces": ["a'b"]}}}, "/config/guard/exemptNamespaces"),
+        ({"config": {"agent": {"hostRoot": "/"}}}, 'hostRoot is "/", and the chart makes it'),
+        ({"tickets": "plugin", "config": {"claims": {"tickets": "dra"}}}, "set tickets instead"),
+        ({"config": {"namespace": "other"}}, "the release's is gpuallot"),
+        ({"control": {"enabled": False}}, "decider must be kubelet"),
+        ({"certificate": {"source": "secret", "caBundle": PEM}}, "secretName is needed"),
+        ({"certificate": {"source": "secret", "secretName": "a", "caBundle": "a"}}, "not a cert"),
+    ],
+)
+def test_a_bad_value_is_refused_by_name(values, words):
+    with pytest.raises(RenderError) as refusal:
+        render(values)
+    # Helm's versions spell a path with dots or with slashes.
+    assert words.strip("/").replace("/", ".") in str(refusal.value).replace("/", ".")
+
+
+def test_monitoring_has_the_products_rules_and_keeps_the_tenants_labels():
+    objects, own = render(EVERYTHING), ROOT / "src/gpuallot/install/monitoring"
+    rules = objects["PrometheusRule", "gpuallot-alerts"]
+    assert rules["spec"] == yaml.safe_load((own / "alerts.yaml").read_text())
+    dashboard = objects["ConfigMap", "gpuallot-dashboard"]["data"]["gpuallot.json"]
+    assert json.loads(dashboard) == json.loads((own / "dashboard.json").read_text())
+    monitor = objects["ServiceMonitor", "gpuallot-metrics"]
+    assert monitor["spec"]["endpoints"] == [{"port": "metrics", "honorLabels": True}]
+    assert monitor["metadata"]["labels"]["a"] == rules["metadata"]["labels"]["a"] == "b"
+    for program, port in (("agent", 9400), ("control", 9395)):
+        service = objects["Service", f"gpuallot-{program}-metrics"]
+        assert service["spec"]["ports"] == [{"name": "metrics", "port": port}]
+
+
+def test_every_rule_and_host_mount_has_its_reason_in_the_manual():
+    objects = render(EVERYTHING)
+    lines = (ROOT / "docs/security.md").read_text().splitlines()
+    rows = [[cell.strip() for cell in line.split("|")[1:]] for line in lines if line[:1] == "|"]
+    rules = {
+        (f"`{name}`", f"`{resource}`", ", ".join(rule["verbs"]))
+        for (kind, name), each in objects.items()
+        if kind in ("Role", "ClusterRole")
+        for rule in each["rules"]
+        for resource in rule["resources"]
+    }
+    roles = {role for role, _, _ in rules}
+    explained = {
+        (row[0], resource, row[2])
+        for row in rows
+        if row[0] in roles and len(row) == 5 and row[3]
+        for resource in row[1].split(", ")
+    }
+    assert rules == explained, "docs/security.md needs one row for each rule"
+    for name, spec in pod_specs(objects).items():
+        assert "hostNetwork" not in spec
+        paths = [v["hostPath"]["path"] for v in spec["volumes"] if "hostPath" in v]
+        assert bool(paths) == (name != access.CONTROL)
+        for path in paths:
+            assert any(f"`{path}`" in row[0] and row[2] for row in rows), path
+
+
+def test_simulated_nodes_have_the_given_cards_under_uuids_of_their_own(tmp_path):
+    text = render(EVERYTHING)["ConfigMap", "gpuallot-simulated"]["data"]["node.json"]
+    (file := tmp_path / "node.json").write_text(text)
+    assert read_gpu_node(file).spec == msgspec.convert(gpu_node(8192), GPUNode).spec
+    node = read_gpu_node(Path(ROOT, "examples/a3-mega.yaml")).spec
+    one, other = (with_own_uuids(node, name) for name in ("one", "other"))
+    assert len({card.uuid for card in one.cards + other.cards}) == 2 * len(node.cards)
+    assert one.machine().nvlinks == node.machine().nvlinks
