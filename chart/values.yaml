@@ -18,6 +18,7 @@ config: {}
 agent:
   # The agent runs on nodes with any of these labels, unless nodeSelector or affinity is set.
   nodeLabels:
+  - gpuallot.io/agent=true
   - nvidia.com/gpu.present=true
   - feature.node.kubernetes.io/pci-10de.present=true
   - feature.node.kubernetes.io/pci-0300_10de.present=true
@@ -43,7 +44,7 @@ agent:
   extraVolumeMounts: []
 
 control:
-  # False for the agent alone.
+  # False for the agent alone, and while all nodes are still with their old manager.
   enabled: true
   replicas: 2
   nodeSelector: {}

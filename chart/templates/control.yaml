@@ -1,6 +1,6 @@
 {{- $settings := include "gpuallot.settings" . | fromJson }}
 {{- if not .Values.control.enabled }}
-  {{- if ne $settings.nvidia.decider "kubelet" }}
+  {{- if and (ne $settings.nvidia.decider "kubelet") (not $settings.peers.keepNodes) }}
     {{- fail "with control.enabled false, config.nvidia.decider must be kubelet; see presets/agent-only.yaml" }}
   {{- end }}
 {{- else }}

@@ -44,7 +44,7 @@ def release(artifacts, tmp_path_factory):
             release = Release(cluster)
             release.runtime = runtime_state(cluster)
             release.import_images(artifacts / "image.tar")
-            cluster.label(**{"nvidia.com/gpu.present": "true"})
+            cluster.label(**{"gpuallot.io/agent": "true"})
             try:
                 release.helm("install", "--create-namespace", SYSFS)
                 release.settle()
@@ -122,9 +122,7 @@ def test_an_agent_writes_only_what_is_its_own_nodes(release, cluster):
             else attempt("POST", GPU_NODES.replace("nodes", "reports"), report | named(node)),
         ]
 
-    eventually(
-        lambda: writes("node1", "ours") == [None] * 8 or pytest.fail(str(writes("node1", "ours")))
-    )
+    assert not any(writes("node1", "ours"))
     for refusal in writes("node2", "theirs"):
         assert "only its own node's" in refusal
     other = cluster.request("POST", SLICES, resource_slice("node2", "gpuallot.io", "node2"))

@@ -152,7 +152,7 @@ spec:
                         start:
                           type: integer
                           minimum: 0
-                          maximum: 15
+                          maximum: 7
                         size:
                           type: integer
                           minimum: 0
@@ -197,7 +197,7 @@ spec:
                             items:
                               type: integer
                               minimum: 0
-                              maximum: 15
+                              maximum: 7
                             maxItems: 8
                             minItems: 1
                           engines:
@@ -497,7 +497,7 @@ spec:
                         start:
                           type: integer
                           minimum: 0
-                          maximum: 15
+                          maximum: 7
                         size:
                           type: integer
                           minimum: 0
@@ -542,7 +542,7 @@ spec:
                             items:
                               type: integer
                               minimum: 0
-                              maximum: 15
+                              maximum: 7
                             maxItems: 8
                             minItems: 1
                           engines:

@@ -9,22 +9,24 @@ from typing import Final
 from cryptography import x509
 
 from gpuallot.daemon import StartError
+from gpuallot.files.documents import InputError, read_text
 
 _log = logging.getLogger(__name__)
 
 _CHECK_SECONDS: Final = 2.0
+_MAX_BYTES: Final = 2**20
 
 
 class Certificate:
     def __init__(self, chain: Path, key: Path) -> None:
         self._files = chain, key
-        self._loaded: list[bytes] = []
+        self._loaded: list[str] = []
         # Unix time.
         self.expires = 0.0
         self.context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
         try:
             self._load()
-        except (OSError, ValueError) as error:
+        except (InputError, OSError, ValueError) as error:
             raise StartError(f"can't use the certificate {chain} with {key}: {error}") from None
 
     async def keep_current(self) -> None:
@@ -32,17 +34,16 @@ class Certificate:
             await asyncio.sleep(_CHECK_SECONDS)
             try:
                 self._load()
-            except (OSError, ValueError) as error:
+            except (InputError, OSError, ValueError) as error:
                 _log.warning("keeping the old certificate: %s", error)
 
     def _load(self) -> None:
-        contents = [file.read_bytes() for file in self._files]
+        contents = [read_text(file, _MAX_BYTES) for file in self._files]
         if contents != self._loaded:
             # A failed load spoils a context, so a pair that is half replaced is tried on a spare.
             for context in (ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), self.context):
                 context.load_cert_chain(*self._files, password="")
             self._loaded = contents
-            self.expires = x509.load_pem_x509_certificate(
-                contents[0]
-            ).not_valid_after_utc.timestamp()
+            leaf = x509.load_pem_x509_certificate(contents[0].encode())
+            self.expires = leaf.not_valid_after_utc.timestamp()
             _log.info("certificate loaded path=%s", self._files[0])

@@ -6,7 +6,7 @@ import subprocess
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Final
+from typing import Any, Final, TypeVar
 from urllib.request import urlopen
 
 import msgspec
@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from gpuallot.install import access, cluster_objects
 from gpuallot.model import names
-from gpuallot.model.cards import Decider, GPUNode, MigStrategy
+from gpuallot.model.cards import Decider, GPUNode, GPUNodeSpec, MigStrategy
 from gpuallot.model.claims import API_VERSION, TICKET_DRIVER, TICKET_TEMPLATE
 from gpuallot.model.config import Config, Tickets
 from gpuallot.model.nvidia import devices_of
@@ -25,7 +25,9 @@ from gpuallot.sandbox.images import BUSYBOX, image_archive
 from gpuallot.sandbox.settings import CLUSTER, DRIVER_ROOT, NODE, NODE_IP, SYSFS_ROOT, Settings
 
 _START_SECONDS: Final = 120
+_POD_SECONDS: Final = 90
 _LOG_LINES: Final = 15
+_T = TypeVar("_T")
 
 
 def run(*command: str, given: bytes | None = None) -> str:
@@ -37,6 +39,16 @@ def run(*command: str, given: bytes | None = None) -> str:
 
 def get(*what: str) -> Any:
     return json.loads(run("kubectl", "get", *what, "-o", "json"))
+
+
+def until(pod: str, check: Callable[[], _T | None]) -> _T:
+    """The first result that is not None, of a check that waits on that pod."""
+    deadline = time.monotonic() + _POD_SECONDS
+    while (result := check()) is None:
+        if time.monotonic() > deadline:
+            raise SandboxError(f"{pod} did not start:\n{run('kubectl', 'describe', 'pod', pod)}")
+        time.sleep(0.2)
+    return result
 
 
 def start_cluster(settings: Settings) -> None:
@@ -58,8 +70,12 @@ def start_cluster(settings: Settings) -> None:
     _await("kubelet", lambda: run("kubectl", "wait", "--for=condition=Ready", f"node/{NODE}"))
     # The controller that would do this is off.
     run("kubectl", "patch", "node", NODE, "-p", '{"spec": {"taints": null}}')
+    if marked := [str(n) for n, gpu in enumerate(settings.node.gpus()) if gpu.on_demand]:
+        run("kubectl", "label", "node", NODE, f"{names.MIG_ON_DEMAND_LABEL}={'.'.join(marked)}")
     _await("controllers", lambda: get("serviceaccount", "default"))
     if settings.install:
+        if marked and config.nvidia.decider is Decider.SCHEDULER:
+            _await("agent", lambda: len(_published().on_demand) == len(marked))
         _await_gpuallot(config, claims)
 
 
@@ -139,11 +155,15 @@ def _fetch(url: str) -> str:
         return str(response.read().decode())
 
 
+def _published() -> GPUNodeSpec:
+    return msgspec.convert(get("gpunode", NODE), GPUNode).spec
+
+
 def _agent_is_ready() -> bool:
     metrics = os.environ["GPUALLOT_METRICS_URL"]
     _fetch(metrics.replace("/metrics", "/readyz"))
     offered = get("node", NODE)["status"]["allocatable"]
-    node = msgspec.convert(get("gpunode", NODE), GPUNode).spec
+    node = _published()
     due = {name: any(c.healthy for c in each.values()) for name, each in devices_of(node).items()}
     if node.decider is Decider.SCHEDULER:
         due[names.TICKET] = True

@@ -10,8 +10,7 @@ import platform
 import stat
 import sys
 import sysconfig
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Final
@@ -19,7 +18,7 @@ from typing import Any, Final
 import gpuallot
 from gpuallot.files.manifests import read_gpu_node, read_objects
 from gpuallot.sandbox import SandboxError, examples
-from gpuallot.sandbox.cluster import get, run
+from gpuallot.sandbox.cluster import get, run, until
 from gpuallot.sandbox.driver import install_driver, make_device_nodes
 from gpuallot.sandbox.images import BUSYBOX, GLIBC, own_libc
 from gpuallot.sandbox.mounts import syscall
@@ -33,7 +32,6 @@ GPU_NICS: Final = tuple(f"eth{n}" for n in range(1, 9))
 _HOST: Final = "/host"
 _WIRED: Final = "/tmp/wired"
 _NETWORK_NAMESPACE: Final = 0x40000000
-_SETTLE_SECONDS: Final = 90
 # Beside the simulated driver's own, and like them backed by nothing.
 _IMPORT_HELPER: Final = Path("/dev/dmabuf_import_helper"), os.makedev(122, 0)
 
@@ -98,7 +96,7 @@ def pod_manifest(*arguments: str) -> dict[str, Any]:
 
 def attach_nics(interfaces: Iterable[str]) -> None:
     """Do as GKE does for networking.gke.io/interfaces, then let the sidecar start."""
-    container = _eventually(_sidecar_id)
+    container = until(POD, _sidecar_id)
     tasks = (line.split() for line in run("ctr", "-n", "k8s.io", "tasks", "list").splitlines())
     pid = next(task[1] for task in tasks if task[0] == container)
 
@@ -128,7 +126,7 @@ def run_sidecar(interfaces: Iterable[str], *arguments: str) -> list[str]:
         text = run("kubectl", "logs", POD, "-c", SIDECAR)
         return text if ended or "initialization completed" in text else None
 
-    return _eventually(log).splitlines()
+    return until(POD, log).splitlines()
 
 
 def tour_lines() -> Iterator[str]:
@@ -152,15 +150,6 @@ def _sidecar_id() -> str | None:
     return (
         status["containerID"].partition("//")[2] if "running" in status.get("state", ()) else None
     )
-
-
-def _eventually(check: Callable[[], str | None]) -> str:
-    deadline = time.monotonic() + _SETTLE_SECONDS
-    while (result := check()) is None:
-        if time.monotonic() > deadline:
-            raise SandboxError(f"{POD} did not start:\n{run('kubectl', 'describe', 'pod', POD)}")
-        time.sleep(0.2)
-    return result
 
 
 def _libc_folder() -> Path:

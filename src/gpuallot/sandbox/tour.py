@@ -1,7 +1,6 @@
 """The tour: the examples on the real cluster. Everything shown is read back from it."""
 
 import json
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Final
@@ -16,14 +15,13 @@ from gpuallot.model.cards import Decider, GPUNode, GPUNodeSpec
 from gpuallot.model.grant import read_grant
 from gpuallot.model.nvidia import devices_of
 from gpuallot.model.text import printable
-from gpuallot.sandbox import SandboxError, examples
-from gpuallot.sandbox.cluster import get, run
+from gpuallot.sandbox import examples
+from gpuallot.sandbox.cluster import get, run, until
 from gpuallot.sandbox.gpudirect import tour_lines
 from gpuallot.sandbox.images import BUSYBOX
 from gpuallot.sandbox.mounts import private_folder
 from gpuallot.sandbox.settings import NODE
 
-_SETTLE_SECONDS: Final = 60
 _CUDA: Final = Path("/usr/local/cuda-10.1")
 
 _console = Console(markup=False, highlight=False, emoji=False)
@@ -131,12 +129,11 @@ def _create_pod(manifest: Any) -> Any:
 
 
 def _settled(name: str, *, may_wait: bool) -> Any:
-    deadline = time.monotonic() + _SETTLE_SECONDS
-    while not (_runs(pod := get("pod", name)) or (may_wait and _why_unscheduled(pod))):
-        if time.monotonic() > deadline:
-            raise SandboxError(f"{name} did not start:\n{run('kubectl', 'describe', 'pod', name)}")
-        time.sleep(0.2)
-    return pod
+    def settled() -> Any:
+        pod = get("pod", name)
+        return pod if _runs(pod) or (may_wait and _why_unscheduled(pod)) else None
+
+    return until(name, settled)
 
 
 def _runs(pod: Any) -> bool:
