@@ -18,10 +18,12 @@ COPY pyproject.toml requirements.txt hatch_build.py README.md LICENSE ./
 COPY native native
 COPY examples examples
 COPY src src
+# py-rattler is a third of the packages, and only fetches the programs of `gpuallot demo`.
 RUN export PIP_CERT="$SSL_CERT_FILE" UV_LINK_MODE=copy \
  && scripts/uv venv --quiet --python /usr/bin/python3 /opt/gpuallot \
  && scripts/uv pip install --quiet --python /opt/gpuallot --compile-bytecode \
-      --constraint requirements.txt .
+      --constraint requirements.txt . \
+ && scripts/uv pip uninstall --quiet --python /opt/gpuallot py-rattler
 
 FROM python
 COPY --from=build /opt/gpuallot /opt/gpuallot

@@ -5,12 +5,12 @@ groups:
   - alert: GPUAllotControlDown
     # A cluster has no control until our scheduler decides for some node.
     expr: |
-      absent(gpuallot_control_ready == 1)
+      (absent(gpuallot_control_ready == 1) or max(gpuallot_control_leader) == 0)
         unless (count(gpuallot_agent_mode) unless count(gpuallot_agent_mode{mode="scheduler"}))
     for: 5m
     labels: {severity: critical}
     annotations:
-      summary: Control is away or not ready, so new GPU pods are refused or wait.
+      summary: Control is away, not ready or without a leader, so new GPU pods are refused or wait.
       description: Running pods are not disturbed. `gpuallot doctor` names the cause.
   - alert: GPUAllotCertificateExpiring
     expr: gpuallot_webhook_certificate_expiry_timestamp_seconds - time() < 7 * 86400
@@ -18,7 +18,7 @@ groups:
     labels: {severity: warning}
     annotations:
       summary: The webhook's certificate has less than a week left.
-      description: Once it expires no GPU pod can be created. Replace its files; control reloads them.
+      description: Once it expires no GPU pod can be created. Read control's log, or renew a certificate of your own.
   - alert: GPUAllotBindsFailing
     expr: |
       sum(rate(gpuallot_bindings_total{outcome="failed"}[10m]))
