@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 from builders import GPU, GRANT, TICKET, card_indices, pod, uuid
-from gpuallot.files.config import read_config
+from gpuallot.files.documents import read_documents
 from gpuallot.migrate.reading import DUMP
 from harness import PODS, RefusedError, eventually, grant_of
 from manual import run_by
@@ -170,5 +170,5 @@ def test_migrate_reads_a_cluster_as_it_reads_its_dump(shared_cluster, tmp_path):
         cluster.sh("kubectl delete -f $CLUSTER/hami.json")
     assert live | {"gaps": []} == dumped | {"gaps": []}
     assert (live["config"]["peers"]["hami"]["defaultMemory"], live["switched"]) == (2000, ["node1"])
-    assert read_config(tmp_path / "gpuallot.yaml").peers.hami.default_memory == 2000
+    assert read_documents(tmp_path / "values.yaml")[0].value == live["values"]
     assert "you may not list daemonsets" in narrow

@@ -10,7 +10,7 @@ from gpuallot.cli.options import Target
 
 def migrate(
     *files: Annotated[Path, Parameter(allow_leading_hyphen=True)],
-    output: Annotated[Literal["text", "json", "config"], Parameter(alias="-o")] = "text",
+    output: Annotated[Literal["text", "json", "config", "values"], Parameter(alias="-o")] = "text",
     context: str | None = None,
     kubeconfig: Path | None = None,
 ) -> None:
@@ -22,7 +22,8 @@ def migrate(
         Nodes, pods, workloads and ConfigMaps, as `kubectl get -o json` or `-o yaml` gives them. `-`
         is standard input. Default: read the cluster.
     output
-        The form of the result. `config` is the equivalent configuration alone.
+        The form of the result. `config` is the equivalent configuration alone, and `values` the
+        Helm chart's values with it.
     context
         Default: the current one.
     kubeconfig
@@ -33,10 +34,10 @@ def migrate(
     from gpuallot.cli.terminal import connected, show
     from gpuallot.migrate.reading import read_dump, read_live
     from gpuallot.migrate.report import make_report
-    from gpuallot.migrate.text import config_lines, lines
+    from gpuallot.migrate.text import config_lines, lines, values_lines
 
     form: Literal["text", "json"] = "json" if output == "json" else "text"
     target = Target(output=form, context=context, kubeconfig=kubeconfig)
     report = make_report(read_dump(files) if files else connected(target, read_live))
-    written = config_lines if output == "config" else lines
+    written = {"config": config_lines, "values": values_lines}.get(output, lines)
     show(target, report, lambda _: map(Text, written(report)))

@@ -23,6 +23,9 @@ class Draft:
         self.found: defaultdict[Manager, dict[str, str]] = defaultdict(dict)
         # What the operator has to give the agent's container, besides the file.
         self.for_agent: dict[str, None] = {}
+        # The same for the chart: its variables, and the name of NVIDIA's ConfigMap.
+        self.agent_env: dict[str, str] = {}
+        self.config_map = ""
         self._values: dict[str, Any] = {}
 
     def note(

@@ -33,6 +33,7 @@ def carry_variables(installs: Iterable[Install], estate: Estate, draft: Draft) -
         given = _variables(install, estate)
         for name in filter(given.get, _OF_AGENT):
             draft.found[manager][name] = given[name]
+            draft.agent_env[name] = given[name]
             draft.for_agent[f"set {name}={shlex.quote(given[name])}"] = None
         if given.get(_COUNTERS):
             draft.for_agent["mount that file there"] = None
@@ -80,6 +81,7 @@ def carry_files(install: Install, nodes: Sequence[Node], estate: Estate, draft: 
         draft.note(Manager.NVIDIA, title, Verdict.UNSUPPORTED, advice, install.workload.title)
     else:
         draft.set("nvidia.config", path)
+        draft.config_map = name
         draft.for_agent[f"mount a copy of {title} at {FOLDER}"] = None
     draft.found[Manager.NVIDIA][title] = ", ".join(entries)
     choosing = {} if named else {key: env[key] for key in _CHOOSING if env.get(key)}

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from gpuallot.dialects import kai
 from gpuallot.dialects.records import Manager, RecordedCard, reserves
-from gpuallot.migrate import plugin, steps, survey
+from gpuallot.migrate import chart, plugin, steps, survey
 from gpuallot.migrate.draft import Draft
 from gpuallot.migrate.estate import Estate
 from gpuallot.migrate.installs import Install, Role, find_installs
@@ -57,6 +57,8 @@ class Report(Struct, frozen=True):
     forward: list[steps.Step]
     back: list[steps.Step]
     gaps: list[str]
+    # For the Helm chart.
+    values: dict[str, Any] = {}
 
 
 def make_report(estate: Estate) -> Report:
@@ -94,6 +96,7 @@ def make_report(estate: Estate) -> Report:
         else [],
         list(steps.back(managers, installs, draft)) if managers else [],
         [*estate.gaps, *_unseen(managers, installs, estate)],
+        chart.values(draft),
     )
 
 

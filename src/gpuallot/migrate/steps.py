@@ -8,6 +8,7 @@ from typing import Final
 from msgspec import Struct
 
 from gpuallot.dialects.records import Manager
+from gpuallot.migrate import chart
 from gpuallot.migrate.draft import Draft
 from gpuallot.migrate.installs import Install, Role
 from gpuallot.model import names
@@ -42,8 +43,8 @@ def forward(
     schedules = draft.config.nvidia.decider is Decider.SCHEDULER
     plugins = [install for install in installs if install.role is Role.PLUGIN]
     yield Step(
-        "Mark the GPU nodes, so that the agent stands by on each until its turn.",
-        (_label(nodes or ["NODE"], f"{KEEP}=true"),),
+        "Mark the GPU nodes, so that the agent runs on each, and stands by until its turn.",
+        tuple(_label(nodes or ["NODE"], f"{key}=true") for key in (KEEP, names.AGENT_LABEL)),
     )
     if schedules and replicated:
         yield Step(
@@ -56,10 +57,7 @@ def forward(
             "restart once, which running jobs don't notice.",
             (_label(nodes or ["NODE"], f"{_OLD_PLUGIN}=true"), *map(_confine, unswitched)),
         )
-    extras = "".join(f"; {wish}" for wish in draft.for_agent)
-    yield Step(
-        f"Install gpuallot's API objects, and its agent with the configuration above{extras}."
-    )
+    yield Step(_installing(draft), (chart.INSTALL_AGENT,))
     if schedules:
         yield Step(
             "Cordon the first node. Until the webhook is there, the old scheduler would send it "
@@ -80,7 +78,7 @@ def forward(
             "After the first node, install control, its scheduler and the webhook, and open that "
             "node again. From then on new GPU pods go to switched nodes, except those that select "
             f"the label {KEEP}=true, which are left to the old manager.",
-            ("kubectl uncordon NODE",),
+            (chart.INSTALL_CONTROL, "kubectl uncordon NODE"),
         )
     yield Step("Switch the other nodes in the same way, as fast as new pods need room.")
     yield from _last(managers, installs, draft)
@@ -117,9 +115,21 @@ def back(
     yield Step("When the node offers its GPUs again, open it.", ("kubectl uncordon NODE",))
     if schedules:
         yield Step(
-            "With the last node, remove the webhook, so that new pods reach the old scheduler.",
+            "With the last node, remove the webhook, so that new pods reach the old scheduler. "
+            "`helm uninstall` removes the rest.",
             ("kubectl delete mutatingwebhookconfiguration gpuallot",),
         )
+
+
+def _installing(draft: Draft) -> str:
+    text = "Save what `gpuallot migrate -o values` prints as values.yaml, and install the agent."
+    if draft.for_agent:
+        text += f" For its container: {'; '.join(draft.for_agent)}."
+    if draft.agent_env:
+        text += " The values have those variables."
+    if draft.config_map:
+        text += " They mount that ConfigMap; copy it to the namespace gpuallot."
+    return text
 
 
 def _last(

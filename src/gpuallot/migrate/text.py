@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Final
 
 import msgspec
+from msgspec.structs import replace
 
 from gpuallot.migrate.report import Report
 from gpuallot.migrate.steps import Step
@@ -36,7 +37,7 @@ def lines(report: Report) -> Iterator[str]:
     if not report.managers:
         return
     yield from ("", "The equivalent configuration")
-    yield from (f"  {line}" for line in _yaml(report))
+    yield from (f"  {line}" for line in _yaml(report.config))
     yield from ("", "What will behave differently")
     for change in report.differences:
         yield from _wrapped(f"{change.manager}, {change.name} ({change.verdict}): {change.text}", 2)
@@ -49,11 +50,15 @@ def lines(report: Report) -> Iterator[str]:
 def config_lines(report: Report) -> Iterator[str]:
     """Comments say what it rests on, since this goes to a file with no report beside it."""
     yield from (printable(f"# Note: {gap}") for gap in report.gaps)
-    yield from _yaml(report)
+    yield from _yaml(report.config)
 
 
-def _yaml(report: Report) -> Iterator[str]:
-    return map(printable, msgspec.yaml.encode(report.config).decode().splitlines())
+def values_lines(report: Report) -> Iterator[str]:
+    return config_lines(replace(report, config=report.values))
+
+
+def _yaml(value: object) -> Iterator[str]:
+    return map(printable, msgspec.yaml.encode(value).decode().splitlines())
 
 
 def _numbered(steps: Sequence[Step]) -> Iterator[str]:
