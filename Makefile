@@ -46,6 +46,7 @@ bench: .venv/installed
 	$(BIN)/python bench/links.py
 	$(BIN)/gpuallot demo --node bench/node.yaml -- $(BIN)/python bench/node.py
 	$(BIN)/gpuallot demo --node bench/node.yaml -- $(BIN)/python bench/metrics.py
+	$(BIN)/gpuallot demo --tickets dra --node bench/node.yaml -- $(BIN)/python bench/claims.py
 	$(BIN)/gpuallot demo -- $(BIN)/python bench/commands.py
 	$(BIN)/python bench/limiter.py
 	$(BIN)/python bench/packing.py $(TRACES)

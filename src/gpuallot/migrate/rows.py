@@ -18,8 +18,8 @@ MIG_LAYOUTS: Final = (
 _SHOWN: Final = "shown by `migrate`, and never written; adoption goes by the container's devices"
 _UNWRITTEN: Final = "neither read nor written: the grant and the GPUNode take their place"
 _NO_REPARTITION: Final = (
-    "gpuallot never repartitions a GPU; make the instances with nvidia-mig-parted, and ask for "
-    "`nvidia.com/mig-<profile>`"
+    "label the node `gpuallot.io/mig-on-demand=all`, and ask for `nvidia.com/mig-<profile>`; "
+    "instances are then made as pods need them"
 )
 _ONLY_SHARES: Final = "only `hami-core` is accepted; a pod with `mig` or `mps` is refused"
 _NO_RENAMING: Final = "only the default name is read, so pods that use another would wait"
