@@ -80,4 +80,4 @@ def test_a_miswired_node_is_reported_and_labelled_until_it_is_mended(cluster):
     finally:
         annotate(dict.fromkeys(annotations))
     eventually(lambda: state() == (None, False))
-    assert cluster.log("agent").count("wiring label") == 2
+    eventually(lambda: cluster.log("agent").count("wiring label") == 2)

@@ -75,7 +75,7 @@ def test_an_xid_closes_its_card_until_a_reset_unless_only_the_program_failed(fou
     cluster.running("first")
     cluster.unbound("second", f"card 1: unhealthy ({words})")
     eventually(lambda: cluster.events("node1", "GPUUnhealthy") == told)
-    assert words in cluster.sh("kubectl describe node node1")
+    eventually(lambda: words in cluster.sh("kubectl describe node node1"))
     assert cluster.series("gpuallot_card_fault", uuid=uuid(1), fault="xid-95", recovery="reset")
     # This fails while any process has the card open, and the agent is still running.
     cluster.reset_card(1)
@@ -85,18 +85,18 @@ def test_an_xid_closes_its_card_until_a_reset_unless_only_the_program_failed(fou
 
 def test_a_cordon_outlives_the_agents_writes_and_labels_are_written_once(four):
     cluster = four
-    labels = cluster.get(NODE)["metadata"]["labels"]
-    assert {
+    labels = {
         "nvidia.com/gpu.product": "NVIDIA-A100",
         "nvidia.com/gpu.count": "4",
         "nvidia.com/gpu.family": "ampere",
         "nvidia.com/gpu.mode": "compute",
         "nvidia.com/cuda.driver-version.revision": "06",
-    }.items() <= labels.items()
-    written = cluster.log("agent").count("node labelled")
+    }
+    eventually(lambda: labels.items() <= cluster.get(NODE)["metadata"]["labels"].items())
     cluster.request("PATCH", f"{GPU_NODES}/node1", {"spec": {"cordons": {uuid(0): "new fan"}}})
     cluster.create(on_card("p", 0))
     cluster.unbound("p", 'card 0: cordoned ("new fan")')
+    written = cluster.log("agent").count("node labelled")
     # An Xid of which the driver keeps no trace, so that only an operator can end it.
     cluster.inject(1, "xid 119")
     eventually(lambda: cluster.get(NODE)["status"]["allocatable"][GPU] == "2")
@@ -106,7 +106,7 @@ def test_a_cordon_outlives_the_agents_writes_and_labels_are_written_once(four):
         cluster.request("PATCH", f"{GPU_NODES}/node1", {"spec": {"cordons": cordons}})
         eventually(lambda: cluster.get(f"{GPU_NODES}/node1")["status"]["cordoned"] in (0, 2))
     cluster.running("p")
-    assert faults(cluster) == {}
+    eventually(lambda: faults(cluster) == {})
     assert cluster.log("agent").count("node labelled") == written
     cluster.change_cards(gpu_node(*[16384] * 3))
     eventually(lambda: uuid(3) in "".join(cluster.events("node1", "GPUMissing")))

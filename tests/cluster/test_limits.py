@@ -219,7 +219,7 @@ def test_the_node_reports_and_then_evicts_those_who_get_round_the_limiter(cluste
     assert len(cluster.pods()) == 3
     cluster.configure(agent={"overuseSeconds": 5, "overuse": "evict"})
     eventually(lambda: [each["metadata"]["name"] for each in cluster.pods()] == ["honest"])
-    assert f"{memory[0]} The pod is evicted." in cluster.events("greedy", "GPUOveruse")
+    eventually(lambda: f"{memory[0]} The pod is evicted." in cluster.events("greedy", "GPUOveruse"))
     assert not cluster.events("honest", "GPUOveruse")
 
 

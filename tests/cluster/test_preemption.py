@@ -19,6 +19,7 @@ def classes(cluster):
         body = {"metadata": {"name": name}, "value": value, "preemptionPolicy": policy}
         with suppress(RefusedError):
             cluster.request("POST", CLASSES, body)
+    eventually(lambda: cluster.create(pod("probe", priorityClassName="polite"), dryRun="All"))
     yield
     cluster.request("DELETE", BUDGETS)
 

@@ -85,6 +85,8 @@ def test_a_routed_pod_without_gpus_keeps_off_the_cpu_that_cards_need(cluster, ad
     # The stock scheduler would take "lean", which is emptier.
     assert node_of(cluster, plain("first")) == "rich"
     add_node("no-cards", cpu=7)
+    # Once this is bound, the scheduler knows that node.
+    node_of(cluster, pod("scout", schedulerName="gpuallot", nodeSelector={"name": "no-cards"}))
     assert node_of(cluster, plain("second")) == "no-cards"
 
 

@@ -58,6 +58,7 @@ def test_a_node_goes_from_other_plugins_and_back_while_its_pods_run(cluster):
             assert not any(map(grant_of, before.values()))
             cluster.label(old=None)
             eventually(lambda: "closed" not in cluster.gpu_node())
+        eventually(lambda: all(grant_of(cluster.pod(name)) for name in before))
         grants = {name: grant_of(cluster.pod(name))["containers"]["main"] for name in before}
         assert grants == {
             "whole": [{"uuid": uuid(0), "memoryMiB": 16384, "compute": 100, "whole": True}],
