@@ -5,7 +5,7 @@ TRACES ?= ../shared/openb
 # The tests that start no cluster.
 BESIDE := tests/limiter tests/unit
 
-.PHONY: demo test beside $(BESIDE) bytecode faults check bench pin generate
+.PHONY: demo test beside $(BESIDE) artifacts bytecode faults check bench pin generate
 
 demo: .venv/installed
 	$(BIN)/gpuallot demo
@@ -23,7 +23,11 @@ else
 	wait $$rest; rest=$$?; cat build/beside.log; exit $$((rest ? rest : clusters))
 endif
 
-beside: tests/limiter check $(BESIDE)
+beside: tests/limiter check $(BESIDE) artifacts
+
+# For the chart's test, which reports a failure itself, or skips without root.
+artifacts: .venv/installed
+	-nice -n 19 $(BIN)/python scripts/artifacts.py
 
 $(BESIDE):
 	$(BIN)/pytest $@
@@ -64,6 +68,7 @@ generate: .venv/installed
 	$(BIN)/python scripts/flags.py > docs/flags.md
 	$(BIN)/python scripts/compatibility.py > docs/compatibility.md
 	$(BIN)/python scripts/dashboard.py > src/gpuallot/install/monitoring/dashboard.json
+	$(BIN)/python scripts/chart.py
 
 .venv/installed: pyproject.toml requirements.txt hatch_build.py \
 		$(wildcard native/limiter/* native/simulated/*)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from builders import GPU, deployment, gpu_node, pod, share, uuid
+from builders import GPU, TICKET, deployment, gpu_node, pod, share, uuid
 from harness import GPU_NODES, eventually, is_running
 from manual import run_by
 
@@ -29,6 +29,7 @@ def start_agent(cluster):
     """Unlike the harness, this doesn't wait for every card."""
     cluster.start("agent")
     eventually(lambda: cluster.fetch("127.0.0.1:9400/readyz") == "ok\n")
+    cluster.offers({TICKET: 4 * 32})
 
 
 def on_card(name, index):

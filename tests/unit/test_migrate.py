@@ -11,12 +11,14 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from builders import GPU, GRANT, TICKET, container, deployment, gpu_node, grant_text, pod
+from charted import CHART
 from gpuallot.files.config import read_config
 from gpuallot.files.nvidia import variables
 from gpuallot.migrate.reading import read_dump
 from gpuallot.migrate.report import make_report
 from gpuallot.migrate.text import config_lines, lines
 from gpuallot.model.nvidia import KEPT
+from gpuallot.sandbox.programs import find_helm
 from harness import GPUALLOT
 from peers import env, node, plugin, report_of
 
@@ -267,3 +269,33 @@ def test_the_manuals_example():
     report = make_report(read_dump([root / "examples/migration/hami.yaml"]))
     assert (report.config["sharesPerCard"], report.gaps) == (20, [])
     assert told(report).keys() == {"deviceMemoryScaling=1.5", "nvidia.com/priority"}
+
+
+@pytest.mark.parametrize(
+    "beside", [(), plugin("HAMi", selector={"gpu": "on"})], ids=["alone", "hami"]
+)
+def test_the_chart_takes_the_values_and_the_commands_of_the_steps(tmp_path, beside):
+    daemons, *rest = nvidia({"plain": SLICED})
+    variable = {"name": "DP_DISABLE_HEALTHCHECKS", "value": "109"}
+    daemons["spec"]["template"]["spec"]["containers"][1].setdefault("env", []).append(variable)
+    report = report_of(tmp_path, daemons, *rest, *beside)
+    values = subprocess.check_output([*GPUALLOT, "migrate", tmp_path / "dump.json", "-o", "values"])
+    (tmp_path / "values.yaml").write_bytes(values)
+    (tmp_path / "chart").symlink_to(CHART)
+    stages = []
+    for command in (each for each in commands(report.forward) if each.startswith("helm")):
+        rehearsal = [find_helm(), "template", *shlex.split(command)[2:]]
+        made = filter(None, yaml.safe_load_all(subprocess.check_output(rehearsal, cwd=tmp_path)))
+        stages.append({each["kind"]: each for each in made})
+    assert ["MutatingWebhookConfiguration" in each for each in stages] == [False, True][
+        : 1 + bool(beside)
+    ]
+    agent = stages[0]["DaemonSet"]["spec"]["template"]["spec"]
+    assert variable in agent["containers"][0]["env"]
+    mounts = {each["mountPath"]: each["name"] for each in agent["containers"][0]["volumeMounts"]}
+    (volume,) = (
+        v for v in agent["volumes"] if v["name"] == mounts[report.config["nvidia"]["config"]]
+    )
+    assert volume["configMap"]["name"] == rest[0]["metadata"]["name"]
+    label = report.forward[0].commands[1].split()[-1].partition("=")[0]
+    assert label in str(agent["affinity"])

@@ -80,10 +80,12 @@ KEPT, KUBELET, SCHEDULER = (
 )
 ELSEWHERE = {'gpuallot_agent_mode{mode="kept",instance="other"}': "1+0x99"}
 # The same trouble, beside agents that make it count and agents that don't.
+READY, LEADS = {"gpuallot_control_ready": "1+0x99"}, {"gpuallot_control_leader": "1+0x99"}
 BY_MODE = [
     (name, CASES[name][0] | counts, CASES[name][0] | spares)
     for name, counts, spares in (
         ("ControlDown", KUBELET | SCHEDULER, KUBELET | ELSEWHERE),
+        ("ControlDown", READY | {"gpuallot_control_leader": "0+0x99"}, READY | LEADS),
         *((name, ELSEWHERE, KEPT) for name in ("CardUnhealthy", "GuardAway", "UseWithoutGrant")),
     )
 ]
