@@ -48,7 +48,7 @@ PODS = PATHS["Pod"].format("default")
 # The proxy lets tests reach the API through a file, from outside the network namespace.
 INSIDE = """
 kubectl proxy --unix-socket=$CLUSTER/api.sock --disable-filter >/dev/null 2>&1 &
-env -0 >$CLUSTER/env; echo ready; read -r line
+env -0 >$CLUSTER/env; echo ready "$1"; read -r line; exit 7
 """
 
 
@@ -87,14 +87,19 @@ def sandbox(folder, *options, node=None):
     (folder / "node.json").write_text(json.dumps(node))
     command = [*GPUALLOT, "demo", "--node", folder / "node.json", "--keep-logs", folder, *options]
     with subprocess.Popen(
-        [*command, "--", "sh", "-c", INSIDE], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        [*command, "--", "sh", "-c", INSIDE, "sh", "--help"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
     ) as process:
-        assert process.stdout.readline() == b"ready\n", f"no cluster; see the logs in {folder}"
+        assert process.stdout.readline() == b"ready --help\n", (
+            f"no cluster; see the logs in {folder}"
+        )
         cluster = Cluster(process.pid, node)
         try:
             yield cluster
         finally:
             cluster.http.close()
+    assert process.returncode == 7, "demo exits with its command's status"
 
 
 class Cluster:

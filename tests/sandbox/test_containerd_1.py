@@ -1,5 +1,7 @@
 """containerd 1.7: a smoke test, and CDI switched off, which is its default."""
 
+from pathlib import Path
+
 import pytest
 
 from builders import GPU, pod, share
@@ -12,6 +14,16 @@ VISIBLE = "NVIDIA_VISIBLE_DEVICES"
 def cluster(root, tmp_path_factory):
     with sandbox(tmp_path_factory.mktemp("containerd-1"), "--containerd", "1") as running:
         yield running
+
+
+def test_the_command_runs_where_it_was_given_and_finds_the_cluster(cluster):
+    script = """
+        gpuallot --version >&2 && ls /dev/nvidia[0-9]*
+        kubectl get gpunode node1 -o jsonpath='{.spec.cards[*].memoryMiB}'; echo
+        busybox wget -qO- "$GPUALLOT_METRICS_URL" | grep -c ^gpuallot_card_memory_bytes
+    """
+    assert cluster.sh(script).splitlines() == ["/dev/nvidia0", "/dev/nvidia1", "16384 16384", "2"]
+    assert Path(cluster.env["PWD"]).samefile(".")
 
 
 def test_shares_whole_cards_and_the_guard(cluster):

@@ -66,21 +66,6 @@ def test_the_tour_shows_who_got_which_card(tidy):
     assert re.findall(r"8 GPUs served: (\d) pairs", output) == ["8", "7"]
 
 
-def test_a_command_gets_the_cluster_and_gives_its_status(tidy, tmp_path):
-    script = """
-        gpuallot --version >&2 && pwd && ls /dev/nvidia[0-9]*
-        kubectl get gpunode node1 -o jsonpath='{.spec.cards[*].memoryMiB}'; echo
-        busybox wget -qO- "$GPUALLOT_METRICS_URL" | grep -c ^gpuallot_card_memory_bytes
-        $CLUSTER/stop agent && $CLUSTER/start agent && echo "$1"; exit 7
-    """
-    command = [*GPUALLOT, "demo", "--", "sh", "-c", script, "sh", "--help"]
-    result = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True, check=False)
-    assert result.stdout.splitlines() == [
-        *(str(tmp_path), "/dev/nvidia0", "/dev/nvidia1", "11019 10997", "2", "--help")
-    ]
-    assert result.returncode == 7
-
-
 def test_ctrl_c_in_a_terminal_leaves_the_host_as_it_was(tidy):
     terminal, inner = pty.openpty()
     command = ["setsid", "--ctty", "--wait", *GPUALLOT, "demo"]

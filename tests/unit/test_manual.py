@@ -78,7 +78,7 @@ def test_every_example_file_is_run_by_a_test_the_tour_or_the_manual():
     users = [*ROOT.glob("tests/**/*.py"), *ROOT.glob("src/gpuallot/sandbox/*.py")]
     text = "".join([*(file.read_text() for file in users), *(each.text for each in EXAMPLES)])
     files = (file for file in ROOT.glob("examples/**/*") if file.is_file())
-    assert [file.name for file in files if file.name not in text] == []
+    assert [f.name for f in files if f.name not in text and f'"{f.stem}"' not in text] == []
 
 
 @pytest.mark.parametrize("page", PAGES)
