@@ -76,9 +76,15 @@ def test_an_example_runs(example, tmp_path):
 
 def test_every_example_file_is_run_by_a_test_the_tour_or_the_manual():
     users = [*ROOT.glob("tests/**/*.py"), *ROOT.glob("src/gpuallot/sandbox/*.py")]
-    text = "".join([*(file.read_text() for file in users), *(each.text for each in EXAMPLES)])
+    texts = [*(file.read_text() for file in users), *(each.text for each in EXAMPLES)]
+
+    def is_in(text, file):
+        """By its name, or as the NAME of a path like f"folder/{NAME}.yaml"."""
+        in_parts = f"{file.parent.name}/{{" in text and f'"{file.stem}"' in text
+        return in_parts or file.name in text
+
     files = (file for file in ROOT.glob("examples/**/*") if file.is_file())
-    assert [f.name for f in files if f.name not in text and f'"{f.stem}"' not in text] == []
+    assert [file.name for file in files if not any(is_in(text, file) for text in texts)] == []
 
 
 @pytest.mark.parametrize("page", PAGES)
