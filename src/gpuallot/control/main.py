@@ -17,6 +17,7 @@ from gpuallot.control.certificate import Certificate
 from gpuallot.control.claiming import Claiming
 from gpuallot.control.evicting import Evictor
 from gpuallot.control.extender import Extender
+from gpuallot.control.issuing import Issuer
 from gpuallot.control.leading import Leadership
 from gpuallot.control.liveness import Liveness
 from gpuallot.control.metrics import ControlMetrics, Decisions
@@ -51,6 +52,7 @@ _WATCH_SECONDS: Final = 15
 # Even an idle watch ends, and so is heard from, that often.
 _SILENT_SECONDS: Final = 3 * _WATCH_SECONDS
 _STALLED_SECONDS: Final = 180
+_DRAIN_SECONDS: Final = 2.0
 
 
 class Control:
@@ -111,6 +113,9 @@ class Control:
 
     async def run(self) -> None:
         settings = self._config.control
+        issuer = Issuer(self._client, self._config) if settings.certificate_secret else None
+        if issuer:
+            await issuer.start()
         certificate = Certificate(Path(settings.cert_file), Path(settings.key_file))
         problem = partial(self._problem, certificate)
         metrics = ControlMetrics(
@@ -133,7 +138,10 @@ class Control:
         async with (
             aclosing(self._extender),
             serving(
-                app(reviews), settings.webhook_address, settings.webhook_port, certificate.context
+                *(app(reviews), settings.webhook_address, settings.webhook_port),
+                certificate.context,
+                # Only a replica has another to which the API server could turn.
+                _DRAIN_SECONDS if settings.leader_lease else 0,
             ),
             # Whoever can call the extender can bind pods, so only our own pod may.
             serving(app(self._extender.routes()), "127.0.0.1", settings.extender_port),
@@ -148,6 +156,7 @@ class Control:
                     self._extender.keep_releasing(),
                     self._act(),
                     certificate.keep_current(),
+                    *([issuer.keep_current()] if issuer else []),
                 ]
             )
 

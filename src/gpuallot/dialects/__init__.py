@@ -9,7 +9,14 @@ import msgspec
 from msgspec.structs import replace
 
 from gpuallot.dialects import aliyun, hami, injector, kai, links, native, nvidia, tkestack, volcano
-from gpuallot.dialects.fields import BadDemandError, Limits, annotation_field, comma_list
+from gpuallot.dialects.fields import (
+    MAX_UUIDS,
+    BadDemandError,
+    Limits,
+    annotation_field,
+    comma_list,
+    listed,
+)
 from gpuallot.model import names
 from gpuallot.model.demand import Constraints, Demand, PodDemand, Policy
 from gpuallot.model.peers import USUAL_TERMS, Terms
@@ -126,8 +133,8 @@ def _read_terms(text: str) -> Terms:
 
 def _read_constraints(annotations: Mapping[str, str]) -> Constraints:
     hamis = hami.read_constraints(annotations)
-    wanted = comma_list(annotations.get(volcano.USE_UUID, ""))
-    unwanted = comma_list(annotations.get(volcano.NOUSE_UUID, ""))
+    wanted = listed(annotations, volcano.USE_UUID, MAX_UUIDS)
+    unwanted = listed(annotations, volcano.NOUSE_UUID, MAX_UUIDS)
     # Where both dialects list cards, a card has to be in both lists.
     unlisted = tuple(uuid for uuid in hamis.uuids if wanted and uuid not in wanted)
     return replace(

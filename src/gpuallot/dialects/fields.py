@@ -1,6 +1,6 @@
 """What every dialect needs: reading one container's figures, and refusing them by name."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from typing import Final, NoReturn
 
@@ -11,6 +11,9 @@ from gpuallot.model.text import printable, quoted
 
 # No card comes near this size, so such a figure was written in the wrong unit.
 IMPLAUSIBLE_MIB: Final = 10**7
+# Each entry is compared with each card, so a tenant could otherwise keep the scheduler busy.
+MAX_MODELS: Final = 64
+MAX_UUIDS: Final = 1024
 
 
 class BadDemandError(ValueError):
@@ -89,6 +92,13 @@ class Limits:
 
 def comma_list(text: str) -> tuple[str, ...]:
     return tuple(filter(None, map(str.strip, text.split(",")))) if text else ()
+
+
+def listed(annotations: Mapping[str, str], key: str, most: int) -> tuple[str, ...]:
+    entries = comma_list(annotations.get(key, ""))
+    if len(entries) > most:
+        raise BadDemandError(annotation_field(key), f"{len(entries)} entries; the limit is {most}")
+    return entries
 
 
 def annotation_field(key: str) -> str:

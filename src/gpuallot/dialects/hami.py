@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Final
 
-from gpuallot.dialects.fields import Limits, comma_list
+from gpuallot.dialects.fields import MAX_MODELS, MAX_UUIDS, Limits, listed
 from gpuallot.model.demand import Closeness, Constraints, Demand, Policy
 
 MEMORY: Final = "nvidia.com/gpumem"
@@ -75,10 +75,10 @@ def is_true(text: str) -> bool:
 
 def read_constraints(annotations: Mapping[str, str]) -> Constraints:
     return Constraints(
-        model_parts=comma_list(annotations.get(_USE_TYPE, "")),
-        not_model_parts=comma_list(annotations.get(_NOUSE_TYPE, "")),
-        uuids=comma_list(annotations.get(_USE_UUID, "")),
-        not_uuids=comma_list(annotations.get(_NOUSE_UUID, "")),
+        model_parts=listed(annotations, _USE_TYPE, MAX_MODELS),
+        not_model_parts=listed(annotations, _NOUSE_TYPE, MAX_MODELS),
+        uuids=listed(annotations, _USE_UUID, MAX_UUIDS),
+        not_uuids=listed(annotations, _NOUSE_UUID, MAX_UUIDS),
     )
 
 

@@ -6,10 +6,11 @@ from typing import Final
 
 from gpuallot.dialects.fields import (
     IMPLAUSIBLE_MIB,
+    MAX_MODELS,
     BadDemandError,
     Limits,
     annotation_field,
-    comma_list,
+    listed,
 )
 from gpuallot.model import names
 from gpuallot.model.demand import Demand, Policy, words
@@ -69,7 +70,7 @@ def refuse_misspelt_annotations(annotations: Mapping[str, str]) -> None:
 
 
 def read_models(annotations: Mapping[str, str]) -> tuple[str, ...]:
-    models = comma_list(annotations.get(names.MODELS, ""))
+    models = listed(annotations, names.MODELS, MAX_MODELS)
     for model in models:
         if ";" in model or not words(model).strip():
             raise BadDemandError(

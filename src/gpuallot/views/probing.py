@@ -21,8 +21,8 @@ from gpuallot.model.text import quoted
 _HOOK: Final = f"demand.{names.GROUP}"
 _SOON_SECONDS: Final = 14 * 86400
 _OTHER_MANAGERS: Final = re.compile(r"\b(hami|vgpu|gpushare|gpu-admission)\b")
-_APPLY: Final = "Apply gpuallot's cluster objects again."
-_RENEW: Final = "Renew control.certFile, which control reloads, and keep caBundle its issuer."
+_APPLY: Final = "Run `helm upgrade` again."
+_RENEW: Final = "Read control's log. If the certificate is your own, renew it and its caBundle."
 
 
 class _Address(Value, frozen=True):
