@@ -89,6 +89,11 @@ class NodeClaims:
         found = (self._read.get((pod.uid, name)) for name in set(claim_names(pod).values()))
         return [claim for claim in found if claim]
 
+    def may_be_ours(self, pod: Pod) -> bool:
+        read = self.of(pod)
+        unread = len(read) < len(pod.spec.resource_claims)
+        return unread or any(claim.devices_of(driver) for claim in read for driver in self.drivers)
+
     def on_cards(self) -> dict[str, CardClaim]:
         """Users' claims on this node's cards, by their keys in the ledger."""
         found: dict[str, CardClaim] = {}

@@ -81,6 +81,7 @@ class Drivers:
         self._on = {Tickets.DRA: True, Tickets.PLUGIN: False}.get(config.claims.tickets)
         # Those of the last run, so that they can register before the API server has answered.
         self._saved = self._load()
+        self._yields = False
         self._plugins: dict[str, DraPlugin] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
@@ -110,10 +111,12 @@ class Drivers:
 
     def _serve(self, group: asyncio.TaskGroup) -> None:
         due = self._wanted() | self._in_use() | self._saved | self._plugins.keys()
-        if CARD_DRIVER in due and self._has_rival():
+        had_rival, self._yields = self._yields, CARD_DRIVER in due and self._has_rival()
+        if self._yields:
             due.remove(CARD_DRIVER)
+        if self._yields and not had_rival:
+            _log.warning("users' claims are left to another plugin driver=%s", CARD_DRIVER)
         for driver in self._plugins.keys() - due:
-            _log.warning("another plugin serves this node's claims driver=%s", driver)
             del self._plugins[driver]
             self._tasks.pop(driver).cancel()
         for driver in due - self._plugins.keys():

@@ -76,7 +76,7 @@ class Guard:
             return Adjustment(refusal=refusal)
         if not granted and (pod := self.pod_left_without(container)):
             by_claim = any(holder.name == container.name for holder, _ in ticket_holders(pod))
-            if by_claim or container.pod_uid in self._store.pod_uids():
+            if by_claim or self._store.is_damaged(container.pod_uid):
                 return Adjustment(refusal=_DAMAGED)
             reason = f"container {quoted(container.name)} {self.why_left_without()}"
             self._evictor.note(pod, reason, hopeless=True)
@@ -99,7 +99,7 @@ class Guard:
         marks = ticket_variables(container)
         for key, record in self._store.by_container().items() if marks else ():
             is_own = key == (container.pod_uid, container.name)
-            if not is_own and ticket_variable(record.ticket) in marks:
+            if record.ticket and not is_own and ticket_variable(record.ticket) in marks:
                 return (
                     f"the container names the ticket of container {quoted(record.container)} of "
                     f"pod {record.pod}, whose cards aren't its own"

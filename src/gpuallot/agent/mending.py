@@ -4,7 +4,9 @@ No call of the kubelet's comes before such a container starts again. This works 
 alone, so it needs no API server; a spec that has lost its record is the preparer's to write.
 """
 
+import asyncio
 import logging
+from typing import Final
 
 from gpuallot.agent.handover import Handover, ticket_name
 from gpuallot.agent.inventory import Inventory
@@ -16,6 +18,8 @@ from gpuallot.model.partitions import parse_id
 
 _log = logging.getLogger(__name__)
 
+_SECONDS: Final = 2.0
+
 
 class Mender:
     def __init__(self, inventory: Inventory, ledger: NodeLedger, handover: Handover) -> None:
@@ -26,10 +30,15 @@ class Mender:
         self._written: dict[tuple[str, str], object] = {}
         self._problems: set[str] = set()
 
-    async def mend(self) -> None:
-        if self._inventory.driver is None:
-            self._written.clear()
-            return
+    async def run(self) -> None:
+        while True:
+            if self._inventory.driver:
+                await self._mend_all()
+            else:
+                self._written.clear()
+            await asyncio.sleep(_SECONDS if self._inventory.driver else _SECONDS / 4)
+
+    async def _mend_all(self) -> None:
         problems = set()
         try:
             async with self._ledger.mutex():

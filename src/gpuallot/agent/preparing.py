@@ -21,14 +21,13 @@ from gpuallot.agent.ledger import NodeLedger
 from gpuallot.agent.mending import Mender
 from gpuallot.agent.patience import HINDRANCES, SoonError, patiently
 from gpuallot.agent.pods import NodePods
+from gpuallot.agent.waking import Waker
 from gpuallot.cdi.store import DRIVER_NAME, claim_owner, stable_name
-from gpuallot.cri import CriError, Runtime
+from gpuallot.cri import Runtime
 from gpuallot.daemon import Changes
-from gpuallot.kube.client import Client, KubeError
-from gpuallot.kube.pods import annotate, timestamp
+from gpuallot.kube.client import Client
 from gpuallot.kubelet.dra import ClaimName, Prepared
 from gpuallot.kubelet.plugin import NotYetError
-from gpuallot.model import names
 from gpuallot.model.claims import CARD_DRIVER, TICKET_DRIVER, ResourceClaim
 from gpuallot.model.pod import Pod
 
@@ -36,7 +35,10 @@ _log = logging.getLogger(__name__)
 
 # The kubelet gives the call 45 s, and waits a minute or more before the next.
 _PATIENCE_SECONDS: Final = 20.0
-_MEND_SECONDS: Final = 3.0
+_RECHECK_SECONDS: Final = 3.0
+# The kubelet may have failed a claim without calling us, as when the API server was away.
+_OVERDUE_SECONDS: Final = 10.0
+_REMEMBER_SECONDS: Final = 120.0
 _RETRY_SECONDS: Final = 1.0
 _REST_SECONDS: Final = 0.05
 
@@ -53,8 +55,6 @@ class Preparer:
         handover: Handover,
         changes: Changes,
     ) -> None:
-        self._client = client
-        self._runtime = runtime
         self._pods = pods
         self._claims = claims
         self._store = ledger.store
@@ -64,10 +64,10 @@ class Preparer:
         self._mender = Mender(inventory, ledger, handover)
         # By pod UID: why its specs can't be written, and when to try again.
         self._hindered: dict[str, tuple[str, float]] = {}
-        # The UIDs of pods that we have refused the kubelet, and of those that it may have given
-        # up on for a minute.
-        self._refused: set[str] = set()
-        self._to_wake: set[str] = set()
+        # The claims that we have refused the kubelet, by namespace and name, and when.
+        self._refused: dict[tuple[str, str], float] = {}
+        self._waker = Waker(client, runtime, claims)
+        self._seen: set[str] = set()
         self._kubelet_is_new = False
 
     def see_registration(self) -> None:
@@ -79,9 +79,7 @@ class Preparer:
         try:
             return await patiently(partial(self._prepare, driver, name), _PATIENCE_SECONDS)
         except NotYetError:
-            waiting = {pod.uid for pod in self._naming(name)}
-            self._refused |= waiting
-            self._to_wake |= waiting
+            self._refused[name.namespace, name.name] = time.monotonic()
             raise
 
     async def _prepare(self, driver: str, name: ClaimName) -> Sequence[Prepared]:
@@ -113,39 +111,53 @@ class Preparer:
             raise NotYetError(f"claim {claim.full_name} has no card of this node")
 
     async def run(self) -> None:
-        changed, mend_at = self._changes.listen(), 0.0
-        while True:
-            if thorough := bool(self._claims.drivers) and time.monotonic() >= mend_at:
-                mend_at = time.monotonic() + _MEND_SECONDS
-                await self._mender.mend()
-            await self._follow_pods(thorough=thorough)
-            await asyncio.sleep(_REST_SECONDS)
-            pause = _RETRY_SECONDS if self._hindered else _MEND_SECONDS
-            await changed(pause if self._claims.drivers else None)
+        changed, recheck_at = self._changes.listen(), 0.0
+        # Nothing polls on a node that has no claims.
+        while not self._claims.drivers:
+            await changed(None)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._mender.run())
+            tasks.create_task(self._waker.run())
+            while True:
+                if thorough := time.monotonic() >= recheck_at:
+                    recheck_at = time.monotonic() + _RECHECK_SECONDS
+                await self._follow(self._take_stock(), thorough=thorough)
+                await asyncio.sleep(_REST_SECONDS)
+                await changed(_RETRY_SECONDS if self._hindered else _RECHECK_SECONDS)
 
-    async def _follow_pods(self, *, thorough: bool) -> None:
+    def _take_stock(self) -> list[Pod]:
+        """The pods whose claims are to be looked at now."""
         self._claims.forget_gone()
-        pods = {pod.uid: pod for pod in self._claims.pods()}
+        pods, now = {pod.uid: pod for pod in self._claims.pods()}, time.monotonic()
+        for uid in pods.keys() - self._seen:
+            self._waker.wake(uid, _OVERDUE_SECONDS)
+        self._seen = set(pods)
         if self._kubelet_is_new and self._pods.informer.synced.is_set():
             self._kubelet_is_new = False
-            self._to_wake |= pods.keys()
-        self._refused &= pods.keys()
-        self._to_wake &= pods.keys()
+            for uid in pods:
+                self._waker.wake(uid)
+        self._refused = {k: at for k, at in self._refused.items() if now < at + _REMEMBER_SECONDS}
         self._hindered = {uid: why for uid, why in self._hindered.items() if uid in pods}
-        due = [p for p in pods.values() if self._hindered.get(p.uid, ("", 0))[1] < time.monotonic()]
+        return [pod for uid, pod in pods.items() if self._hindered.get(uid, ("", 0))[1] < now]
+
+    async def _follow(self, pods: list[Pod], *, thorough: bool) -> None:
         # All are read first, since a claim in use that isn't known holds up every other pod.
-        due = [pod for pod in due if await self._attempt(pod, self._claims.read(pod))]
-        on_cards = self._claims.on_cards().values()
+        pods = [pod for pod in pods if await self._attempt(pod, self._claims.read(pod))]
         behind = {
             held.claim.uid
-            for held in on_cards
+            for held in self._claims.on_cards().values()
             if not self._claiming.is_recorded(held, exactly=thorough)
         }
-        due = [pod for pod in due if await self._attempt(pod, self._provide(pod, behind))]
-        for pod in due:
-            self._hindered.pop(pod.uid, None)
-            self._refused.discard(pod.uid)
-        await self._wake([pod for pod in due if pod.uid in self._to_wake])
+        served = set()
+        for pod in pods:
+            named = {(pod.namespace, name) for name in claim_names(pod).values()}
+            refused = named & self._refused.keys()
+            if await self._attempt(pod, self._provide(pod, behind, refused=bool(refused))):
+                self._hindered.pop(pod.uid, None)
+                served |= refused
+                if refused:
+                    self._waker.wake(pod.uid)
+        self._refused = {key: at for key, at in self._refused.items() if key not in served}
 
     async def _attempt(self, pod: Pod, step: Awaitable[None]) -> bool:
         try:
@@ -157,30 +169,15 @@ class Preparer:
             return False
         return True
 
-    async def _provide(self, pod: Pod, behind: Container[str]) -> None:
+    async def _provide(self, pod: Pod, behind: Container[str], *, refused: bool) -> None:
         """`behind` are the UIDs of the claims on cards whose specs aren't as they should be."""
         recorded = {record.ticket for record in self._store.records(pod.uid)}
         for claim in self._claims.of(pod):
             lacking = {TICKET_DRIVER: claim.uid not in recorded, CARD_DRIVER: claim.uid in behind}
             for driver in self._claims.drivers:
-                if lacking[driver] and claim.devices_of(driver):
+                if (refused or lacking[driver]) and claim.devices_of(driver):
                     # A pod that runs must not be evicted because its spec was wiped.
-                    await self._hand_over(driver, pod, claim, evicts=pod.uid in self._refused)
-
-    async def _wake(self, pods: list[Pod]) -> None:
-        """Any change to a pod makes the kubelet try it again at once."""
-        try:
-            live = await self._runtime.live_pods() if pods else set()
-        except CriError:
-            return
-        for pod in pods:
-            self._to_wake.discard(pod.uid)
-            ours = any(c.devices_of(d) for c in self._claims.of(pod) for d in self._claims.drivers)
-            try:
-                if ours and pod.uid not in live:
-                    await annotate(self._client, pod, names.WOKEN, timestamp())
-            except KubeError as error:
-                _log.warning("left to the kubelet's own retry pod=%s: %s", pod.full_name, error)
+                    await self._hand_over(driver, pod, claim, evicts=refused)
 
 
 def _prepared(driver: str, claim: ResourceClaim) -> list[Prepared]:

@@ -170,6 +170,9 @@ class SpecStore:
     def pod_uids(self) -> set[str]:
         return {entry.pod_uid for entry in self._entries.values()}
 
+    def is_damaged(self, pod_uid: str) -> bool:
+        return any(e.pod_uid == pod_uid and not e.record for e in self._entries.values())
+
     def records(self, pod_uid: str) -> list[Record]:
         return [e.record for e in self._entries.values() if e.pod_uid == pod_uid and e.record]
 
