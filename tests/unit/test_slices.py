@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from builders import typed_node, uuid
-from gpuallot.agent.slices import DIGEST, card_devices, pool, ticket_devices
+from gpuallot.agent.slices import DIGEST, card_devices, pool, ticket_devices, with_spacers
 from gpuallot.model.claims import device_name
 from gpuallot.model.labels import Machine, Traits
 from gpuallot.model.ledger import Charge, Holding
@@ -92,6 +92,14 @@ def test_instances_on_demand_are_listed_where_they_could_be_made():
     left = devices(node, [{upper: WHOLE}], [{small: WHOLE}])
     places = {"1g.10gb": (0, 1, 2, 3), "1g.20gb": (2,), "2g.20gb": (2,)}
     assert left.keys() == {instance_id(uuid(0), p, n) for p, at in places.items() for n in at}
+
+
+def test_spacers_come_first_and_only_before_cards_that_can_be_divided():
+    node = typed_node(16384, 16384)
+    whole, divided = (list(devices(node, divisible=on).values()) for on in (False, True))
+    assert with_spacers(whole) == whole
+    kinds = [device["attributes"]["type"]["string"] for device in with_spacers(divided)]
+    assert kinds == ["spacer", "spacer", "gpu", "gpu"]
 
 
 def test_a_pool_is_cut_to_the_apis_limits():

@@ -12,7 +12,15 @@ from typing import Final
 
 import msgspec
 
-from gpuallot.agent.slices import DIGEST, Device, digest, divisible_device, pool
+from gpuallot.agent.slices import (
+    DIGEST,
+    Device,
+    digest,
+    divisible_device,
+    is_divisible,
+    pool,
+    with_spacers,
+)
 from gpuallot.daemon import Changes
 from gpuallot.kube import paths
 from gpuallot.kube.client import Client, KubeError
@@ -30,6 +38,10 @@ _GATHER_SECONDS: Final = 2.0
 _PAUSE_SECONDS: Final = 0.2
 _RETRY_SECONDS: Final = 1.0
 _ASK_AGAIN_SECONDS: Final = 600.0
+
+
+class _Version(Value, frozen=True):
+    git_version: str = ""
 
 
 class _Pool(Value, frozen=True):
@@ -69,6 +81,7 @@ class Advertiser:
         self._slices = Informer(client, paths.SLICES, _Slice, changes.notify, own)
         self._written_at: dict[str, float] = {}
         self._ask_at = 0.0
+        self._needs_spacers = False
         # Whether the API server has consumable capacity. None until it has said.
         self.divisible: bool | None = None
 
@@ -105,11 +118,14 @@ class Advertiser:
         (body,) = pool(node, CARD_DRIVER, [divisible_device()], 0).values()
         body["metadata"]["name"] += "-probe"
         answer = await self._client.post(paths.SLICES, body, {"dryRun": "All"})
-        self.divisible = _is_divisible(answer)
+        version = msgspec.json.decode(await self._client.get("/version"), type=_Version)
+        self._needs_spacers = version.git_version.startswith("v1.34.")
+        self.divisible = _kept_divisible(answer)
         self._ask_at = time.monotonic() + _ASK_AGAIN_SECONDS
 
     async def _publish(self, node: Metadata, driver: str, devices: Sequence[Device]) -> bool:
         """False where a change is held back for the moment."""
+        devices = with_spacers(devices) if self._needs_spacers else devices
         every = self._slices.items.values()
         seen = {each.name: each for each in every if each.is_ours and each.spec.driver == driver}
         due = digest(node, devices)
@@ -133,8 +149,8 @@ class Advertiser:
                 answer = await self._client.put(f"{paths.SLICES}/{name}", body)
             else:
                 answer = await self._client.post(paths.SLICES, body)
-            if any("allowMultipleAllocations" in each for each in body["spec"]["devices"]):
-                self.divisible = _is_divisible(answer)
+            if any(map(is_divisible, body["spec"]["devices"])):
+                self.divisible = _kept_divisible(answer)
         for name in seen.keys() - slices.keys():
             await self._client.delete(f"{paths.SLICES}/{name}")
         self._written_at[driver] = time.monotonic()
@@ -142,6 +158,6 @@ class Advertiser:
         return True
 
 
-def _is_divisible(answer: bytes) -> bool:
+def _kept_divisible(answer: bytes) -> bool:
     devices = msgspec.json.decode(answer, type=_Slice).spec.devices
     return any(device.allow_multiple_allocations for device in devices)

@@ -122,7 +122,7 @@ def _refuse_limits_beside(held: CardClaim, users: Collection[User], *, shared: b
     for pod in held.pods:
         demand = demand_or_none(pod)
         for name, wanted in demand.containers.items() if demand else ():
-            if User(pod.uid, pod.full_name, name) in users and (shared or not wanted.whole):
+            if User(pod.full_name, name, pod.uid) in users and (shared or not wanted.whole):
                 raise NotYetError(
                     f"container {quoted(name)} asks for cards by its limits and by claim "
                     f"{held.claim.full_name}, and one of them is a share; ask in one way"

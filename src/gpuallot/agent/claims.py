@@ -30,7 +30,7 @@ class Naming(NamedTuple):
 
     @property
     def user(self) -> User:
-        return User(self.pod.uid, self.pod.full_name, self.container)
+        return User(self.pod.full_name, self.container, self.pod.uid)
 
 
 class CardClaim(NamedTuple):

@@ -18,6 +18,7 @@ Device: TypeAlias = dict[str, Any]
 # The server spells quantities in its own way, so a slice is compared by this.
 DIGEST: Final = f"{names.GROUP}/digest"
 _PER_SLICE: Final = 128
+_PER_CLAIM: Final = 32
 _MAX_TEXT: Final = 64
 _STANDARD: Final = "resource.kubernetes.io/"
 _MIB: Final = "1Mi"
@@ -60,6 +61,24 @@ def card_devices(
                 {"name": claims.device_name(card.uuid), "attributes": attributes} | amounts
             )
     return devices
+
+
+def with_spacers(devices: Sequence[Device]) -> Sequence[Device]:
+    """For kube-scheduler 1.34, which otherwise allocates nothing once the first card is full.
+
+    It checks the Nth device of a request against the room on the Nth device of the slice, as well
+    as against its own. So the slice starts with devices that have room, and that no class selects.
+    """
+    if not any(map(is_divisible, devices)):
+        return devices
+    capacity = {claims.MEMORY: {"value": "1Pi"}, claims.COMPUTE: {"value": "100"}}
+    spacer = {"attributes": {"type": {"string": "spacer"}}, "capacity": capacity}
+    count = min(len(devices), _PER_CLAIM)
+    return [*({"name": f"spacer-{number}"} | spacer for number in range(count)), *devices]
+
+
+def is_divisible(device: Device) -> bool:
+    return "allowMultipleAllocations" in device
 
 
 def divisible_device() -> Device:

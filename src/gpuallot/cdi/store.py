@@ -46,9 +46,9 @@ _CLAIM: Final = "claim-"
 class User(Value, frozen=True, order=True):
     """A container that names a request of a claim."""
 
-    pod_uid: str
     pod: str
     container: str
+    pod_uid: str
 
 
 class Claimed(Value, frozen=True):
@@ -237,7 +237,7 @@ class SpecStore:
         self._entries, self._by_user = entries, {}
         for _, owner, record in entries.values():
             if record:
-                own = (User(owner, record.pod, record.container),)
+                own = (User(record.pod, record.container, owner),)
                 for user in record.claimed.users if record.claimed else own:
                     key = user.pod_uid, user.container
                     self._by_user.setdefault(key, []).append((owner, record))

@@ -1,0 +1,61 @@
+"""Short ways to write pods with claims, and to read what the node publishes for them."""
+
+from builders import container, pod
+from harness import eventually
+
+SLICES = "/apis/resource.k8s.io/v1/resourceslices"
+TICKETS, CARDS = "gpuallot.io", "gpu.nvidia.com"
+NOT_PREPARED = "FailedPrepareDynamicResources"
+GLIBC = {"image": "localhost/glibc:1"}
+
+
+def request(name="card", admin=False, **capacity):
+    exactly = {"deviceClassName": CARDS} | ({"adminAccess": True} if admin else {})
+    amounts = {"capacity": {"requests": capacity}} if capacity else {}
+    return {"name": name, "exactly": exactly | amounts}
+
+
+def claim(name, *requests, namespace="default", **fields):
+    return {
+        "kind": "ResourceClaim",
+        "metadata": {"name": name, "namespace": namespace},
+        "spec": {"devices": {"requests": requests or [request()], **fields}},
+    }
+
+
+def claiming(name, *claims, **fields):
+    uses = {"resources": {"claims": [{"name": each} for each in claims]}}
+    entries = [{"name": each, "resourceClaimName": each} for each in claims]
+    main = container("main", **GLIBC) | uses
+    return pod(name, containers=[main], resourceClaims=entries, **fields)
+
+
+def published(cluster, driver):
+    selector = f"spec.nodeName=node1,spec.driver={driver}"
+    slices = cluster.get(SLICES, fieldSelector=selector)["items"]
+    devices = (device for each in slices for device in each["spec"]["devices"])
+    return [device for device in devices if not device["name"].startswith("spacer")]
+
+
+def use_claims(cluster, node, **settings):
+    cluster.stop("agent")
+    cluster.change_cards(node)
+    cluster.configure("agent", "control", claims={"tickets": "dra"}, **settings)
+    cards = len(node["spec"]["cards"])
+    eventually(lambda: len(published(cluster, TICKETS)) == 32 * cards)
+    eventually(lambda: len(published(cluster, CARDS)) == cards)
+
+
+def memory_seen(cluster, running, name="main"):
+    """As CUDA tells it, in MiB."""
+    return int(cluster.exec(running, "cuda-try info", name).split()[3])
+
+
+def successor(cluster, before, seconds=60):
+    """The pod, once its container has started again."""
+
+    def check():
+        now = cluster.running(before["metadata"]["name"], seconds=0)
+        return cluster.container_id(now) != cluster.container_id(before) and now
+
+    return eventually(check, seconds, "the container has started again")
