@@ -175,7 +175,8 @@ class NoPlace(Refusal, frozen=True):
         need = f"container {quoted(self.container)} needs {self.demand}{_wanted(self.demand)}"
         close = _close(self.required) if self.required else ""
         others = f" ({describe_cards(self.shortfalls)})" if self.shortfalls else ""
-        return f"{need}{close}, and the GPUs have room for {self.room}{others}"
+        idle = " even when idle" if self.cause is Cause.TOO_FEW else ""
+        return f"{need}{close}, and the GPUs have room for {self.room}{idle}{others}"
 
 
 class NotTogether(Refusal, frozen=True):
@@ -186,7 +187,8 @@ class NotTogether(Refusal, frozen=True):
     required: tuple[Closeness, ...] = ()
 
     def __str__(self) -> str:
-        needs = ", ".join(f"{quoted(name)} needs {d}" for name, d in self.demands.items())
+        each = self.demands.items()
+        needs = ", ".join(f"{quoted(name)} needs {d}{_wanted(d)}" for name, d in each)
         needs += f", each with its cards{_close(self.required)}" if self.required else ""
         return f"the containers don't fit together: {needs} ({describe_cards(self.cards)})"
 
