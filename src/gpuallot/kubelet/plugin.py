@@ -7,7 +7,6 @@ nothing but the kubelet's socket, and is repeated the moment that the kubelet's 
 import asyncio
 import logging
 import secrets
-import socket
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from pathlib import Path
@@ -19,6 +18,7 @@ from asyncinotify import Inotify, Mask
 from gpuallot import rpc
 from gpuallot.daemon import wait_for
 from gpuallot.kubelet import wire_pb2 as wire
+from gpuallot.kubelet.sockets import remove_dead_sockets
 
 _log = logging.getLogger(__name__)
 
@@ -112,7 +112,7 @@ class DevicePlugin:
 
     async def run(self) -> None:
         self._dir.mkdir(parents=True, exist_ok=True)
-        self._remove_dead_sockets()
+        remove_dead_sockets(self._dir, f"{self._prefix}*.sock")
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._watch_kubelet())
@@ -188,17 +188,6 @@ class DevicePlugin:
         if server := self._server:
             self._server = None
             await server.stop(None)
-
-    def _remove_dead_sockets(self) -> None:
-        for path in self._dir.glob(f"{self._prefix}*.sock"):
-            with socket.socket(socket.AF_UNIX) as probe:
-                probe.setblocking(False)
-                try:
-                    probe.connect(str(path))
-                except ConnectionRefusedError:
-                    path.unlink(missing_ok=True)
-                except OSError:
-                    continue
 
     def _wishes(self) -> wire.Options:
         return wire.Options(call_before_start=True, ask_preference=self._chooser is not None)
