@@ -12,7 +12,7 @@ from faults.storm import Storm, stormy_cluster, use_tickets
 
 def main():
     parser = argparse.ArgumentParser(prog="faults", description="Pods and faults, under a checker.")
-    for name, default in (("seed", 1), ("pods", 1000), ("faults", 100), ("cards", 16)):
+    for name, default in (("seed", 1), ("pods", 1000), ("faults", 100), ("cards", 24)):
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     parser.add_argument("--tickets", choices=("plugin", "dra", "both"), default="plugin")
     parser.add_argument("--logs", type=Path, help="a folder for the logs; default: a new one")

@@ -18,6 +18,9 @@ FAULTS = (
 # The daemons are not killed in this last part of a run, so that a leak has time to show.
 SPARED = 0.4
 
+# Faults come in volleys, of this many on average, so that one strikes during another's recovery.
+_VOLLEY = 4
+_VOLLEY_GAP_PODS = 6
 _KILLS_OF_DAEMONS = [("kill", part) for part in DAEMONS]
 
 
@@ -43,7 +46,7 @@ class Fault(NamedTuple):
 
 
 def make_schedule(seed, pods, faults, cards, tickets):
-    """Arrivals and faults, in order. Chance puts some faults together."""
+    """Arrivals and faults, in order."""
     rng = random.Random(seed)
     kinds = KINDS | ({} if tickets == "dra" else UNSCHEDULED_KINDS)
     steps = []
@@ -55,13 +58,18 @@ def make_schedule(seed, pods, faults, cards, tickets):
     early = _dealt(rng, FAULTS, _KILLS_OF_DAEMONS)
     late = _dealt(rng, [fault for fault in FAULTS if fault not in _KILLS_OF_DAEMONS])
     count = max(round(faults * (1 - SPARED)), min(faults, len(FAULTS)))
-    edge = pods * (1 - SPARED) if faults > count else pods - 1
+    edge = pods * (1 - SPARED) if faults > count else pods
     others = [card for card in range(cards) if card != BUSY_CARD]
-    for deck, total, span in ((early, count, (0, edge)), (late, faults - count, (edge, pods - 1))):
+    spans = (0, edge - 1), (edge, pods - 1)
+    for deck, total, span in zip((early, late), (count, faults - count), spans, strict=True):
+        place = None
         for verb, target in islice(deck, total):
+            if place is None or rng.random() < 1 / _VOLLEY:
+                place = rng.uniform(*span)
+            place = min(place + rng.uniform(0, _VOLLEY_GAP_PODS), span[1])
             seconds = rng.uniform(0, 2) if verb == "kill" else rng.uniform(2, 6)
             fault = Fault(verb, target, seconds, rng.choice(others), rng.getrandbits(32))
-            steps.append((rng.uniform(*span), fault))
+            steps.append((place, fault))
     return [step for _, step in sorted(steps, key=lambda placed: placed[0])]
 
 

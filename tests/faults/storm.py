@@ -21,8 +21,8 @@ from faults.schedule import DAEMONS, Arrival, Fault
 from harness import GPU_NODES, RefusedError, eventually, sandbox
 
 _PODS_A_SECOND = 5
-# With those that linger, still below the kubelet's 110.
-_MOST_PODS = 70
+# With the residents, still below the kubelet's 110.
+_MOST_PODS = 100
 # The kubelet's slowest retry takes 90 s, and a second fault may meet it.
 _STUCK_SECONDS = 200
 _HURRIED_SECONDS = 10

@@ -87,8 +87,9 @@ def test_the_checker_catches_what_is_planted(cluster):
 
 
 def test_a_short_storm_breaks_no_promise(stage):
-    use_tickets(stage[0], "plugin")
-    schedule = make_schedule(1, 30, len(FAULTS), CARDS, "plugin")
+    use_tickets(stage[0], "both")
+    schedule = make_schedule(1, 30, len(FAULTS), CARDS, "both")
     figures, violations = Storm(*stage).run(schedule, hurried=True)
     assert violations == {}
     assert len(figures["faults"]) == len(FAULTS)
+    assert 0 < figures["pods on claims"] < figures["pods"]
