@@ -1,5 +1,7 @@
 """Control's side of claims: the webhook's exchange of tickets, and users' claims in the book."""
 
+import asyncio
+
 import msgspec
 import pytest
 from hypothesis import given, settings
@@ -9,7 +11,10 @@ import strategies
 from builders import GPU, TICKET, container, gpu_node, pod, quota, share, typed_pod, uuid
 from gpuallot.control.admission import route_demand
 from gpuallot.control.book import Book
-from gpuallot.control.claimed import moves
+from gpuallot.control.claimed import Use, moves
+from gpuallot.control.steadying import Steadier
+from gpuallot.control.vetting import Vetter
+from gpuallot.daemon import Changes
 from gpuallot.dialects import read_demand
 from gpuallot.model.cards import GPUNode
 from gpuallot.model.claims import ResourceClaim, classes_in, device_name, ticket_holders
@@ -180,6 +185,50 @@ def test_instances_that_the_scheduler_chose_on_top_of_each_other_are_moved_apart
     book.see_claim(tangled, apart := claim("c", *(better.get(n, c) for n, c in enumerate(wanted))))
     assert not collision(book, apart)
     assert len(book.claimed.get(apart).charges) == 3
+
+
+def user(name, entries=({"name": "gpu", "resourceClaimName": "both"},), made=(), **spec):
+    manifest = pod(name, resourceClaims=list(entries), **{"schedulerName": "gpuallot"} | spec)
+    listed = [{"name": entry, "resourceClaimName": f"{name}-{entry}"} for entry in made]
+    known = {"metadata": {"name": name, "uid": name}, "status": {"resourceClaimStatuses": listed}}
+    return msgspec.convert(manifest | known, Pod)
+
+
+def test_a_claim_is_in_use_from_its_first_binding_until_it_is_freed_whatever_the_watch_shows():
+    node = msgspec.convert(gpu_node(4096), GPUNode)
+    book, a, b = open_book(gpu_node(4096)), user("a"), user("b")
+    book.see_claim(None, both := claim("both", uuid(0), users="ab"))
+
+    def use(*seen):
+        return book.claimed.use(both, b, {each.uid: each for each in seen})
+
+    assert use(a) is Use.NONE
+    assert use() is use(user("a", schedulerName="another")) is Use.POSSIBLE
+    assert use(user("a", nodeName="node1")) is Use.CERTAIN
+    book.claimed.promise(a, "node1")
+    book.see_node(node, node)
+    assert use(a) is Use.CERTAIN
+    book.see_claim(both, None)
+    book.see_claim(None, both)
+    assert use(a) is Use.NONE
+
+
+def test_claims_of_an_earlier_dra_dont_keep_a_pod_from_being_bound():
+    vetter = Vetter(None, open_book(gpu_node(4096)), {}, Changes(), lambda: False)
+    assert asyncio.run(vetter.problem(user("a"))) is None
+    assert not asyncio.run(vetter.give_back(user("a")))
+
+
+@pytest.mark.parametrize("statuses", [["", "xy", "y", "x"], ["x", "y", "x", "y"]])
+def test_names_that_flap_in_a_pods_status_are_written_once_and_whole(statuses):
+    entries = [{"name": name, "resourceClaimTemplateName": "gpuallot-ticket"} for name in "xy"]
+    steadier, old, written = Steadier(None), None, []
+    steadier.see_pod(None, user("single", entries[:1], "x"))
+    for made in statuses:
+        steadier.see_pod(old, old := user("p", entries, made))
+        written += [names for _, names in steadier.due.values()]
+        steadier.due.clear()
+    assert written == [{"x": "p-x", "y": "p-y"}]
 
 
 def test_top_and_explain_show_a_shared_claim_and_charge_it_once():

@@ -1,11 +1,13 @@
 """Users' own claims in the book. Each is one holding, however many pods share it."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from enum import Enum, auto
 
 from gpuallot.control.accounts import Accounts
+from gpuallot.model import names
 from gpuallot.model.cards import GPUNodeSpec
-from gpuallot.model.claims import CARD_DRIVER, ResourceClaim, claim_holding, device_name
+from gpuallot.model.claims import CARD_DRIVER, ResourceClaim, claim_holding, device_name, own_claims
 from gpuallot.model.ledger import Holding, Ledger
 from gpuallot.model.partitions import every_card
 from gpuallot.model.pod import Pod
@@ -15,11 +17,21 @@ from gpuallot.placement.quota import allowances, over_quota
 from gpuallot.placement.refusal import Refusal
 
 
+class Use(Enum):
+    """Whether a pod is bound with a claim as it is allocated, which then must not change."""
+
+    NONE = auto()
+    POSSIBLE = auto()
+    CERTAIN = auto()
+
+
 class Claimed:
     def __init__(self, accounts: Accounts) -> None:
         self._accounts = accounts
         self._by_node: defaultdict[str, dict[str, ResourceClaim]] = defaultdict(dict)
         self._holdings: dict[str, Holding] = {}
+        # The UIDs of those with which a Binding was sent, which the watch shows only later.
+        self._promised: set[str] = set()
 
     def get(self, claim: ResourceClaim) -> Holding | None:
         """What it is counted with; None unless it is counted with these very devices."""
@@ -38,6 +50,20 @@ class Claimed:
         allowed = allowances(_stand_in(claim), accounts)
         return check_holding(holding, others) or over_quota(holding, allowed)
 
+    def promise(self, pod: Pod, node: str) -> None:
+        """The pod's Binding is about to be sent."""
+        if own := {f"{pod.namespace}/{name}" for name in own_claims(pod)}:
+            self._promised.update(claim.uid for claim, _ in self.on(node) if claim.full_name in own)
+
+    def use(self, claim: ResourceClaim, pod: Pod, pods: Mapping[str, Pod]) -> Use:
+        """As seen by `pod`, which is unbound. `pods`, by UID, may lag behind the claim."""
+        others = [pods.get(each.uid) for each in claim.status.reserved_for if each.uid != pod.uid]
+        if claim.uid in self._promised or any(p and p.spec.node_name for p in others):
+            return Use.CERTAIN
+        # Another scheduler may be about to bind its own.
+        ours = all(p and p.spec.scheduler_name == names.SCHEDULER for p in others)
+        return Use.NONE if ours else Use.POSSIBLE
+
     def add(self, claim: ResourceClaim, spec: GPUNodeSpec | None) -> None:
         self._by_node[claim.node][claim.uid] = claim
         if spec:
@@ -45,6 +71,10 @@ class Claimed:
             self._accounts.charge(_stand_in(claim), holding)
 
     def remove(self, claim: ResourceClaim) -> None:
+        self._promised.discard(claim.uid)
+        self._uncount(claim)
+
+    def _uncount(self, claim: ResourceClaim) -> None:
         if (claims := self._by_node.get(claim.node)) and claims.pop(claim.uid, None):
             if not claims:
                 del self._by_node[claim.node]
@@ -54,7 +84,7 @@ class Claimed:
     def see_node(self, node: str, spec: GPUNodeSpec) -> None:
         """A claim names devices, and only the node knows their sizes."""
         for claim in list(self._by_node.get(node, {}).values()):
-            self.remove(claim)
+            self._uncount(claim)
             self.add(claim, spec)
 
 

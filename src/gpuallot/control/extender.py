@@ -40,6 +40,8 @@ _TOP_SCORE: Final = 10
 _SCORES: Final = tuple(_TOP_SCORE - rank.bit_length() for rank in range(256))
 # From a filter to its bind. A pod that takes longer, as one with new volumes may, takes its chance.
 _EXPECTED_SECONDS: Final = 3.0
+# The scheduler first writes each claim twice, and in a burst those writes wait for its rate limit.
+_EXPECTED_WITH_CLAIMS_SECONDS: Final = 15.0
 # By now the API server has either made a write or given it up.
 _SETTLE_SECONDS: Final = TIMEOUT_SECONDS + 5
 _WATCH_LAG_SECONDS: Final = 2.0
@@ -152,6 +154,14 @@ class Extender:
             fitting, scores, reasons = self._shortlist(pod, nodes, narrow)
         except BadDemandError as error:
             fitting, scores, reasons = [], [], dict.fromkeys(nodes, str(error))
+        # A bind that never reached us, as at a failover, leaves the pod's claims on one node too.
+        may_be_tied = len(nodes) == 1 and not fitting and not pod.turned_down
+        vetter = self._vetter if may_be_tied and len(self._book.nodes()) > 1 else None
+        if vetter and await vetter.give_back(pod):
+            self._waiting.untried(pod.uid)
+            return {
+                "Error": f"gpuallot: {nodes[0]} no longer fits; the scheduler will choose again"
+            }
         passed = candidates.nodes
         if len(fitting) < len(nodes):
             passed = msgspec.Raw(msgspec.json.encode(fitting))
@@ -177,7 +187,8 @@ class Extender:
             return _Shortlist([], [], ranking.reasons(partial(book.offer, pod, demand)))
         if demand and pod.uid and isinstance(offer := book.offer(pod, demand, best[0]), Offer):
             # The next pod's filter comes before this one's bind, and would want the same cards.
-            book.hold(pod, offer, time.monotonic() + _EXPECTED_SECONDS)
+            wait = _EXPECTED_WITH_CLAIMS_SECONDS if pod.spec.resource_claims else _EXPECTED_SECONDS
+            book.hold(pod, offer, time.monotonic() + wait)
         preferences = self._preferences if demand and narrow else None
         if preferences and not preferences.may_overrule(pod, best[0]):
             return _Shortlist(best, [], {})
@@ -227,20 +238,20 @@ class Extender:
 
     async def _book_and_bind(self, pod: Pod, node: str) -> str | None:
         if self._vetter and (problem := await self._vetter.problem(pod)):
-            self._release(pod.uid)
-            return problem
+            return await self._refuse(pod, problem)
         # Again, since the lead may have passed meanwhile.
         if problem := self._not_ready():
             return problem
         demand = read_demand(pod, self._book.policy)
         if demand is None:
+            self._book.claimed.promise(pod, node)
             await bind(self._express, pod, node, {})
             return None
         sent_before = pod.uid in self._book.bookings
         outcome = self._book.book(pod, demand, node, time.monotonic() + _SETTLE_SECONDS)
         if isinstance(outcome, Refusal):
-            self._release(pod.uid)
-            return f"{node} no longer fits: {outcome}"
+            return await self._refuse(pod, f"{node} no longer fits: {outcome}")
+        self._book.claimed.promise(pod, node)
         booking = self._book.bookings[pod.uid]
         grant = "" if booking.offer.by_kubelet else outcome.grant.to_text()
         stamp = self._leadership.stamp if self._leadership else {}
@@ -254,6 +265,12 @@ class Extender:
         self._book.confirm(booking, time.monotonic() + _WATCH_LAG_SECONDS)
         _log.info("bound pod=%s node=%s grant=%s", pod.full_name, node, grant or "none")
         return None
+
+    async def _refuse(self, pod: Pod, problem: str) -> str:
+        self._release(pod.uid)
+        if self._vetter:
+            await self._vetter.give_back(pod)
+        return problem
 
     async def keep_settling(self) -> None:
         """Ask after bookings that the watch never confirmed, so that none outlives its pod."""

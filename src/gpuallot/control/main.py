@@ -25,6 +25,7 @@ from gpuallot.control.preferences import Preferences
 from gpuallot.control.quotas import keep_quotas_current
 from gpuallot.control.reasons import Reasons
 from gpuallot.control.slim import slim_node, slim_pod
+from gpuallot.control.steadying import Steadier
 from gpuallot.control.templates import Templates
 from gpuallot.control.vetting import Vetter
 from gpuallot.control.waking import Waiting, keep_waking
@@ -94,6 +95,7 @@ class Control:
         )
         self._claiming = Claiming(client, config.claims, self._claims)
         self._templates = Templates(client)
+        self._steadier = Steadier(client)
         lease = config.control.leader_lease
         self._leadership = Leadership(socket.gethostname() if lease else None)
         if lease:
@@ -102,13 +104,14 @@ class Control:
             self._informers.append(follow(paths.leases(config.namespace), Lease, see, named))
         self._ready = asyncio.Event()
         self._reasons = Reasons(self._book, self._waiting)
+        vetter = Vetter(client, self._book, pods.items, self._changes, self._follows_claims)
         self._extender = Extender(
             *(client, self._book, self._waiting, pods, self._may_not_place, self._changes),
             decisions=self._decisions,
             evictor=self._evictor,
             preferences=self._preferences,
             leadership=self._leadership,
-            vetter=Vetter(client, self._book, pods.items, self._changes),
+            vetter=vetter,
         )
 
     async def run(self) -> None:
@@ -177,6 +180,9 @@ class Control:
     def _not_ready(self) -> str | None:
         return None if self._ready.is_set() else "control is still reading the cluster"
 
+    def _follows_claims(self) -> bool:
+        return bool(self._claiming.served)
+
     def _may_not_place(self) -> str | None:
         return self._not_ready() or self._leadership.problem()
 
@@ -209,11 +215,13 @@ class Control:
             self._evictor.run(),
             self._reasons.run(),
             self._templates.run(),
+            self._steadier.run(),
         ]
 
     def _see_pod(self, old: Pod | None, new: Pod | None) -> None:
         self._preferences.see_pod(old, new)
         self._templates.see_pod(old, new)
+        self._steadier.see_pod(old, new)
         # One that stops concerning GPUs has to leave the book now: its deletion will pass it by.
         with_gpus = new if new and concerns_gpus(new) else None
         if with_gpus or (old and concerns_gpus(old)):

@@ -60,6 +60,8 @@ class Templates:
 
     async def run(self) -> None:
         changed = self._changes.listen()
+        # An earlier leader may have made a template, and stopped before it woke the pods.
+        self._late = set(self._waiting)
         while True:
             recent = time.monotonic() - _CHECK_SECONDS
             self._checked_at = {name: at for name, at in self._checked_at.items() if at > recent}
@@ -82,7 +84,8 @@ class Templates:
         if namespace in self._late:
             self._late.discard(namespace)
             for pod in list(self._waiting.get(namespace, {}).values()):
-                await wake(self._client, pod)
+                if not await wake(self._client, pod) and namespace in self._waiting:
+                    self._late.add(namespace)
 
 
 def _needs_template(pod: Pod) -> bool:

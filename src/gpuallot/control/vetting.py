@@ -1,4 +1,4 @@
-"""Before a pod with claims of its own is bound: do the cards that the scheduler chose still fit?
+"""A pod's claims at its bind: do the cards that the scheduler chose still fit, and if not, undo it.
 
 kube-scheduler allocates claims from the agents' slices, which lag behind the grants that we make.
 So the book has the last word, and an allocation that collides is taken back.
@@ -7,22 +7,25 @@ So the book has the last word, and an allocation that collides is taken back.
 import asyncio
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Final
 
 from gpuallot.control.book import Book
-from gpuallot.control.claimed import moves
+from gpuallot.control.claimed import Use, moves
 from gpuallot.daemon import Changes
 from gpuallot.kube.claims import deallocate, get_claim, reallocate
-from gpuallot.kube.client import Client
-from gpuallot.model import names
-from gpuallot.model.claims import ResourceClaim, own_claims
+from gpuallot.kube.client import Client, KubeError
+from gpuallot.kube.pods import get_pod
+from gpuallot.model.claims import TICKET_DRIVER, ResourceClaim, own_claims, ticket_claims
 from gpuallot.model.pod import Pod
 
 _log = logging.getLogger(__name__)
 
 _WATCH_SECONDS: Final = 2.0
 _POLL_SECONDS: Final = 0.005
+# Far longer than the scheduler's copy of a claim can lag.
+_DOUBTED_SECONDS: Final = 300.0
+_UNSEEN: Final = "control has not seen its allocation yet"
 
 
 class Vetter:
@@ -32,39 +35,109 @@ class Vetter:
         book: Book,
         pods: Mapping[str, Pod],
         changes: Changes,
+        follows_claims: Callable[[], bool],
     ) -> None:
         self._client = client
         self._book = book
         self._pods = pods
         self._changes = changes
+        # Not where the API server has only an earlier version of DRA, or we may not read claims.
+        self._follows_claims = follows_claims
         # Two pods that share a claim must get one answer.
         self._one_at_a_time = asyncio.Lock()
+        # When each pod's claims were given back, oldest first. The scheduler may not know yet.
+        self._given_back: dict[str, float] = {}
 
     async def problem(self, pod: Pod) -> str | None:
-        """Why the pod can't be bound with its claims as they are. Raises KubeError."""
-        for name in own_claims(pod):
-            async with self._one_at_a_time:
-                claim = await get_claim(self._client, pod.namespace, name)
-                if claim is None or pod.uid not in {c.uid for c in claim.status.reserved_for}:
+        """Why the pod can't be bound with its claims as they are. Raises KubeError.
+
+        The answer holds until the caller next waits.
+        """
+        if not (pod.spec.resource_claims and self._follows_claims()):
+            return None
+        on_cards = []
+        for name in own_claims(pod) + ticket_claims(pod) * (pod.uid in self._given_back):
+            if (claim := await self._reserved(pod, name)) is None:
+                return f"claim {name} is no longer reserved for the pod"
+            # A node without a GPUNode is another driver's.
+            if self._book.ledger(claim.node):
+                on_cards.append(name)
+                if not await self._is_counted(claim):
+                    return f"claim {name}: {_UNSEEN}"
+        if not on_cards:
+            return None
+        async with self._one_at_a_time:
+            for name in on_cards:
+                if (claim := await self._reserved(pod, name)) is None:
                     return f"claim {name} is no longer reserved for the pod"
-                if claim.node and (problem := await self._vet(claim)):
+                if problem := await self._vet(pod, claim):
                     return f"claim {name}: {problem}"
         return None
 
-    async def _vet(self, claim: ResourceClaim, *, may_move: bool = True) -> str | None:
+    async def give_back(self, pod: Pod) -> bool:
+        """Free the devices of ours that were allocated for a bind that failed. True if any were.
+
+        They would tie the pod to that node, where it might then preempt while others have room.
+        And Kubernetes never frees a claim that has lost its pod before it was bound.
+        """
+        if not (pod.spec.resource_claims and self._follows_claims()):
+            return False
+        freed = False
+        try:
+            async with self._one_at_a_time:
+                found = await get_pod(self._client, pod.namespace, pod.name, pod.uid)
+                if found and found.spec.node_name:
+                    return False
+                for name in (*own_claims(found or pod), *ticket_claims(found or pod)):
+                    claim = await get_claim(self._client, pod.namespace, name)
+                    if claim and self._is_idle(pod, claim):
+                        self._doubt(pod)
+                        await self._deallocate(claim)
+                        freed = True
+        except KubeError as error:
+            _log.warning("claims not given back pod=%s: %s", pod.full_name, error)
+        return freed
+
+    def _is_idle(self, pod: Pod, claim: ResourceClaim) -> bool:
+        book = self._book
+        ours = claim.devices_of(TICKET_DRIVER) or book.ledger(claim.node)
+        alone = all(consumer.uid == pod.uid for consumer in claim.status.reserved_for)
+        unused = book.claimed.use(claim, pod, self._pods) is Use.NONE
+        return bool(ours) and alone and unused and not book.is_placed(pod.uid)
+
+    def _doubt(self, pod: Pod) -> None:
+        given, now = self._given_back, time.monotonic()
+        given.pop(pod.uid, None)
+        given[pod.uid] = now
+        while given[oldest := next(iter(given))] < now - _DOUBTED_SECONDS:
+            del given[oldest]
+
+    async def _reserved(self, pod: Pod, name: str) -> ResourceClaim | None:
+        claim = await get_claim(self._client, pod.namespace, name)
+        return claim if claim and claim.is_reserved_for(pod) else None
+
+    async def _vet(self, pod: Pod, claim: ResourceClaim, *, may_move: bool = True) -> str | None:
         book = self._book
         if not await self._is_counted(claim) or not (others := book.ledger_beside(claim)):
-            return "control has not seen its allocation, or its node's GPUNode, yet"
-        if not self._may_change(claim) or not (refusal := book.claimed.collision(claim, others)):
+            return _UNSEEN
+        use = book.claimed.use(claim, pod, self._pods)
+        if use is Use.CERTAIN or not (refusal := book.claimed.collision(claim, others)):
             return None
+        if use is Use.POSSIBLE:
+            return f"{refusal}; another pod has it reserved"
         if may_move and (better := moves(claim, others)):
-            return await self._vet(await reallocate(self._client, claim, better), may_move=False)
-        await deallocate(self._client, claim)
-        # Not left to the watch: a claim that collided with this one is looked at next.
-        book.see_claim(claim, None)
-        self._changes.notify()
+            moved = await reallocate(self._client, claim, better)
+            return await self._vet(pod, moved, may_move=False)
+        await self._deallocate(claim)
         _log.info("allocation taken back claim=%s: %s", claim.full_name, refusal)
         return f"{refusal}; the scheduler will choose again"
+
+    async def _deallocate(self, claim: ResourceClaim) -> None:
+        await deallocate(self._client, claim)
+        # Not left to the watch: a claim that collided with this one is looked at next.
+        if self._book.claimed.get(claim) is not None:
+            self._book.see_claim(claim, None)
+            self._changes.notify()
 
     async def _is_counted(self, claim: ResourceClaim) -> bool:
         deadline = time.monotonic() + _WATCH_SECONDS
@@ -73,11 +146,3 @@ class Vetter:
                 return False
             await asyncio.sleep(_POLL_SECONDS)
         return True
-
-    def _may_change(self, claim: ResourceClaim) -> bool:
-        """Not under a pod that is bound, or that another scheduler is about to bind."""
-        users = [self._pods.get(consumer.uid) for consumer in claim.status.reserved_for]
-        return all(
-            pod and not pod.spec.node_name and pod.spec.scheduler_name == names.SCHEDULER
-            for pod in users
-        )

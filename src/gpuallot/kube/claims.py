@@ -8,6 +8,7 @@ import msgspec
 from gpuallot.kube import paths
 from gpuallot.kube.client import Client, KubeError
 from gpuallot.model.claims import ResourceClaim
+from gpuallot.model.pod import Pod
 
 
 async def serves_claims(client: Client) -> bool:
@@ -36,6 +37,16 @@ async def reallocate(
     for position, device in devices.items():
         status["allocation"]["devices"]["results"][position]["device"] = device
     return await _set_status(client, cleared, status)
+
+
+async def own_names(client: Client, pod: Pod, made: Mapping[str, str]) -> None:
+    """Become an owner of the claims' names in the pod's status. `made` has them by entry."""
+    listed = [{"name": entry, "resourceClaimName": name} for entry, name in made.items()]
+    metadata = {"name": pod.name, "namespace": pod.namespace, "uid": pod.uid}
+    whole = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata}
+    await client.apply(
+        f"{paths.pod(pod)}/status", whole | {"status": {"resourceClaimStatuses": listed}}
+    )
 
 
 async def _set_status(

@@ -94,6 +94,9 @@ class ResourceClaim(Object, frozen=True):
     def full_name(self) -> str:
         return f"{self.metadata.namespace}/{self.name}"
 
+    def is_reserved_for(self, pod: Pod) -> bool:
+        return any(consumer.uid == pod.uid for consumer in self.status.reserved_for)
+
     def devices_of(self, driver: str) -> tuple[Allotted, ...]:
         return tuple(d for d in self.status.allocation.devices.results if d.driver == driver)
 
@@ -156,8 +159,18 @@ def ticket_holders(pod: Pod) -> Iterator[tuple[Container, str]]:
 
 def own_claims(pod: Pod) -> list[str]:
     """The names of the pod's other ResourceClaims, as far as they have been made."""
+    return _made(pod, tickets=False)
+
+
+def ticket_claims(pod: Pod) -> list[str]:
+    return _made(pod, tickets=True)
+
+
+def _made(pod: Pod, *, tickets: bool) -> list[str]:
     made = {each.name: each.claim_name for each in pod.status.resource_claim_statuses}
-    entries = (e for e in pod.spec.resource_claims if e.template_name != TICKET_TEMPLATE)
+    entries = (
+        e for e in pod.spec.resource_claims if (e.template_name == TICKET_TEMPLATE) == tickets
+    )
     return [name for entry in entries if (name := entry.claim_name or made.get(entry.name))]
 
 
