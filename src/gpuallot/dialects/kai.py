@@ -9,6 +9,7 @@ from gpuallot.dialects.fields import BadDemandError, annotation_field
 from gpuallot.dialects.records import kai_groups
 from gpuallot.model import names
 from gpuallot.model.cards import MAX_CARDS
+from gpuallot.model.claims import ticket_holders
 from gpuallot.model.demand import Demand
 from gpuallot.model.pod import Pod
 from gpuallot.model.text import quoted
@@ -41,9 +42,9 @@ def is_meant(pod: Pod, asks_otherwise: bool) -> bool:
     if pod.spec.scheduler_name == SCHEDULER or kai_groups(pod):
         return True
     # Neither KAI nor our webhook took it for one when the pod was created.
-    if pod.status.phase and all(
-        names.TICKET not in container.resources.spelled for _, _, container in pod.containers()
-    ):
+    spelled = (container.resources.spelled for _, _, container in pod.containers())
+    has_ticket = any(names.TICKET in each for each in spelled) or any(ticket_holders(pod))
+    if pod.status.phase and not has_ticket:
         return False
     annotations = pod.metadata.annotations
     if any(key in annotations for key in DISTINCT):
