@@ -219,6 +219,17 @@ def test_claims_of_an_earlier_dra_dont_keep_a_pod_from_being_bound():
     assert not asyncio.run(vetter.give_back(user("a")))
 
 
+def test_a_pod_whose_claim_collided_is_offered_each_other_node_before_that_one_again():
+    vetter, nodes = Vetter(None, Book(Policy.FIT), {}, Changes(), lambda: True), ["n1", "n2", "n3"]
+    chosen = []
+    for _ in range(5):
+        chosen.append(vetter.untried(user("a"), nodes)[0])
+        vetter.note_undone(user("a"), chosen[-1])
+        vetter.note_undone(user("a"))
+    assert chosen == ["n1", "n2", "n3", "n1", "n2"]
+    assert vetter.untried(user("b"), nodes) == nodes
+
+
 @pytest.mark.parametrize("statuses", [["", "xy", "y", "x"], ["x", "y", "x", "y"]])
 def test_names_that_flap_in_a_pods_status_are_written_once_and_whole(statuses):
     entries = [{"name": name, "resourceClaimTemplateName": "gpuallot-ticket"} for name in "xy"]

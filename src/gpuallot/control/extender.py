@@ -179,6 +179,8 @@ class Extender:
             decision = book.decide(pod, demand, nodes)
             booked = [offer.node for offer in decision.offers]
             return _Shortlist(booked, [], {} if booked else reasons_by_node(decision.refusals))
+        if self._vetter and not demand:
+            nodes = self._vetter.untried(pod, nodes)
         ranking = book.rank(pod, demand, nodes)
         best = ranking.best()
         if demand and not best:

@@ -8,7 +8,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Mapping
-from typing import Final
+from typing import Final, NamedTuple
 
 from gpuallot.control.book import Book
 from gpuallot.control.claimed import Use, moves
@@ -26,6 +26,12 @@ _POLL_SECONDS: Final = 0.005
 # Far longer than the scheduler's copy of a claim can lag.
 _DOUBTED_SECONDS: Final = 300.0
 _UNSEEN: Final = "control has not seen its allocation yet"
+
+
+class _Undone(NamedTuple):
+    at: float
+    # Where the scheduler's choice of cards collided.
+    nodes: set[str]
 
 
 class Vetter:
@@ -46,7 +52,7 @@ class Vetter:
         # Two pods that share a claim must get one answer.
         self._one_at_a_time = asyncio.Lock()
         # When each pod's claims were given back, oldest first. The scheduler may not know yet.
-        self._given_back: dict[str, float] = {}
+        self._given_back: dict[str, _Undone] = {}
 
     async def problem(self, pod: Pod) -> str | None:
         """Why the pod can't be bound with its claims as they are. Raises KubeError.
@@ -91,12 +97,20 @@ class Vetter:
                 for name in (*own_claims(found or pod), *ticket_claims(found or pod)):
                     claim = await get_claim(self._client, pod.namespace, name)
                     if claim and self._is_idle(pod, claim):
-                        self._doubt(pod)
+                        self.note_undone(pod)
                         await self._deallocate(claim)
                         freed = True
         except KubeError as error:
             _log.warning("claims not given back pod=%s: %s", pod.full_name, error)
         return freed
+
+    def untried(self, pod: Pod, nodes: list[str]) -> list[str]:
+        """Each node has its turn, or the scheduler would choose the same cards again and again."""
+        if (undone := self._given_back.get(pod.uid)) is None:
+            return nodes
+        if undone.nodes.issuperset(nodes):
+            undone.nodes.clear()
+        return [node for node in nodes if node not in undone.nodes]
 
     def _is_idle(self, pod: Pod, claim: ResourceClaim) -> bool:
         book = self._book
@@ -105,11 +119,11 @@ class Vetter:
         unused = book.claimed.use(claim, pod, self._pods) is Use.NONE
         return bool(ours) and alone and unused and not book.is_placed(pod.uid)
 
-    def _doubt(self, pod: Pod) -> None:
+    def note_undone(self, pod: Pod, *collided_on: str) -> None:
         given, now = self._given_back, time.monotonic()
-        given.pop(pod.uid, None)
-        given[pod.uid] = now
-        while given[oldest := next(iter(given))] < now - _DOUBTED_SECONDS:
+        earlier = given.pop(pod.uid).nodes if pod.uid in given else ()
+        given[pod.uid] = _Undone(now, {*earlier, *collided_on})
+        while given[oldest := next(iter(given))].at < now - _DOUBTED_SECONDS:
             del given[oldest]
 
     async def _reserved(self, pod: Pod, name: str) -> ResourceClaim | None:
@@ -128,6 +142,7 @@ class Vetter:
         if may_move and (better := moves(claim, others)):
             moved = await reallocate(self._client, claim, better)
             return await self._vet(pod, moved, may_move=False)
+        self.note_undone(pod, claim.node)
         await self._deallocate(claim)
         _log.info("allocation taken back claim=%s: %s", claim.full_name, refusal)
         return f"{refusal}; the scheduler will choose again"

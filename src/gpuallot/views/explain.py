@@ -112,7 +112,7 @@ def explain(pod: Pod, said: str | None, cluster: Snapshot, policy: Policy) -> Ex
 def _by_claims(base: Explanation, pod: Pod, cluster: Snapshot, policy: Policy) -> Explanation:
     node, claims = pod.spec.node_name, claimants.claims_of(pod, cluster)
     if not node:
-        return replace(base, reason="kube-scheduler has found no devices for its claims yet")
+        return replace(base, reason="its claims have no devices that it can be bound with yet")
     if not claims:
         return replace(base, outcome="no-gpu", reason="its claims hold no card of gpuallot's")
     grant = claimants.claimed_grant(claims, cluster)
