@@ -12,12 +12,19 @@ from builders import GPU, TICKET, container, gpu_node, pod, quota, share, typed_
 from gpuallot.control.admission import route_demand
 from gpuallot.control.book import Book
 from gpuallot.control.claimed import Use, moves
+from gpuallot.control.slim import slim_pod
 from gpuallot.control.steadying import Steadier
 from gpuallot.control.vetting import Vetter
 from gpuallot.daemon import Changes
 from gpuallot.dialects import read_demand
 from gpuallot.model.cards import GPUNode
-from gpuallot.model.claims import ResourceClaim, classes_in, device_name, ticket_holders
+from gpuallot.model.claims import (
+    ResourceClaim,
+    classes_in,
+    device_name,
+    ticket_claims,
+    ticket_holders,
+)
 from gpuallot.model.config import ClaimsConfig
 from gpuallot.model.demand import Policy
 from gpuallot.model.partitions import instance_id
@@ -77,6 +84,12 @@ def test_plain_cards_become_a_claim_only_where_the_operator_says_so():
     assert tickets(admitted(pod("p", {GPU: 2}), ON)) == {"main": [GPU]}
     main = admitted(pod("p", {GPU: 2}), EVERY_POD)["spec"]["containers"][0]
     assert main["resources"]["limits"] == {"gpuallot.io/cards": "2"}
+
+
+@pytest.mark.parametrize("annotations", [{"gpu-memory": "2000"}, {"gpu-fraction": "0.5"}])
+def test_kais_demand_is_still_read_once_its_pod_exists(annotations):
+    stored = admitted(pod("p", annotations=annotations), ON) | {"status": {"phase": "Pending"}}
+    assert list(read_demand(msgspec.convert(stored, Pod)).containers) == ["main"]
 
 
 def test_a_pods_other_claims_stay():
@@ -230,16 +243,14 @@ def test_a_pod_whose_claim_collided_is_offered_each_other_node_before_that_one_a
     assert vetter.untried(user("b"), nodes) == nodes
 
 
-@pytest.mark.parametrize("statuses", [["", "xy", "y", "x"], ["x", "y", "x", "y"]])
-def test_names_that_flap_in_a_pods_status_are_written_once_and_whole(statuses):
+@pytest.mark.parametrize("spec", [{}, {"nodeName": "node1"}])
+def test_a_pod_is_written_to_only_while_its_status_has_lost_a_claims_name(spec):
     entries = [{"name": name, "resourceClaimTemplateName": "gpuallot-ticket"} for name in "xy"]
-    steadier, old, written = Steadier(None), None, []
-    steadier.see_pod(None, user("single", entries[:1], "x"))
-    for made in statuses:
-        steadier.see_pod(old, old := user("p", entries, made))
-        written += [names for _, names in steadier.due.values()]
-        steadier.due.clear()
-    assert written == [{"x": "p-x", "y": "p-y"}]
+    steadier, old, due = Steadier(None), None, []
+    for made in ("", "xy", "y", "x", "xy"):
+        steadier.see_pod(old, old := slim_pod(user("p", entries, made, **spec)))
+        due.append([ticket_claims(each) for each in steadier.due.values()])
+    assert due == [[], [], [["p-y"]], [["p-x"]], []]
 
 
 def test_top_and_explain_show_a_shared_claim_and_charge_it_once():

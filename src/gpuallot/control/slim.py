@@ -10,6 +10,7 @@ from typing import Final
 import msgspec
 from msgspec.structs import replace
 
+from gpuallot.model.claims import names_some_claims
 from gpuallot.model.node import Node, NodeStatus
 from gpuallot.model.objects import Metadata, Owner
 from gpuallot.model.pod import NodeAffinity, Pod, PodSpec, PodStatus
@@ -36,7 +37,9 @@ def slim_pod(pod: Pod) -> Pod:
         owner_references=owners,
     )
     spec = replace(anywhere, node_name=intern(spec.node_name))
-    return Pod(spec, PodStatus(intern(pod.status.phase)), metadata=kept)
+    named = pod.status.resource_claim_statuses if names_some_claims(pod) else ()
+    status = PodStatus(intern(pod.status.phase), resource_claim_statuses=named)
+    return Pod(spec, status, metadata=kept)
 
 
 @lru_cache(maxsize=4096)

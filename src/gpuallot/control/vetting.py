@@ -16,7 +16,14 @@ from gpuallot.daemon import Changes
 from gpuallot.kube.claims import deallocate, get_claim, reallocate
 from gpuallot.kube.client import Client, KubeError
 from gpuallot.kube.pods import get_pod
-from gpuallot.model.claims import TICKET_DRIVER, ResourceClaim, own_claims, ticket_claims
+from gpuallot.model.claims import (
+    TICKET_DRIVER,
+    ResourceClaim,
+    lacks_claim_names,
+    names_some_claims,
+    own_claims,
+    ticket_claims,
+)
 from gpuallot.model.pod import Pod
 
 _log = logging.getLogger(__name__)
@@ -61,6 +68,8 @@ class Vetter:
         """
         if not (pod.spec.resource_claims and self._follows_claims()):
             return None
+        if lacks_claim_names(pod) and names_some_claims(pod):
+            return "its status has lost the name of a claim"
         on_cards = []
         for name in own_claims(pod) + ticket_claims(pod) * (pod.uid in self._given_back):
             if (claim := await self._reserved(pod, name)) is None:

@@ -39,9 +39,13 @@ async def reallocate(
     return await _set_status(client, cleared, status)
 
 
-async def own_names(client: Client, pod: Pod, made: Mapping[str, str]) -> None:
-    """Become an owner of the claims' names in the pod's status. `made` has them by entry."""
-    listed = [{"name": entry, "resourceClaimName": name} for entry, name in made.items()]
+async def own_names(client: Client, pod: Pod) -> None:
+    """Become an owner of the claims' names in the pod's status."""
+    listed = [
+        {"name": each.name, "resourceClaimName": each.claim_name}
+        for each in pod.status.resource_claim_statuses
+        if each.claim_name
+    ]
     metadata = {"name": pod.name, "namespace": pod.namespace, "uid": pod.uid}
     whole = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata}
     await client.apply(

@@ -174,6 +174,12 @@ def _made(pod: Pod, *, tickets: bool) -> list[str]:
     return [name for entry in entries if (name := entry.claim_name or made.get(entry.name))]
 
 
+def names_some_claims(pod: Pod) -> bool:
+    """Whether its status names some, but not all, of the claims that come from templates."""
+    named = len(pod.status.resource_claim_statuses)
+    return named > 0 and named < sum(bool(e.template_name) for e in pod.spec.resource_claims)
+
+
 def lacks_claim_names(pod: Pod) -> bool:
     """Whether this copy of the pod is from before its own claims were made from their templates."""
     own = sum(entry.template_name != TICKET_TEMPLATE for entry in pod.spec.resource_claims)
