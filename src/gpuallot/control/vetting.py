@@ -79,8 +79,9 @@ class Vetter:
                 on_cards.append(name)
                 if not await self._is_counted(claim):
                     return f"claim {name}: {_UNSEEN}"
-        if not on_cards:
-            return None
+        return await self._vet_each(pod, on_cards) if on_cards else None
+
+    async def _vet_each(self, pod: Pod, on_cards: list[str]) -> str | None:
         async with self._one_at_a_time:
             for name in on_cards:
                 if (claim := await self._reserved(pod, name)) is None:
