@@ -50,8 +50,9 @@ def test_tkestack_manifests_run_unchanged_on_the_card_of_their_grant(cluster):
         assert cluster.exec(running, "cat /usr/local/cuda-10.1/version.txt") == "mine"
 
     cluster.create(manifests[2])
-    reason = cluster.unbound("train-3", "needs 6400 MiB and 60% compute")
-    assert "card 0: 4619 MiB and 40% compute free; card 1: 4597 MiB and 40% compute free" in reason
+    reason = cluster.unbound("train-3", "needs 6400 MiB and 60 percent compute")
+    left = "MiB and 40 percent compute free"
+    assert f"card 0: 4619 {left}; card 1: 4597 {left}" in reason
     eventually(lambda: "4619 MiB" in "".join(cluster.events("train-3", "FailedScheduling")))
     cluster.end("train-2")
     assert cluster.cards_seen(cluster.running("train-3")) == card_indices(grant_of(second))

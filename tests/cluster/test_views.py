@@ -150,7 +150,7 @@ def test_a_tenant_sees_its_own_and_a_viewer_sees_all(cluster):
     def current_word():
         told = run("tenant", "explain large").stdout
         cluster.nudge("large")
-        return "4384 MiB and 40% compute free" in told and told
+        return "4384 MiB and 40 percent compute free" in told and told
 
     told = eventually(current_word)
     assert "you may list the pods of default only" in told

@@ -40,7 +40,7 @@ def test_shares_whole_cards_and_the_guard(cluster):
     assert cluster.environment(cluster.running("insistent"))[VISIBLE].split(",")[0] == "void"
     assert cluster.audit() == {0: 1, 1: 1}
     cluster.create(pod("third", tkestack))
-    cluster.unbound("third", "40% compute free")
+    cluster.unbound("third", "40 percent compute free")
     cluster.clear()
 
 

@@ -59,7 +59,7 @@ def test_the_tour_shows_who_got_which_card(tidy):
         r"(train-\d) +Running +card (\d) \(6400 MiB, 60% compute\) +/dev/nvidia(\d)", output
     )
     assert rows == [("train-1", "1", "1"), ("train-2", "0", "0"), ("train-3", "1", "1")]
-    assert re.search(r"train-3 waits: .*4619 MiB and 40% compute free", output)
+    assert re.search(r"train-3 waits: .*4619 MiB and 40 percent compute free", output)
     assert re.findall(r"(\S+-request) +void +no card", output) == ["no-request", "zero-request"]
     assert re.findall(r"3000 MiB: (.*)", output) == ["allocated", "out of memory"]
     assert "CUDA: 794 of 4096 MiB free" in output

@@ -27,16 +27,22 @@ spec:
       operations:
       - UPDATE
       resources:
+      - resourceclaims
       - resourceclaims/status
   matchConditions:
   - name: is-a-ticket
     expression: |-
-      object.?status.?allocation.?devices.?results.orValue([]).exists(r, r.driver == 'gpuallot.io')
+      request.?subResource.orValue('') == 'status' && object.?status.?allocation.?devices.?results.orValue([]).exists(r, r.driver == 'gpuallot.io') || has(object.metadata.labels) && 'gpuallot.io/ticket' in object.metadata.labels && object.?status.?allocation.?devices.?results.orValue([]).exists(r, r.driver == 'gpu.nvidia.com')
   validations:
   - expression: |-
       size(object.status.?reservedFor.orValue([])) <= 1 && object.status.?reservedFor.orValue([]).all(u, object.metadata.?ownerReferences.orValue([]).exists(o, o.uid == u.uid))
     message: |-
       a ticket claim is only for the pod that it was made for
+    reason: Forbidden
+  - expression: |-
+      !(has(object.metadata.labels) && 'gpuallot.io/ticket' in object.metadata.labels && object.?status.?allocation.?devices.?results.orValue([]).exists(r, r.driver == 'gpu.nvidia.com'))
+    message: |-
+      a claim for cards can't have the label gpuallot.io/ticket
     reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1

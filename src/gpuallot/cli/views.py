@@ -84,7 +84,7 @@ def show_explanation(target: Target, name: str) -> None:
         cluster = await (reader := Reader(client, namespace, config.namespace)).read(extras)
         if not reader.installed:
             raise KubeError(404, NOT_INSTALLED)
-        return explain.explain(pod, words.last(), cluster, config.policy)
+        return explain.explain(pod, await words.told(client, pod), cluster, config.policy)
 
     about = connected(target, run)
     show(target, about, lambda width: pages.explanation_lines(about, width))

@@ -144,7 +144,10 @@ class Extender:
             except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
                 raise web.HTTPBadRequest(text=f"not an extender request: {error}\n") from None
             seconds.observe(time.perf_counter() - began)
-            return web.Response(body=msgspec.json.encode(reply), content_type="application/json")
+            # kube-scheduler takes our reasons for a printf format when it posts them as events.
+            # Nothing else in a reply can hold this sign.
+            body = msgspec.json.encode(reply).replace(b"%", b" percent")
+            return web.Response(body=body, content_type="application/json")
 
         return web.post(path, handle)
 

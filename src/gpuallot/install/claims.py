@@ -33,19 +33,30 @@ def ticket_policy() -> list[dict[str, Any]]:
     """The kubelet gives a prepared claim's devices to any pod that it is reserved for, unasked."""
     api, metadata = "admissionregistration.k8s.io/v1", {"name": "gpuallot-tickets"}
     rule = {"apiGroups": [_GROUP], "apiVersions": ["v1"], "operations": ["UPDATE"]}
-    is_ticket = (
-        "object.?status.?allocation.?devices.?results.orValue([])"
-        f".exists(r, r.driver == '{claims.TICKET_DRIVER}')"
+    results = "object.?status.?allocation.?devices.?results.orValue([])"
+    is_ticket, has_cards = (
+        f"{results}.exists(r, r.driver == '{driver}')"
+        for driver in (claims.TICKET_DRIVER, claims.CARD_DRIVER)
     )
+    reserves = f"request.?subResource.orValue('') == 'status' && {is_ticket}"
+    # Control doesn't watch claims with this label, and would give their cards out again.
+    labels = "object.metadata.labels"
+    hides = f"has({labels}) && '{claims.TICKET_LABEL}' in {labels} && {has_cards}"
+    hidden = f"a claim for cards can't have the label {claims.TICKET_LABEL}"
     users = "object.status.?reservedFor.orValue([])"
     owners = "object.metadata.?ownerReferences.orValue([])"
     its_own = f"size({users}) <= 1 && {users}.all(u, {owners}.exists(o, o.uid == u.uid))"
     message = "a ticket claim is only for the pod that it was made for"
     policy = {
         "failurePolicy": "Fail",
-        "matchConstraints": {"resourceRules": [rule | {"resources": ["resourceclaims/status"]}]},
-        "matchConditions": [{"name": "is-a-ticket", "expression": is_ticket}],
-        "validations": [{"expression": its_own, "message": message, "reason": "Forbidden"}],
+        "matchConstraints": {
+            "resourceRules": [rule | {"resources": ["resourceclaims", "resourceclaims/status"]}]
+        },
+        "matchConditions": [{"name": "is-a-ticket", "expression": f"{reserves} || {hides}"}],
+        "validations": [
+            {"expression": its_own, "message": message, "reason": "Forbidden"},
+            {"expression": f"!({hides})", "message": hidden, "reason": "Forbidden"},
+        ],
     }
     binding = {"policyName": metadata["name"], "validationActions": ["Deny"]}
     specs = {"ValidatingAdmissionPolicy": policy, "ValidatingAdmissionPolicyBinding": binding}

@@ -1,6 +1,14 @@
 """What Kubernetes last said about a pod."""
 
+from typing import Final
+
+import msgspec
+
+from gpuallot.kube.client import Client, KubeError
 from gpuallot.model.objects import Value
+from gpuallot.model.pod import Pod
+
+_NOT_PREPARED: Final = "FailedPrepareDynamicResources"
 
 
 class _Waiting(Value, frozen=True):
@@ -19,6 +27,7 @@ class _Container(Value, frozen=True):
 
 class _Condition(_Waiting, frozen=True):
     type: str = ""
+    status: str = ""
 
 
 class _Status(_Waiting, frozen=True):
@@ -27,10 +36,37 @@ class _Status(_Waiting, frozen=True):
     container_statuses: tuple[_Container, ...] = ()
 
 
+class _Event(Value, frozen=True):
+    message: str = ""
+    last_timestamp: str | None = None
+
+
+class _Events(Value, frozen=True):
+    items: list[_Event] | None = None
+
+
 class Words(Value, frozen=True):
     """The messages in a pod's status, which no daemon needs to keep."""
 
     status: _Status = _Status()
+
+    async def told(self, client: Client, pod: Pod) -> str | None:
+        """Why claims are not prepared, the kubelet says in an event alone. Raises KubeError."""
+        has_sandbox = any(
+            (c.type, c.status) == ("PodReadyToStartContainers", "True")
+            for c in self.status.conditions
+        )
+        if has_sandbox or pod.finished or not (pod.spec.node_name and pod.spec.resource_claims):
+            return self.last()
+        about = {"fieldSelector": f"involvedObject.uid={pod.uid},reason={_NOT_PREPARED}"}
+        try:
+            body = await client.get(f"/api/v1/namespaces/{pod.namespace}/events", about)
+        except KubeError as error:
+            if error.status != 403:
+                raise
+            return self.last()
+        events = msgspec.json.decode(body, type=_Events).items or [_Event()]
+        return max(events, key=lambda event: event.last_timestamp or "").message or self.last()
 
     def last(self) -> str | None:
         status = self.status
