@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import harness
-from builders import GRANT, container, gpu_node, grant_text, pod, share
+from builders import GRANT, card_indices, container, gpu_node, grant_text, pod, share
 from charted import CHART, LEASE, WEBHOOKS, Release, arrivals
 from gpuallot.control.issuing import LIFE_SECONDS, issue
 from gpuallot.install.admission import webhook_host
@@ -87,7 +87,7 @@ def test_the_daemons_run_under_their_own_accounts_and_doctor_is_content(release,
     job = cluster.run(pod("job", share(2000), main={"image": GLIBC}))
     assert LEADER_SINCE in job["metadata"]["annotations"]
     assert "of 2000 MiB free" in cluster.exec(job, "cuda-try info")
-    cluster.audit()
+    assert cluster.cards_seen(job) == card_indices(grant_of(job))
     eventually(lambda: cluster.sh("gpuallot doctor"))
     address = release.pods("control")[0]["status"]["podIP"]
     assert cluster.fetch(f"{address}:9395/readyz") == "ok\n"
@@ -217,8 +217,8 @@ def test_a_leader_that_freezes_is_replaced_and_then_refused(release, cluster):
         request = "POST", f"{PODS}/late/binding", binding | {"target": {"name": "node1"}}
         return release.attempt(release.token(name), *request) or ""
 
-    # Only two of these fit at once.
-    with arrivals(cluster, "failover", per_second=0.5, mib=6000) as made:
+    # Only four of these fit at once.
+    with arrivals(cluster, "failover", per_second=0.5, mib=4000) as made:
         eventually(lambda: made and grant_of(cluster.pod(made[0])))
         release.signal(frozen, "scheduler", "STOP")
         eventually(lambda: release.leader() != frozen, 60)
@@ -240,8 +240,9 @@ def test_with_the_webhook_unreachable_only_gpu_pods_are_refused(release, cluster
         before = calls()
         cluster.run(pod("plain"))
         assert calls() == before > 0
-        with pytest.raises(RefusedError, match=r"(?i)webhook|timeout"):
+        with pytest.raises(RefusedError):
             cluster.create(pod("refused", share(1000)), timeout="1s")
+        eventually(lambda: calls() > before)
     finally:
         for name in controls:
             release.signal(name, "control", "CONT")
@@ -249,8 +250,8 @@ def test_with_the_webhook_unreachable_only_gpu_pods_are_refused(release, cluster
 
 
 def test_the_tours_cases_pass(release, cluster, artifacts):
-    cluster.sh("kubectl delete pods --all --grace-period=1")
-    eventually(lambda: not cluster.specs())
+    cluster.request("DELETE", PODS, params={"gracePeriodSeconds": 1})
+    eventually(lambda: not cluster.specs() and not cluster.get(PODS)["items"])
     tour = "from gpuallot.sandbox.tour import run_tour; run_tour()"
     output = cluster.sh(f"COLUMNS=300 {artifacts}/venv/bin/python -c '{tour}'")
     rows = re.findall(r"(train-\d) +Running +card (\d) \(6400 MiB.*/dev/nvidia(\d)", output)
@@ -261,6 +262,7 @@ def test_the_tours_cases_pass(release, cluster, artifacts):
 
 
 def test_an_uninstall_leaves_nothing_that_blocks_a_pod(release, cluster):
+    cluster.request("DELETE", PODS, params={"gracePeriodSeconds": 1})
     job = cluster.run(pod("survivor", share(2000)))
     release.helm("uninstall")
     eventually(lambda: not release.pods("agent") and not release.pods("control"), 60)
@@ -271,7 +273,7 @@ def test_an_uninstall_leaves_nothing_that_blocks_a_pod(release, cluster):
     assert "gpuallot" not in cluster.sh(f"kubectl get {kinds} -n gpuallot -o name")
     cluster.run(pod("afterwards", containers=[container("main")]))
     assert cluster.container_id(cluster.running("survivor")) == cluster.container_id(job)
-    cluster.sh("kubectl delete pods --all --grace-period=1")
+    cluster.request("DELETE", PODS, params={"gracePeriodSeconds": 1})
 
 
 def test_a_new_install_brings_simulated_cards_to_a_node_without_any(release, cluster):

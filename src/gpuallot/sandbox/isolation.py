@@ -27,6 +27,7 @@ _SET_PARENT_DEATH_SIGNAL: Final = 1
 _PRIVATE_FOLDERS: Final = (
     *("/run", "/etc/cdi", "/var/log/pods", "/var/log/containers"),
     *("/var/lib/kubelet", "/var/lib/containerd", "/var/lib/cni", "/var/lib/gpuallot"),
+    "/var/lib/gpuallot-simulated",
 )
 # The kubelet rewrites these machine-wide settings, so it gets copies.
 _SYSCTLS: Final = (
