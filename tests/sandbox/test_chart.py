@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import harness
-from builders import GRANT, card_indices, container, gpu_node, grant_text, pod, share
+from builders import GRANT, card_indices, gpu_node, grant_text, pod, share
 from charted import CHART, LEASE, WEBHOOKS, Release, arrivals
 from gpuallot.control.issuing import LIFE_SECONDS, issue
 from gpuallot.install.admission import webhook_host
@@ -22,7 +22,8 @@ from harness import GPU_NODES, PATHS, PODS, RefusedError, eventually, grant_of, 
 NODES, LEASES = PATHS["Node"], PATHS["Lease"]
 SLICES = "/apis/resource.k8s.io/v1/resourceslices"
 SECRET = "/api/v1/namespaces/gpuallot/secrets/gpuallot-certificate"
-SYSFS = "--set=config.agent.sysfsRoot=/host/run/cluster/sys"
+# Only the plugin's tickets can fail a pod while the agent is replaced.
+VALUES = "--set=tickets=plugin,config.agent.sysfsRoot=/host/run/cluster/sys"
 CALLS = "apiserver_admission_webhook_request_total"
 
 
@@ -46,7 +47,7 @@ def release(artifacts, tmp_path_factory):
             release.import_images(artifacts / "image.tar")
             cluster.label(**{"gpuallot.io/agent": "true"})
             try:
-                release.helm("install", "--create-namespace", SYSFS)
+                release.helm("install", "--create-namespace", VALUES)
                 release.settle()
                 yield release
             finally:
@@ -197,7 +198,7 @@ def test_an_upgrade_fails_no_pod_and_disturbs_no_job(release, cluster):
     old = [name_of(each) for each in release.pods("agent") + release.pods("control")]
     crd = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/gpureports.gpuallot.io"
     with arrivals(cluster, "upgrade", per_second=5, mib=1000):
-        release.helm("upgrade", SYSFS, "--set=config.logFormat=json,keepCRDs=true")
+        release.helm("upgrade", VALUES, "--set=config.logFormat=json,keepCRDs=true")
         assert authorities(cluster) == 2
         release.settle(replaced=old)
     assert cluster.get(crd)["metadata"]["annotations"]["helm.sh/resource-policy"] == "keep"
@@ -271,7 +272,7 @@ def test_an_uninstall_leaves_nothing_that_blocks_a_pod(release, cluster):
         "validatingadmissionpolicybindings,clusterrolebindings,roles,secrets,services"
     )
     assert "gpuallot" not in cluster.sh(f"kubectl get {kinds} -n gpuallot -o name")
-    cluster.run(pod("afterwards", containers=[container("main")]))
+    cluster.run(pod("afterwards"))
     assert cluster.container_id(cluster.running("survivor")) == cluster.container_id(job)
     cluster.request("DELETE", PODS, params={"gracePeriodSeconds": 1})
 

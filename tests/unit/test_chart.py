@@ -6,7 +6,6 @@ import os
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import msgspec
 import pytest
@@ -20,6 +19,8 @@ from gpuallot.files.manifests import read_gpu_node
 from gpuallot.install import access, cluster_objects
 from gpuallot.install.scheduler import SCHEDULER_FLAGS, scheduler_config
 from gpuallot.model.cards import GPUNode
+from gpuallot.sandbox.bare import CUDA_TRY
+from gpuallot.sandbox.driver import STANDARD_LAYOUT
 from gpuallot.sandbox.programs import find_helm
 from gpuallot.sandbox.simulator import with_own_uuids
 from manual import blocks
@@ -253,7 +254,23 @@ def test_simulated_nodes_have_the_given_cards_under_uuids_of_their_own(tmp_path)
     text = render(EVERYTHING)["ConfigMap", "gpuallot-simulated"]["data"]["node.json"]
     (file := tmp_path / "node.json").write_text(text)
     assert read_gpu_node(file).spec == msgspec.convert(gpu_node(8192), GPUNode).spec
-    node = read_gpu_node(Path(ROOT, "examples/a3-mega.yaml")).spec
+    node = read_gpu_node(ROOT / "examples/a3-mega.yaml").spec
     one, other = (with_own_uuids(node, name) for name in ("one", "other"))
     assert len({card.uuid for card in one.cards + other.cards}) == 2 * len(node.cards)
     assert one.machine().nvlinks == node.machine().nvlinks
+
+
+def test_the_simulator_serves_cuda_until_it_is_stopped_and_names_a_bad_file(root, tmp_path):
+    command = [sys.executable, "-m", "gpuallot.sandbox.simulator", tmp_path, "--name=a"]
+    command.append(f"--dev={tmp_path}")
+    env = {"LD_LIBRARY_PATH": str(tmp_path / "driver" / STANDARD_LAYOUT[0])}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as simulator:
+        try:
+            assert simulator.stdout.readline().startswith("simulating 2 cards")
+            said = subprocess.check_output([CUDA_TRY, "take", "plain", "3000"], env=env, text=True)
+        finally:
+            simulator.terminate()
+    assert (simulator.returncode, "3000 MiB: allocated" in said) == (0, True)
+    assert (tmp_path / "nvidia1").is_char_device()
+    bad = subprocess.run([*command, "--node=absent"], capture_output=True, text=True, check=False)
+    assert (bad.returncode, bad.stderr.startswith("gpuallot: absent")) == (1, True)
