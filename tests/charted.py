@@ -55,6 +55,8 @@ class Release:
             for name, conditions in states:
                 assert name not in replaced
                 assert ("Ready", "True") in [(c["type"], c["status"]) for c in conditions], states
+            # The API server learns of the Service's pods a moment later.
+            self.cluster.create(pod("trial", share(1)), dryRun="All")
             return self.leader()
 
         eventually(check, 120, "the release is ready")

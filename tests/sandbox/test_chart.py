@@ -58,8 +58,8 @@ def release(artifacts, tmp_path_factory):
 def cluster(release):
     yield release.cluster
     assert runtime_state(release.cluster) == release.runtime
-    for log in release.cluster.path("/var/log/pods").glob("gpuallot_*/*/*.log"):
-        assert "Traceback" not in log.read_text(), log.read_text()
+    search = "grep -rh -A30 Traceback /var/log/pods/gpuallot_*"
+    assert not release.cluster.sh(search, check=False).stdout
 
 
 def runtime_state(cluster):
