@@ -82,6 +82,9 @@ def test_a_containers_one_limiter_knows_all_of_its_cards():
     ]
     together = records(naming(one="x"), x).values()
     assert {(r.holder, r.shares) for r in together} == {("a", (GrantedCard(uuid(0), 3000, 30),))}
+    chain = allocated("x", *(device(name, 0, 1000) for name in "abc"))
+    linked = records(naming(one="x/a x/b", two="x/b x/c"), chain).values()
+    assert {(r.holder, r.shares) for r in linked} == {("a", (GrantedCard(uuid(0), 3000, 0),))}
     beside = records(naming(one="x/a y"), x, allocated("y", device("a", 1)))["a"]
     assert beside.shares == (GrantedCard(uuid(0), 1000, 10), GrantedCard(uuid(1), 16384, 0))
     assert not records(naming({GPU: 1}, one="y"), allocated("y", device("a", 1)))["a"].shares

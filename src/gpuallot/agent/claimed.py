@@ -1,7 +1,7 @@
 """What a claim comes to on the node, or why it can't be served. No I/O."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, Final
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Final, NamedTuple
 
 from msgspec.structs import replace
 
@@ -23,6 +23,17 @@ from gpuallot.model.text import quoted
 
 _CONFIG_VERSION: Final = "resource.nvidia.com/v1beta1"
 _CONFIG_KINDS: Final = "GpuConfig", "MigDeviceConfig"
+
+
+class _Request(NamedTuple):
+    claim: str
+    name: str
+    users: frozenset[User]
+    parts: Sequence[GrantedCard]
+
+    @property
+    def is_share(self) -> bool:
+        return not all(part.whole for part in self.parts)
 
 
 def ticket_container(pod: Pod, claim: ResourceClaim) -> str:
@@ -60,33 +71,37 @@ def records_of(held: CardClaim, others: Iterable[CardClaim], node: GPUNodeSpec) 
     for config in claim.status.allocation.devices.config:
         if config.opaque.driver == CARD_DRIVER and (why := _unhonoured(config.opaque.parameters)):
             raise NotYetError(f"the configuration of claim {claim.full_name} {why}")
-    every = [
-        (each.claim, name, parts, users_of(each, name))
-        for each in (held, *others)
-        for name, parts in _as_limited(each.claim, node).items()
-    ]
+    own = _requests(held, node)
+    every = own + [request for other in others for request in _requests(other, node)]
     records = []
-    for _, request, parts, users in every[: len(grant.containers)]:
-        record = Record(1, claim.full_name, request, grant, ())
-        claimed = Claimed(tuple(sorted(users)), _onlookers(claim))
-        shared = not all(part.whole for part in parts)
-        _refuse_limits_beside(held, users, shared=shared)
-        if shared:
-            # A process has one limiter, which keeps it off any card that it isn't told of.
-            beside = [e for e in every if e[3] & users or e[:2] == (claim, request)]
-            shares = [(c, name) for c, name, cards, _ in beside if not all(p.whole for p in cards)]
-            if len(users) > 1 and any(other is not claim for other, _ in shares):
-                raise NotYetError(
-                    f"claim {claim.full_name} is a share for several containers, and one of them "
-                    "has a share by another claim; make those requests of one claim"
-                )
-            lender = min(name for other, name in shares if other is claim)
-            record = replace(record, lender="" if lender == request else lender)
-            claimed = replace(
-                claimed, limits=_summed(p for _, _, cards, _ in beside for p in cards)
-            )
-        records.append(replace(record, claimed=claimed))
+    for request in own:
+        _refuse_limits_beside(held, request)
+        holder, limits = _limiter(request, every) if request.is_share else (request.name, ())
+        claimed = Claimed(tuple(sorted(request.users)), _onlookers(claim), limits)
+        record = Record(1, claim.full_name, request.name, grant, (), claimed=claimed)
+        records.append(replace(record, lender="" if holder == request.name else holder))
     return records
+
+
+def _limiter(share: _Request, every: Sequence[_Request]) -> tuple[str, tuple[GrantedCard, ...]]:
+    """The request whose books this share is kept in, and their limits.
+
+    A process has one limiter, which keeps it off any card that it isn't told of. So shares that
+    have a container in common are held as one, together with those containers' whole cards.
+    """
+    users, before = share.users, None
+    while users != before:
+        before = users
+        users = users.union(*(r.users for r in every if r.is_share and r.users & before))
+    group = [request for request in every if request is share or request.users & users]
+    shares = [request for request in group if request.is_share]
+    if len(users) > 1 and any(request.claim != share.claim for request in shares):
+        raise NotYetError(
+            f"claim {share.claim} is held to one limit with another claim's share, since a "
+            "container has both, and other containers use them too; make them requests of one claim"
+        )
+    holder = min(request.name for request in shares if request.claim == share.claim)
+    return holder, _summed(part for request in group for part in request.parts)
 
 
 def _onlookers(claim: ResourceClaim) -> tuple[str, ...]:
@@ -94,13 +109,16 @@ def _onlookers(claim: ResourceClaim) -> tuple[str, ...]:
     return tuple(sorted({request_of(d.request) for d in devices if d.admin_access}))
 
 
-def _as_limited(claim: ResourceClaim, node: GPUNodeSpec) -> dict[str, Sequence[GrantedCard]]:
-    """Admin access has no limits, whatever capacity it names."""
-    onlookers = _onlookers(claim)
-    return {
-        name: [replace(part, whole=True) for part in parts] if name in onlookers else parts
-        for name, parts in grant_of(claim, node).containers.items()
-    }
+def _requests(held: CardClaim, node: GPUNodeSpec) -> list[_Request]:
+    onlookers = _onlookers(held.claim)
+    return [
+        _Request(
+            *(held.claim.full_name, name, frozenset(users_of(held, name))),
+            # Admin access has no limits, whatever capacity it names.
+            [replace(part, whole=True) for part in parts] if name in onlookers else parts,
+        )
+        for name, parts in grant_of(held.claim, node).containers.items()
+    ]
 
 
 def _summed(parts: Iterable[GrantedCard]) -> tuple[GrantedCard, ...]:
@@ -118,11 +136,12 @@ def _summed(parts: Iterable[GrantedCard]) -> tuple[GrantedCard, ...]:
     )
 
 
-def _refuse_limits_beside(held: CardClaim, users: Collection[User], *, shared: bool) -> None:
+def _refuse_limits_beside(held: CardClaim, request: _Request) -> None:
     for pod in held.pods:
         demand = demand_or_none(pod)
         for name, wanted in demand.containers.items() if demand else ():
-            if User(pod.full_name, name, pod.uid) in users and (shared or not wanted.whole):
+            is_user = User(pod.full_name, name, pod.uid) in request.users
+            if is_user and (request.is_share or not wanted.whole):
                 raise NotYetError(
                     f"container {quoted(name)} asks for cards by its limits and by claim "
                     f"{held.claim.full_name}, and one of them is a share; ask in one way"

@@ -77,8 +77,8 @@ class Drivers:
         self._advertiser = advertiser
         self._closed = closed
         self._changes = changes
-        # None until the API server has said whether it has claims.
-        self._on = {Tickets.DRA: True, Tickets.PLUGIN: False}.get(config.claims.tickets)
+        # Whether the API server has claims. None until it has said.
+        self._served: bool | None = None
         # Those of the last run, so that they can register before the API server has answered.
         self._saved = self._load()
         self._yields = False
@@ -88,29 +88,37 @@ class Drivers:
     async def run(self) -> None:
         changed, advertising = self._changes.listen(), None
         async with asyncio.TaskGroup() as group:
-            if self._on is None:
+            if self._config.tickets is not Tickets.PLUGIN:
                 group.create_task(self._ask_server())
             while True:
                 self._serve(group)
-                if self._plugins:
-                    advertising = advertising or group.create_task(
-                        self._advertiser.run(self._offers)
-                    )
+                # A kubelet that is too old refuses the plugins, and then nothing is published.
+                if not advertising and any(each.registered for each in self._plugins.values()):
+                    advertising = group.create_task(self._advertiser.run(self._offers))
+                if self._plugins or self._served is False:
                     self._save()
                 await changed(_RECHECK_SECONDS if self._plugins else None)
 
+    @property
+    def _on(self) -> bool | None:
+        """None while that isn't known."""
+        by_setting = {Tickets.PLUGIN: False, Tickets.DRA: self._served is not False}
+        return by_setting.get(self._config.tickets, self._served)
+
     async def _ask_server(self) -> None:
-        while not self._on:
+        while not self._served:
             try:
-                self._on = await serves_claims(self._client)
+                self._served = await serves_claims(self._client)
             except KubeError:
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
             self._changes.notify()
-            await asyncio.sleep(0 if self._on else _ASK_AGAIN_SECONDS)
+            await asyncio.sleep(0 if self._served else _ASK_AGAIN_SECONDS)
 
     def _serve(self, group: asyncio.TaskGroup) -> None:
-        due = self._wanted() | self._in_use() | self._saved | self._plugins.keys()
+        due = self._wanted() | self._in_use()
+        if self._served is not False:
+            due |= self._saved | self._plugins.keys()
         had_rival, self._yields = self._yields, CARD_DRIVER in due and self._has_rival()
         if self._yields:
             due.remove(CARD_DRIVER)
