@@ -85,6 +85,13 @@ def test_a_claim_can_take_only_what_limits_have_left(shares):
         assert (memory["requestPolicy"]["default"] == memory["value"]) == (not shares)
 
 
+def test_a_card_that_claims_have_filled_with_shares_is_withdrawn():
+    node = typed_node(16384, 16384)
+    claims = [{uuid(0): Charge(100, 0, 1)}] * node.spec.max_shares
+    assert list(devices(node, claims=claims[1:], divisible=True)) == [uuid(0), uuid(1)]
+    assert list(devices(node, claims=claims, divisible=True)) == [uuid(1)]
+
+
 def test_instances_on_demand_are_listed_where_they_could_be_made():
     node = typed_node(partitioned=[a100(0) | {"onDemand": True}])
     assert len(devices(node)) == 18

@@ -36,6 +36,10 @@ class _Request(NamedTuple):
         return not all(part.whole for part in self.parts)
 
 
+class CardGoneError(NotYetError):
+    """Unlike the other refusals here, a new pod would not meet it."""
+
+
 def ticket_container(pod: Pod, claim: ResourceClaim) -> str:
     """The one container that a ticket is for. Raises NotYetError."""
     containers = {naming.container for naming in namings(pod, claim.name)}
@@ -67,7 +71,7 @@ def records_of(held: CardClaim, others: Iterable[CardClaim], node: GPUNodeSpec) 
     """One for each request. `others` are the node's other claims. Raises NotYetError."""
     claim, grant = held.claim, grant_of(held.claim, node)
     if sum(map(len, grant.containers.values())) < len(claim.devices_of(CARD_DRIVER)):
-        raise NotYetError(f"this node no longer has all the cards of claim {claim.full_name}")
+        raise CardGoneError(f"this node no longer has all the cards of claim {claim.full_name}")
     for config in claim.status.allocation.devices.config:
         if config.opaque.driver == CARD_DRIVER and (why := _unhonoured(config.opaque.parameters)):
             raise NotYetError(f"the configuration of claim {claim.full_name} {why}")

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from gpuallot.agent.claimed import grant_of, records_of, users_of
+from gpuallot.agent.claimed import CardGoneError, grant_of, records_of, users_of
 from gpuallot.agent.claims import CardClaim, NodeClaims
 from gpuallot.agent.handover import Handover
 from gpuallot.agent.inventory import Inventory
@@ -45,8 +45,11 @@ class Claiming:
         async with self._handover.mutex():
             self._handover.driver()
             others = [each for key, each in self._claims.on_cards().items() if key != owner]
-            records = records_of(held, others, self._inventory.node)
-            known = await self._known(owner, records[0])
+            try:
+                records = records_of(held, others, self._inventory.node)
+            except CardGoneError as error:
+                self._handover.granting.refuse(held.pods * evicts, str(error), lingering=False)
+            known = await self._known(held, records[0])
             if not known:
                 lingering = await self._handover.granting.settle()
                 if refusal := check_holding(records[0].holding, self._ledger.without(owner)):
@@ -63,10 +66,12 @@ class Claiming:
         users = tuple(sorted(_users(new) | await self._still_there(_users(old))))
         return replace(old, claimed=replace(old.claimed, users=users))
 
-    async def _known(self, owner: str, new: Record) -> dict[str, Record]:
+    async def _known(self, held: CardClaim, new: Record) -> dict[str, Record]:
         """By request. A claim that has had no pod for a moment may have been allocated anew."""
-        known = self._ledger.store.records(owner)
-        if all(_parts(record) == _parts(new) for record in known):
+        known = self._ledger.store.records(owner := claim_owner(held.claim.uid))
+        same = all(_parts(record) == _parts(new) for record in known)
+        # Until the old pod is gone the kubelet gives a new one the earlier cards, without asking.
+        if same or {pod.uid for pod in held.pods} & await self._runtime.live_pods():
             return {record.container: record for record in known}
         if await self._still_there({user for record in known for user in _users(record)}):
             raise SoonError(f"a deleted pod still has the earlier cards of claim {new.pod}")

@@ -61,8 +61,10 @@ class Mender:
     async def _mend(self, owner: str, record: Record) -> None:
         key, node = (owner, record.container), self._inventory.node
         ids = set(filter(parse_id, record.grant.uuids))
-        made = [card.mig for card in node.cards if card.uuid in ids and card.exists]
-        version = node.driver_version, made
+        made = [card for card in node.cards if card.uuid in ids and card.exists]
+        # A reset or a change of mode can give a card's number to another.
+        own = [(c.minor, c.mig) for c in node.cards if c.uuid in record.grant.uuids]
+        version = node.driver_version, own
         if self._written.get(key) != version or len(made) < len(ids):
             name = ticket_name(record.ticket) if record.ticket else stable_name(*key)
             await self._handover.write_spec(name, owner, record)

@@ -51,7 +51,8 @@ def card_devices(
     for card in (card for card in (*cards, *free_instances(ledger)) if card.takes_pods):
         used = limits.use_of(card)
         if divisible and not card.mig:
-            has_room = used.shares < node.max_shares and not used.whole
+            # The scheduler counts no shares, and would choose a full card again and again.
+            has_room = ledger.use_of(card).shares < node.max_shares and not used.whole
             amounts = _parts(card, used) if has_room else None
         else:
             amounts = None if used.shares or card.foreign_mib else _whole(card)
