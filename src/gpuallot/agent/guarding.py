@@ -58,7 +58,9 @@ class Guard:
         awaits_adoption: Callable[[str], bool] = lambda _: False,
         kubelet_decides: Callable[[], bool] = bool,
         folders: ShareFolders | None = None,
+        claim_refusal: Callable[[str, str], str | None] = lambda *_: None,
     ) -> None:
+        self._claim_refusal = claim_refusal
         self._folders = folders
         self.awaits_adoption = awaits_adoption
         self._kubelet_decides = kubelet_decides
@@ -72,7 +74,8 @@ class Guard:
         granted = self.is_granted(container)
         if not granted and self.awaits_adoption(container.pod_uid):
             return Adjustment(refusal=_NOT_ADOPTED)
-        if refusal := self.others_ticket(container) or self._mend_limiter(container):
+        refusal = self.others_ticket(container) or self._mend_limiter(container)
+        if refusal := refusal or self._claim_refusal(container.pod_uid, container.name):
             return Adjustment(refusal=refusal)
         if not granted and (pod := self.pod_left_without(container)):
             by_claim = any(holder.name == container.name for holder, _ in ticket_holders(pod))

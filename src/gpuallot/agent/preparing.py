@@ -74,6 +74,17 @@ class Preparer:
         self._kubelet_is_new = True
         self._changes.notify()
 
+    def refusal(self, pod_uid: str, container: str) -> str | None:
+        """For the guard, since a pod that joins a prepared claim starts without our word."""
+        if pod_uid not in self._hindered:
+            return None
+        recorded = {owner for owner, _ in self._store.serving(pod_uid, container)}
+        for owner, held in self._claims.on_cards().items():
+            names_it = any((n.pod.uid, n.container) == (pod_uid, container) for n in held.namings())
+            if names_it and owner not in recorded and self._store.records(owner):
+                return self._hindered[pod_uid][0]
+        return None
+
     async def prepare(self, driver: str, name: ClaimName) -> Sequence[Prepared]:
         """Raises NotYetError."""
         try:
