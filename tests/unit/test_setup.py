@@ -45,3 +45,12 @@ def test_a_node_of_a_release_that_saved_no_setup_serves_at_once(tmp_path):
     assert not started(tmp_path).serves
     assert started(tmp_path).serves
     assert started(tmp_path, "kublet").serves
+
+
+def test_cards_that_were_saved_under_an_earlier_strategy_are_listed_again(tmp_path):
+    started(tmp_path, "scheduler")
+    stale = typed_node(8000, migStrategy="mixed")
+    (tmp_path / "gpunode.json").write_bytes(msgspec.json.encode(stale))
+    config, changes = Config(agent=AgentConfig(state_dir=str(tmp_path))), Changes()
+    NodeSetup(config, inventory := Inventory(config, changes), changes)
+    assert inventory._strategy == "none"

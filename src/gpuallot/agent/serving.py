@@ -85,7 +85,7 @@ class Serving:
         )
         guard = Guard(
             *(config.guard, self._store, pods, evictor, injector),
-            *(adopter.is_due, self._by_kubelet, ledger.folders),
+            *(adopter.is_due, self._by_kubelet, ledger.folders, self._preparer.refusal),
         )
         self.audit = Audit(guard, runtime, client, node, pods, lambda: setup.guards)
         self.nri = NriPlugin(

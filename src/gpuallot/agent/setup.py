@@ -74,6 +74,9 @@ class NodeSetup:
         # A release before this file had only the default.
         self.current = saved or Setup(1, unset=not inventory.node.cards)
         self._known = not (self.current.unset or config.peers.keep_nodes)
+        # The saved cards may be of another strategy, if the last run ended between the two files.
+        if saved and not saved.unset:
+            inventory.see_mig_strategy(saved.settings.mig_strategy)
         # Why the configuration that the node should have is not in force.
         self.problem: str | None = None
         self.host: Node | None = None
