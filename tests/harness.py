@@ -30,6 +30,8 @@ from gpuallot.sandbox.driver import (
 )
 
 GPUALLOT = [sys.executable, "-m", "gpuallot"]
+# A pod that the stock scheduler turned down during a restart may wait 40 s for its sweep.
+PATIENCE = 75
 GPU_NODES = "/apis/gpuallot.io/v1alpha1/gpunodes"
 PATHS = {
     "Pod": "/api/v1/namespaces/{}/pods",
@@ -56,7 +58,7 @@ class RefusedError(Exception):
     pass
 
 
-def eventually(check, seconds=45, what=None):
+def eventually(check, seconds=PATIENCE, what=None):
     """The first true result. Assertions and API errors count as not yet."""
     deadline = time.monotonic() + seconds
     while True:
@@ -322,7 +324,7 @@ class Cluster:
         patch = {"metadata": {"annotations": {"nudged": str(time.time())}}}
         self.request("PATCH", f"{PATHS['Pod'].format(namespace)}/{name}", patch)
 
-    def running(self, name, namespace="default", seconds=45, nudge=False):
+    def running(self, name, namespace="default", seconds=PATIENCE, nudge=False):
         """With `nudge`, a bound pod is tried again each second, and so doesn't start unaided."""
         nudged = 0
 

@@ -81,5 +81,5 @@ def test_each_pod_of_a_card_shows_its_own_use_and_so_does_one_that_never_asked(c
     assert {use["pod"]: use["memoryMiB"] for use in shared["containers"]} | {"stray": 1002} == held
     assert other["containers"][0]["ungranted"]
     for name in ("forty", "stray"):
-        cluster.delete(name)
+        cluster.end(name)
     eventually(lambda: '"forty"' not in (page := cluster.metrics()) and '"stray"' not in page)

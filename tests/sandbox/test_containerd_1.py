@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from builders import GPU, pod, share
+from builders import GPU, TICKET, pod, share
 from harness import eventually, sandbox
 
 VISIBLE = "NVIDIA_VISIBLE_DEVICES"
@@ -56,6 +56,8 @@ def test_with_cdi_off_the_node_closes_and_containers_wait(cluster):
     cluster.stop("agent")
     cluster.start("agent")
     eventually(lambda: "CDI is off" in cluster.gpu_node().get("closed", ""))
+    # Or the stock scheduler would turn the pod down first, until its next sweep.
+    cluster.offers({TICKET: 64})
     cluster.create(pod("scheduled", share(1000)), pod("pinned", share(1000), nodeName="node1"))
     cluster.unbound("scheduled", "set enable_cdi = true")
     cluster.held("pinned", "CDI is off in containerd")
