@@ -4,6 +4,8 @@ UV := scripts/uv
 TRACES ?= ../shared/openb
 # The tests that start no cluster.
 BESIDE := tests/limiter tests/unit
+# By its own name, `make --dry-run` would run the whole line that calls it, tests and all.
+AGAIN := $(MAKE)
 
 .PHONY: demo test beside $(BESIDE) artifacts bytecode faults check bench pin generate
 
@@ -14,11 +16,11 @@ demo: .venv/installed
 # the rest runs beside them, and reports last. The limiter's go first, during the first downloads.
 test: bytecode
 ifdef TESTS
-	$(MAKE) check
+	$(AGAIN) check
 	$(BIN)/pytest $(TESTS)
 else
 	@mkdir -p build
-	$(MAKE) --keep-going --jobs=1 beside >build/beside.log 2>&1 & rest=$$!; trap 'kill $$rest' INT TERM; \
+	$(AGAIN) --keep-going --jobs=1 beside >build/beside.log 2>&1 & rest=$$!; trap 'kill $$rest' INT TERM; \
 	$(BIN)/pytest $(BESIDE:%=--ignore %); clusters=$$?; \
 	wait $$rest; rest=$$?; cat build/beside.log; exit $$((rest ? rest : clusters))
 endif
