@@ -101,6 +101,7 @@ def test_every_instance_can_be_made_used_and_removed(scan, driver):
             card = make(gpu, index, wanted, ())
             assert make(gpu, index, wanted, ()).driver_uuid == card.driver_uuid
             assert (card.uuid, card.memory_mib) == (wanted.uuid, wanted.memory_mib)
+            assert card.mig.engines == wanted.mig.engines
             assert card.driver_uuid in smi("-L")
             assert len(card_nodes(card, driver)) == 3
         env = dict(os.environ, CUDA_VISIBLE_DEVICES=card.driver_uuid)

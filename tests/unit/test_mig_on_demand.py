@@ -168,6 +168,22 @@ def test_a_failed_instance_keeps_its_place_until_a_reset(agent_on):
     eventually(lambda: SMALL in agent.uuids())
 
 
+def test_a_restarting_container_does_not_keep_its_failed_gpu_from_being_reset(agent_on):
+    def reset():
+        with suppress(BlockingIOError):
+            return reset_card(agent.root, 0, uuid(0)) is None
+
+    agent = agent_on(H100)
+    eventually(lambda: agent.uuids(label="all") == [ALL])
+    (real,) = agent.ask(ALL, held=[ALL])["made"]
+    eventually(lambda: [card.driver_uuid for card in agent.cards()] == [real])
+    inject_fault(agent.root, real, "xid 48")
+    eventually(lambda: "waits for a reset" in agent.ask(ALL).get("error", ""))
+    eventually(reset)
+    wipe_instances(agent.root)
+    eventually(lambda: "made" in agent.ask(ALL))
+
+
 def test_an_ampere_gpu_waits_closed_for_the_reset_that_its_mode_needs(agent_on):
     def faults():
         return [card.fault for card in agent.cards(label="all")]

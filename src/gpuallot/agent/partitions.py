@@ -57,6 +57,9 @@ class Partitioner:
         for uuid in ids:
             if (card := possible.get(uuid)) is None or card.gpu_uuid not in gpus:
                 raise DriverError(f"this node has no card {quoted(uuid)}")
+            if card.recovery and self._watch.indices.get(card.gpu_uuid) in self._watch.released:
+                # Any call would open the GPU again, and then it could not be reset.
+                raise DriverError(f"GPU {card.gpu_uuid} waits for a reset: {card.fault}")
             try:
                 made = await self._call(make, gpus[card.gpu_uuid], card, keep)
             except NvmlError as error:
@@ -168,10 +171,11 @@ class Partitioner:
 
     async def _call(self, call: Callable[..., _T], gpu: Card, *arguments: object) -> _T:
         """In the GPU's lane, so that a call which we gave up on still ends before the next."""
-        if (index := self._watch.indices.get(gpu.uuid)) is None:
+        index, seconds = self._watch.indices.get(gpu.uuid), self._timing.hung_seconds
+        # The caller has the mutex, so waiting again for a hung GPU would hold up the others' pods.
+        if index is None or self._watch.lanes.busy_seconds(index) >= seconds:
             raise NvmlError(f"GPU {gpu.uuid} doesn't answer")
         work = self._watch.lanes.submit(index, call, gpu, index, *arguments)
-        seconds = self._timing.hung_seconds
         try:
             return await asyncio.wait_for(work, seconds)
         except TimeoutError:

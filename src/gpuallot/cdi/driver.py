@@ -136,7 +136,7 @@ class Driver:
         return None
 
     def _by_numbers(self, path: str, minor: str) -> DeviceNode | None:
-        """NVML makes a new instance's nodes in its caller's /dev, and the agent's is its own."""
+        """The driver makes no node for a new instance until some program on the host asks."""
         for major, name in self._proc_pairs(DEVICE_MAJORS) or ():
             if name == "nvidia-caps" and major.isdecimal():
                 return _NumberedNode(path, type="c", major=int(major), minor=int(minor))

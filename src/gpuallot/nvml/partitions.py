@@ -106,10 +106,16 @@ def sweep(gpu: Card, index: int, is_due: Callable[[str], bool]) -> list[str]:
     with _failing("its instances can't be listed"):
         handle = handle_of(gpu.uuid, index)
         idle = [each for each in _partitions(handle, gpu) if not _is_busy(handle, each)]
-    due = [each for each in idle if is_due(each.id)]
+    due, failure = [each for each in idle if is_due(each.id)], None
     for each in due:
-        with _failing(f"instance {each.id} is idle, and can't be removed"):
-            _destroy(each)
+        try:
+            with _failing(f"instance {each.id} is idle, and can't be removed"):
+                _destroy(each)
+        except NvmlError as error:
+            # The others can still go.
+            failure = failure or error
+    if failure:
+        raise failure
     return [each.id for each in due]
 
 
@@ -184,7 +190,8 @@ def _create(handle: Any, gpu: Card, wanted: Mig) -> int:
     place = ctypes.byref(pynvml.c_nvmlGpuInstancePlacement_t(wanted.start, wanted.size))
     partition = pynvml.nvmlDeviceCreateGpuInstanceWithPlacement(handle, profile.id, place)
     fills = (info for info in _compute_profiles(partition) if info.sliceCount == profile.sliceCount)
-    if compute := next(fills, None):
+    # A one-slice profile with twice the memory has two, and the first leaves multiprocessors idle.
+    if compute := max(fills, key=lambda info: info.multiprocessorCount, default=None):
         pynvml.nvmlGpuInstanceCreateComputeInstance(partition, compute.id)
     return int(pynvml.nvmlGpuInstanceGetInfo(partition).id)
 
