@@ -43,7 +43,7 @@ EXPRESSIONS = {
     NAMESPACE: "{{ .Release.Namespace }}",
     PORT: "{{ int $settings.control.extenderPort }}",
 }
-SERVES_CLAIMS = f'(.Capabilities.APIVersions.Has "{API_VERSION}")'
+SERVES_CLAIMS = '(include "gpuallot.servesClaims" .)'
 USES_CLAIMS = f'and {SERVES_CLAIMS} (ne .Values.tickets "{Tickets.PLUGIN}")'
 OPTIONAL_HOOKS = {
     "claims": USES_CLAIMS,

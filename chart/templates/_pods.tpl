@@ -30,25 +30,30 @@ priorityClassName: {{ quote $agent.priorityClassName }}
 imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
 tolerations: {{ toJson $agent.tolerations }}
 nodeSelector: {{ toJson $agent.nodeSelector }}
-{{- if or $agent.affinity $agent.nodeSelector (not $agent.nodeLabels) }}
-affinity: {{ toJson $agent.affinity }}
-{{- else }}
-affinity:
-  nodeAffinity:
-    requiredDuringSchedulingIgnoredDuringExecution:
-      nodeSelectorTerms:
-      {{- range $agent.nodeLabels }}
-      {{- $parts := splitList "=" . }}
-      - matchExpressions:
-        - key: {{ quote (first $parts) }}
-          {{- if rest $parts }}
-          operator: In
-          values: {{ toJson (rest $parts) }}
-          {{- else }}
-          operator: Exists
-          {{- end }}
-      {{- end }}
+affinity: {{ include "gpuallot.nodeAffinity" $agent }}
 {{- end }}
+
+{{/* NVIDIA's operator pauses its own clients by this label, and can't unload a driver that is open. */}}
+{{- define "gpuallot.nodeAffinity" -}}
+{{- $pauses := list "paused-for-driver-upgrade" "paused-for-mig-change" }}
+{{- $unpaused := dict "key" "nvidia.com/gpu.deploy.dcgm" "operator" "NotIn" "values" $pauses }}
+{{- $required := "requiredDuringSchedulingIgnoredDuringExecution" }}
+{{- $affinity := deepCopy .affinity }}
+{{- $terms := dig "nodeAffinity" $required "nodeSelectorTerms" list $affinity }}
+{{- if not (or .affinity .nodeSelector) }}
+  {{- range .nodeLabels }}
+    {{- $parts := splitList "=" . }}
+    {{- $has := dict "key" (first $parts) "operator" "Exists" }}
+    {{- with rest $parts }}{{ $has = dict "key" (first $parts) "operator" "In" "values" . }}{{ end }}
+    {{- $terms = append $terms (dict "matchExpressions" (list $has)) }}
+  {{- end }}
+{{- end }}
+{{- $terms = default (list dict) $terms }}
+{{- range $terms }}
+  {{- $_ := set . "matchExpressions" (append (default list .matchExpressions) $unpaused) }}
+{{- end }}
+{{- $ours := dict "nodeAffinity" (dict $required (dict "nodeSelectorTerms" $terms)) }}
+{{- toJson (mergeOverwrite $affinity $ours) }}
 {{- end }}
 
 {{/* The runtime would make its usual file for last words in the host's /dev. */}}

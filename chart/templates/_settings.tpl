@@ -42,7 +42,20 @@
 {{- toJson (merge $config (pick $defaults "apiVersion" "kind") (dict "namespace" .Release.Namespace)) }}
 {{- end }}
 
-{{/* The same over the defaults, for the templates to read. */}}
+{{/* Without its vendor's suffix. Argo CD may give no patch number. */}}
+{{- define "gpuallot.kubeVersion" -}}
+{{- with regexFind "[0-9]+(\\.[0-9]+){1,2}" .Capabilities.KubeVersion.Version | semver }}
+{{- printf "%d.%d.%d" .Major .Minor .Patch }}
+{{- end }}
+{{- end }}
+
+{{/* Empty for no. `helm template`, and so Argo CD, lists every API that Helm itself knows. */}}
+{{- define "gpuallot.servesClaims" -}}
+{{- $listed := .Capabilities.APIVersions.Has (include "gpuallot.claimsVersion" .) }}
+{{- if and $listed (include "gpuallot.kubeVersion" . | semverCompare ">=1.34.0") }}yes{{ end }}
+{{- end }}
+
+{{/* The configuration over the defaults, for the templates to read. */}}
 {{- define "gpuallot.settings" -}}
 {{- mergeOverwrite (include "gpuallot.defaults" . | fromYaml) (include "gpuallot.config" . | fromJson) | toJson }}
 {{- end }}

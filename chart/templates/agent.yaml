@@ -1,6 +1,6 @@
 {{- $settings := include "gpuallot.settings" . | fromJson }}
 {{- $agent := $settings.agent }}
-{{- if and (eq .Values.tickets "dra") (not (.Capabilities.APIVersions.Has (include "gpuallot.claimsVersion" .))) }}
+{{- if and (eq .Values.tickets "dra") (not (include "gpuallot.servesClaims" .)) }}
   {{- fail (printf "tickets is dra, and this cluster has no %s; use auto or plugin" (include "gpuallot.claimsVersion" .)) }}
 {{- end }}
 {{- /* Folders, since a socket is made anew when its server restarts. */}}
@@ -8,7 +8,7 @@
 {{- if ne (dir $agent.nriSocket) $sockets.cri }}
   {{- $_ := set $sockets "nri" (dir $agent.nriSocket) }}
 {{- end }}
-{{- $kubelets := dict "device-plugins" "device-plugins" "registry" "plugins_registry" }}
+{{- $registry := printf "%s/plugins_registry" $agent.kubeletDir }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -75,9 +75,8 @@ spec:
         # The simulated driver keeps its MIG instances in a file.
         - {name: simulated, mountPath: /host/var/lib/gpuallot-simulated}
         {{- end }}
-        {{- range $name, $folder := $kubelets }}
-        - {name: {{ $name }}, mountPath: {{ printf "%s/%s" $agent.kubeletDir $folder | quote }}}
-        {{- end }}
+        - {name: device-plugins, mountPath: {{ printf "%s/device-plugins" $agent.kubeletDir | quote }}}
+        - {name: registry, mountPath: {{ quote $registry }}}
         {{- range $name, $folder := $sockets }}
         - {name: {{ $name }}, mountPath: {{ quote $folder }}, readOnly: true, mountPropagation: HostToContainer}
         {{- end }}
@@ -86,9 +85,9 @@ spec:
       {{- if .Values.simulated.enabled }}
       - {name: simulated, hostPath: {path: /var/lib/gpuallot-simulated, type: DirectoryOrCreate}}
       {{- end }}
-      {{- range $name, $folder := $kubelets }}
-      - {name: {{ $name }}, hostPath: {path: {{ printf "%s/%s" $agent.kubeletDir $folder | quote }}, type: Directory}}
-      {{- end }}
+      # The kubelet keeps this one here, whatever its --root-dir.
+      - {name: device-plugins, hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}}
+      - {name: registry, hostPath: {path: {{ quote $registry }}, type: Directory}}
       {{- /* NRI may be off. With no runtime there, the kubelet's event names the wrong path. */}}
       {{- range $name, $folder := $sockets }}
       - {name: {{ $name }}, hostPath: {path: {{ quote $folder }}, type: {{ ternary "Directory" "DirectoryOrCreate" (eq $name "cri") }}}}

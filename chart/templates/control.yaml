@@ -5,7 +5,7 @@
   {{- end }}
 {{- else }}
 {{- $ports := $settings.control }}
-{{- $version := regexFind "[0-9]+\\.[0-9]+\\.[0-9]+" .Capabilities.KubeVersion.Version }}
+{{- $version := include "gpuallot.kubeVersion" . }}
 {{- $files := dict "gpuallot.yaml" (include "gpuallot.controlFile" .) "scheduler.yaml" (include "gpuallot.schedulerFile" .) }}
 apiVersion: v1
 kind: ConfigMap
@@ -22,7 +22,8 @@ spec:
   selector:
     {{- include "gpuallot.selector" (list . "control") | nindent 4 }}
   ports:
-  - {name: webhook, port: 443, targetPort: webhook}
+  # By number: before Kubernetes 1.33 a Service finds no name among a sidecar's ports.
+  - {name: webhook, port: 443, targetPort: {{ int $ports.webhookPort }}}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

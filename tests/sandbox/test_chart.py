@@ -143,6 +143,7 @@ def test_an_agent_writes_only_what_is_its_own_nodes(release, cluster):
         ("cordons", ("PATCH", f"{GPU_NODES}/node1", {"spec": {"cordons": {"GPU-0": "no"}}})),
         ("drivers' slices", ("POST", SLICES, resource_slice("node1", "nic.example.com", "node1"))),
         ("drivers' slices", ("POST", SLICES, resource_slice("node1", "gpu.nvidia.com", "node2"))),
+        ("drivers' slices", ("POST", SLICES, resource_slice("node1", "gpuallot.io", "node2"))),
     ):
         assert words in (attempt(*request) or "allowed"), request
     nowhere = cluster.sh("kubectl -n gpuallot create token gpuallot-agent")

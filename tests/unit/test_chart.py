@@ -80,6 +80,11 @@ def pod_specs(objects):
     }
 
 
+def host_mounts(spec):
+    sources = {volume["name"]: volume.get("hostPath", {}).get("path") for volume in spec["volumes"]}
+    return {m["mountPath"]: sources[m["name"]] for m in spec["containers"][0]["volumeMounts"]}
+
+
 def test_the_generated_files_are_current(tmp_path):
     subprocess.run([sys.executable, ROOT / "scripts/chart.py", tmp_path], check=True)
     made = {p.relative_to(tmp_path): p.read_text() for p in tmp_path.rglob("*") if p.is_file()}
@@ -125,9 +130,7 @@ def test_with_plugin_tickets_nvidias_classes_are_left_to_its_driver():
 def test_a_preset_gives_a_configuration_whose_places_are_mounted(preset, tmp_path):
     objects = render(None, f"--values={preset}")
     settings = config_of(objects, "agent", tmp_path).agent
-    spec = pod_specs(objects)[access.AGENT]
-    sources = {volume["name"]: volume.get("hostPath", {}).get("path") for volume in spec["volumes"]}
-    mounts = {m["mountPath"]: sources[m["name"]] for m in spec["containers"][0]["volumeMounts"]}
+    mounts = host_mounts(pod_specs(objects)[access.AGENT])
     sockets = map(os.path.dirname, (settings.cri_socket, settings.nri_socket))
     for place in (*sockets, settings.cdi_dir, settings.state_dir):
         assert mounts[place] == place
@@ -161,6 +164,42 @@ def test_a_change_restarts_only_the_program_that_it_concerns():
 def test_the_scheduler_is_of_the_clusters_version_without_its_vendor(version):
     spec = pod_specs(render(None, f"--kube-version={version}"))[access.CONTROL]
     assert spec["containers"][0]["image"] == "registry.k8s.io/kube-scheduler:v1.31.4"
+
+
+@pytest.mark.parametrize("version", ["1.31", "1.33", "1.34"])
+def test_argo_cd_gives_no_patch_number_and_more_apis_than_the_cluster_has(version):
+    objects = render({"tickets": "auto"}, f"--kube-version={version}")
+    assert pod_specs(objects)[access.CONTROL]["containers"][0]["image"].endswith(f":v{version}.0")
+    assert (("DeviceClass", "ticket.gpuallot.io") in objects) == (version == "1.34")
+
+
+def test_the_service_finds_a_sidecars_port_by_number():
+    objects = render({"config": {"control": {"webhookPort": 10250}}})
+    assert objects["Service", access.CONTROL]["spec"]["ports"][0]["targetPort"] == 10250
+
+
+def test_another_root_of_the_kubelet_leaves_the_device_plugins_where_they_are():
+    spec = pod_specs(render({"config": {"agent": {"kubeletDir": "/data"}}}))[access.AGENT]
+    assert host_mounts(spec)["/data/device-plugins"] == "/var/lib/kubelet/device-plugins"
+    assert host_mounts(spec)["/data/plugins_registry"] == "/data/plugins_registry"
+
+
+def test_the_agent_leaves_a_node_whose_driver_is_being_replaced():
+    pauses = ["paused-for-driver-upgrade", "paused-for-mig-change"]
+    unpaused = {"key": "nvidia.com/gpu.deploy.dcgm", "operator": "NotIn", "values": pauses}
+    a, b = {"key": "a", "operator": "Exists"}, {"key": "b", "operator": "In", "values": ["c"]}
+
+    def affinity(*terms):
+        required = {"nodeSelectorTerms": [{"matchExpressions": term} for term in terms]}
+        return {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}}
+
+    for agent, wanted in (
+        ({"nodeLabels": ["a", "b=c"]}, affinity([a, unpaused], [b, unpaused])),
+        ({"nodeSelector": {"a": "b"}}, affinity([unpaused])),
+        ({"affinity": affinity([a, b])}, affinity([a, b, unpaused])),
+    ):
+        specs = pod_specs(render({"agent": agent, "mps": {"enabled": True}}))
+        assert specs[access.AGENT]["affinity"] == specs["gpuallot-mps"]["affinity"] == wanted
 
 
 def test_another_source_of_the_certificate_takes_controls_rights_to_issue_one(tmp_path):

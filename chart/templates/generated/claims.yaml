@@ -1,6 +1,6 @@
 {{/* Written by `make generate`. */}}
 {{- $settings := include "gpuallot.settings" . | fromJson }}
-{{- if (.Capabilities.APIVersions.Has "resource.k8s.io/v1") }}
+{{- if (include "gpuallot.servesClaims" .) }}
 ---
 apiVersion: resource.k8s.io/v1
 kind: DeviceClass
@@ -54,7 +54,7 @@ spec:
   validationActions:
   - Deny
 {{- end }}
-{{- if and (and (.Capabilities.APIVersions.Has "resource.k8s.io/v1") (ne .Values.tickets "plugin")) $settings.claims.nvidiaClasses }}
+{{- if and (and (include "gpuallot.servesClaims" .) (ne .Values.tickets "plugin")) $settings.claims.nvidiaClasses }}
 ---
 apiVersion: resource.k8s.io/v1
 kind: DeviceClass

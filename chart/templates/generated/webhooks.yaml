@@ -60,7 +60,7 @@ webhooks:
       values:
       - ignore
   clientConfig: {{ include "gpuallot.clientConfig" (list . "/demand-only") }}
-{{- if and (.Capabilities.APIVersions.Has "resource.k8s.io/v1") (ne .Values.tickets "plugin") }}
+{{- if and (include "gpuallot.servesClaims" .) (ne .Values.tickets "plugin") }}
 - name: claims.gpuallot.io
   admissionReviewVersions:
   - v1

@@ -76,10 +76,10 @@ def _own_objects(namespace: str) -> list[dict[str, Any]]:
         _same(["metadata.annotations", *identity, *status]),
         _changes_only("labels", f"k.matches('{_AGENTS_LABELS}')"),
     )
-    # Control takes a card's pool for its node.
+    # A device is known by its pool and name, so another node's pool would use up that node's.
+    drivers = json.dumps([claims.TICKET_DRIVER, claims.CARD_DRIVER])
     slices = (
-        f"variables.sides.all(o, o.spec.driver == '{claims.TICKET_DRIVER}' || "
-        f"o.spec.driver == '{claims.CARD_DRIVER}' && o.spec.pool.name == o.spec.nodeName)"
+        f"variables.sides.all(o, o.spec.driver in {drivers} && o.spec.pool.name == o.spec.nodeName)"
     )
     cordons = (
         "variables.new.?spec.?cordons.orValue({}) == "
