@@ -17,6 +17,7 @@ from gpuallot.model.nvidia import PluginSettings, Setup
 
 NODE = typed_node(16000, 8000)
 CONTROL = """#!/bin/sh
+[ -e "$LD_LIBRARY_PATH/libnvidia-ml.so.1" ] || exit 1
 [ "$1" = -d ] && exec touch "$CUDA_MPS_PIPE_DIRECTORY/control"
 [ -e "$CUDA_MPS_PIPE_DIRECTORY/control" ] || exit 1
 read -r command
@@ -37,6 +38,8 @@ def host(tmp_path):
         ("usr/bin/nvidia-cuda-mps-control", CONTROL),
         ("usr/bin/nvidia-smi", '#!/bin/sh\necho "$*" >>"${0%/*}/calls"'),
         ("usr/lib64/libnvidia-ml.so.1", ""),
+        # It would stop both programs, as a libc of another version does.
+        ("usr/lib64/libc.so.6", ""),
         ("gpunode.json", msgspec.json.encode(NODE).decode()),
     ):
         (file := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

@@ -119,6 +119,16 @@ class MpsDaemon:
         for uuid in service.cards:
             self._run(service, "nvidia-smi", "-i", uuid, "-c", mode)
 
+    def _link_libraries(self, driver: Driver, folder: Path) -> Path:
+        """Their own folder may hold the host's libc too, which the image's loader can't use."""
+        folder.mkdir(exist_ok=True)
+        for name, path in dict(driver.libraries()).items():
+            link, target = folder / name, self._host.local(path)
+            if link.parent == folder and link.resolve() != target:
+                link.unlink(missing_ok=True)
+                link.symlink_to(target)
+        return folder
+
     def _run(self, service: _Service, tool: str, *arguments: str, given: str = "") -> None:
         root = self._config.driver_root
         driver = Driver(self._host, [root] if root else ROOTS)
@@ -130,7 +140,7 @@ class MpsDaemon:
             "CUDA_MPS_LOG_DIRECTORY": str(service.folder / "log"),
             # Then the daemon numbers the cards as the limits do.
             "CUDA_VISIBLE_DEVICES": ",".join(service.cards),
-            "LD_LIBRARY_PATH": str(driver.nvml.parent),
+            "LD_LIBRARY_PATH": str(self._link_libraries(driver, service.root / "lib")),
             "PATH": f"{self._host.local(program).parent}:{os.environ.get('PATH', os.defpath)}",
         }
         # A file, because the daemon would keep a pipe open.

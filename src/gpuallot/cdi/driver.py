@@ -159,14 +159,18 @@ class Driver:
         return Edits(mounts=tuple(mounts))
 
     def _libraries(self, version: str) -> Iterator[tuple[str, str]]:
-        """The driver's libraries, and the links through which programs name them."""
+        for name, path in self.libraries():
+            real = posixpath.basename(path)
+            if real.endswith(f".so.{version}") or real.startswith(_OTHER_LIBRARIES):
+                yield name, path
+
+    def libraries(self) -> Iterator[tuple[str, str]]:
+        """NVIDIA's libraries of any version, and the links through which programs name them."""
         for folder, prefix in product(dict.fromkeys(self._folders), ("", "vdpau/")):
             # Narrow patterns, since this may be the host's own folder of thousands of links.
             for pattern in ("libnv*", "libcuda*", "lib*_nvidia.*"):
                 for name, path in self.host.find(f"{folder}/{prefix}", pattern, self.root).items():
-                    real = posixpath.basename(path)
-                    if real.endswith(f".so.{version}") or real.startswith(_OTHER_LIBRARIES):
-                        yield prefix + name, path
+                    yield prefix + name, path
 
     def _other_files(self, version: str) -> Iterator[tuple[str, str]]:
         searches = [
