@@ -36,8 +36,10 @@ from gpuallot.web import liveness, readiness, serving
 _log = logging.getLogger(__name__)
 
 _CLOSE_SECONDS: Final = 5.0
-# Long enough for pods that were bound just before the node closed to be admitted.
+# Long enough for control to learn that the node has closed, and for its last Bindings to land.
 _DRAIN_SECONDS: Final = 2.0
+# Within a pod's usual 30 s of grace.
+_ADMISSION_SECONDS: Final = 15.0
 
 
 class Agent:
@@ -168,6 +170,7 @@ class Agent:
             _log.warning("stopping without having closed the GPUNode: %r", error)
         else:
             await asyncio.sleep(_DRAIN_SECONDS)
+            await self._pods.await_admission(_ADMISSION_SECONDS)
 
 
 async def run_agent(config: Config, node: str, kubeconfig: Path | None) -> None:

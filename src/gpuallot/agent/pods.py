@@ -1,5 +1,8 @@
 """This node's unfinished pods, by the UID that the kubelet and the runtime use."""
 
+import asyncio
+from contextlib import suppress
+
 from gpuallot.daemon import Changes
 from gpuallot.kube import paths
 from gpuallot.kube.client import Client
@@ -18,6 +21,14 @@ class NodePods:
         """Whether the API server has said that this pod is finished or deleted."""
         return self.informer.synced.is_set() and uid not in self.by_uid
 
+    async def await_admission(self, seconds: float) -> None:
+        """A busy kubelet would fail the granted pods that it gets to after we have gone."""
+        changed = self._changes.listen()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while any(map(_awaits_admission, self.by_uid.values())):
+                    await changed(None)
+
     def _see(self, old: Pod | None, new: Pod | None) -> None:
         if old and self.by_uid.get(old.kubelet_uid) is old:
             del self.by_uid[old.kubelet_uid]
@@ -25,3 +36,8 @@ class NodePods:
         if new and not (new.is_mirror and new.kubelet_uid in self.informer.items):
             self.by_uid[new.kubelet_uid] = new
         self._changes.notify()
+
+
+def _awaits_admission(pod: Pod) -> bool:
+    reported = any(condition.type == "Initialized" for condition in pod.status.conditions)
+    return bool(pod.grant_text) and not reported and not pod.metadata.deletion_timestamp

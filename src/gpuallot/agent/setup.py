@@ -130,6 +130,8 @@ class NodeSetup:
             self._due.clear()
             if self.host:
                 self._refresh(self.host)
+                # Again each time, in case the disk was full or the file has been damaged.
+                self._save()
             await wait_for(self._due, _REREAD_SECONDS * (1 if has_file or self.problem else 15))
 
     def _refresh(self, host: Node) -> None:
