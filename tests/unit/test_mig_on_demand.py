@@ -93,6 +93,8 @@ def agent_on(root, tmp_path):
 
 def test_making_can_be_repeated_and_spares_what_is_in_use(agent_on):
     agent = agent_on(H100, H100)
+    # A grant alone partitions nothing.
+    agent.ask(held=[instance_id(uuid(1), "7g.80gb", 0)])
     eventually(lambda: agent.uuids(label="0") == [ALL, uuid(1)])
     labels = agent.ask()["labels"]
     assert labels["nvidia.com/mig-1g.10gb.count"] == "7"

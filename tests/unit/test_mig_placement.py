@@ -22,6 +22,7 @@ from gpuallot.placement.placer import Placer
 from gpuallot.placement.refusal import Cause
 from gpuallot.placement.victims import Candidate, choose_victims
 from machines import instance
+from manual import blocks
 
 # An A100 80GB's, from `nvidia-smi mig -lgipp`: the size, and the starts. The largest first.
 PLACES = {
@@ -206,6 +207,10 @@ def test_refusals_name_the_listed_cards():
     assert str(choose_cards(asking("4g.40gb"), ledger)).endswith(
         "of nvidia.com/mig-4g.40gb, and the GPUs have room for 0 (card 1: granted as 1g.10gb)"
     )
+    many = read_demand(typed_pod("p", {"nvidia.com/mig-2g.20gb": 4}))
+    assert str(choose_cards(many, ledger)).endswith("have room for 3 even when idle")
+    apart = str(choose_cards(asking("3g.40gb", "3g.40gb"), ledger))
+    assert '"c1" needs 1 whole card of nvidia.com/mig-3g.40gb' in apart
     whole = choose_cards(read_demand(typed_pod("p", {GPU: 1})), ledger)
     assert "0 of 4 cards fit" in str(whole)
     assert choose_cards(asking("1g.5gb"), ledger).cause is Cause.PROFILE
@@ -220,3 +225,12 @@ def test_a_file_with_places_that_overlap_is_refused():
     gpu = {"uuid": uuid(0), "model": "A", "memoryMiB": 8, "onDemand": True, "profiles": [profile]}
     with pytest.raises(msgspec.ValidationError, match="closer than its size"):
         typed_node(partitioned=[gpu])
+
+
+def test_the_manuals_node_and_pod(run, tmp_path):
+    pods, settings, gpus = blocks("docs/mig.md", "yaml")
+    (tmp_path / "config.yaml").write_text(f"apiVersion: gpuallot.io/v1alpha1\n{settings}")
+    (tmp_path / "in.yaml").write_text(f"{gpus}---\n{pods.partition('---')[0]}")
+    status, output, _ = run("plan", "--config", tmp_path / "config.yaml", tmp_path / "in.yaml")
+    assert status == 0
+    assert "main has 1g.10gb at slice 6 of GPU 1 (whole)" in output

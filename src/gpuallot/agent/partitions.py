@@ -80,7 +80,7 @@ class Partitioner:
         """`label` is the Node's mark, or None while the ledger may still lack some pod."""
         changed = changes.listen()
         while True:
-            idle = not (label() or self._inventory.on_demand or self._named(promised=True))
+            idle = not (label() or self._inventory.on_demand)
             if not idle:
                 try:
                     async with self._ledger.mutex():
@@ -101,9 +101,12 @@ class Partitioner:
             marks = {self._watch.indices.get(uuid, -1) for uuid in self._inventory.on_demand}
         # A fault or a cordon is known by its instance's name, which the other side would change.
         bound = held | {card.uuid for card in self._closed()}
-        wanted, needed = self._named(promised=False), gpus_named(bound)
+        # A grant keeps a GPU on demand, but only the operator's mark puts it there.
+        before = set(self._inventory.on_demand)
+        started = _uuids(self._ledger.holdings().values()) or ()
+        needed = before & gpus_named(bound)
         # One that doesn't answer stays as it was.
-        wanted |= self._inventory.on_demand.keys() - self._watch.looks.keys()
+        wanted = (before & gpus_named(started)) | (before - self._watch.looks.keys())
         for look in self._watch.gpus:
             uuid = look.card.uuid
             marked = look.traits.mig_capable and self._watch.indices[uuid] in marks
@@ -153,11 +156,6 @@ class Partitioner:
             idle.pop(id_, None)
             _log.info("idle instance removed id=%s", id_)
             self._inventory.hurry()
-
-    def _named(self, *, promised: bool) -> set[str]:
-        """The GPUs of which some grant names an instance by our ID."""
-        holdings = self._ledger.holdings(promised=promised).values()
-        return gpus_named(uuid for holding in holdings for uuid in holding.charges)
 
     def _closed(self) -> list[Card]:
         node = self._inventory.node
