@@ -1,7 +1,7 @@
 """All that a seed decides: which pods come, how they go, and which faults strike between them."""
 
 import random
-from itertools import islice
+from itertools import cycle, islice
 from typing import NamedTuple
 
 from faults.workload import BUSY_CARD, KINDS, UNSCHEDULED_KINDS
@@ -54,9 +54,10 @@ def make_schedule(seed, pods, faults, cards, tickets):
         manifest = kinds[kind](f"p{number}-{kind}", rng)
         going = rng.uniform(0, 4), rng.random() < 0.08, rng.random() < 0.25
         steps.append((number, Arrival(manifest, *going)))
-    # The daemons get the kills that they are spared later.
-    early = _dealt(rng, FAULTS, _KILLS_OF_DAEMONS)
-    late = _dealt(rng, [fault for fault in FAULTS if fault not in _KILLS_OF_DAEMONS])
+    # Faults of ours come twice as often as kills of Kubernetes' parts, which are slow to recover.
+    ours = [(verb, target) for verb, target in FAULTS if verb != "kill" or target in DAEMONS]
+    early = _dealt(rng, FAULTS, ours)
+    late = (fault for fault in _dealt(rng, FAULTS, ours) if fault not in _KILLS_OF_DAEMONS)
     count = max(round(faults * (1 - SPARED)), min(faults, len(FAULTS)))
     edge = pods * (1 - SPARED) if faults > count else pods
     others = [card for card in range(cards) if card != BUSY_CARD]
@@ -73,8 +74,7 @@ def make_schedule(seed, pods, faults, cards, tickets):
     return [step for _, step in sorted(steps, key=lambda placed: placed[0])]
 
 
-def _dealt(rng, deck, extra=()):
-    """As from a pack of cards, so that even a short run has one of each."""
-    while True:
+def _dealt(rng, *decks):
+    """Each deck in turn, shuffled, so that even a short run has one of each kind."""
+    for deck in cycle(decks):
         yield from rng.sample(list(deck), len(deck))
-        yield from extra

@@ -5,12 +5,12 @@ import stat
 
 import pytest
 
-from builders import container, grant_text, pod
+from builders import container, grant_text, pod, share
 from faults.checker.rules import Outage
 from faults.schedule import FAULTS, make_schedule
 from faults.storm import Storm, checker_of, stormy_cluster, use_tickets
 from faults.workload import pinned
-from harness import eventually
+from harness import PODS, eventually
 
 CARDS = 12
 
@@ -93,3 +93,20 @@ def test_a_short_storm_breaks_no_promise(stage):
     assert violations == {}
     assert len(figures["faults"]) == len(FAULTS)
     assert 0 < figures["pods on claims"] < figures["pods"]
+
+
+def test_a_pod_whose_claims_the_controller_names_in_turn_keeps_them_all(stage):
+    """A lagging cache starts that loop. Here one write in the controller's name does."""
+    cluster = stage[0]
+    use_tickets(cluster, "both")
+    cluster.create(pod("pair", containers=[container(name, share(100)) for name in ("a", "b")]))
+    named = cluster.running("pair")["status"]["resourceClaimStatuses"]
+    body = {"apiVersion": "v1", "kind": "Pod", "status": {"resourceClaimStatuses": named[:1]}}
+    answer = cluster.http.patch(
+        f"{PODS}/pair/status",
+        params={"fieldManager": "ResourceClaimController", "force": "true"},
+        headers={"Content-Type": "application/apply-patch+yaml"},
+        json=body,
+    )
+    assert answer.json()["status"]["resourceClaimStatuses"] == named[:1]
+    eventually(lambda: len(cluster.pod("pair")["status"]["resourceClaimStatuses"]) == 2)
