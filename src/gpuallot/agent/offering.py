@@ -14,6 +14,7 @@ from gpuallot.agent.setup import NodeSetup
 from gpuallot.agent.tickets import (
     choose_tickets,
     held_tickets,
+    last_offered,
     live_holders,
     read_holders,
     tickets_of,
@@ -57,6 +58,7 @@ class Offering:
         self._closed = closed
         self._awaits_adoption = awaits_adoption
         self._changes = changes
+        self._before = last_offered(plugin_dir)
         self._plugins: dict[str, DevicePlugin] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
@@ -73,9 +75,9 @@ class Offering:
         async with asyncio.TaskGroup() as group:
             while True:
                 if not self._setup.serves:
-                    self._serve(self._left_behind(), group)
+                    self._serve(self._as_before(self._left_behind()), group)
                 elif not self._setup.awaits_cards:
-                    self._serve(self._offers(), group)
+                    self._serve(self._as_before(self._offers()), group)
                 await changed(_RECHECK_SECONDS)
 
     def _serve(self, offers: dict[str, Offer], group: asyncio.TaskGroup) -> None:
@@ -96,6 +98,17 @@ class Offering:
             chooser = self._chooser
         before_start, notify = self._handover.before_start, self._changes.notify
         return DevicePlugin(self._dir, resource, allocate, before_start, notify, chooser)
+
+    def _as_before(self, offers: dict[str, Offer]) -> dict[str, Offer]:
+        """An agent whose files were damaged must not fail pods while it learns its node again."""
+        setup = self._setup
+        is_learning = setup.current.unset or not (setup.node.cards or self._closed())
+        if setup.current.kept or not is_learning:
+            self._before = {}
+        for resource, tickets in self._before.items():
+            held = offers[resource].ids if resource in offers else ()
+            offers[resource] = Offer(sorted({*held, *tickets}))
+        return offers
 
     def _left_behind(self) -> dict[str, Offer]:
         """No other manager serves our ticket, and its holders can't restart without a plugin."""

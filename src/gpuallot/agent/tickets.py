@@ -85,6 +85,15 @@ def read_holders(plugin_dir: Path, plugins: Iterable[DevicePlugin]) -> Sequence[
         return [Holder("", "", each.resource, frozenset(each.tickets), ()) for each in plugins]
 
 
+def last_offered(plugin_dir: Path) -> dict[str, Sequence[str]]:
+    """By resource, as the kubelet remembers them. Another plugin's IDs would differ from ours."""
+    try:
+        offered = read_checkpoint(plugin_dir).offered
+    except CheckpointError:
+        return {}
+    return {r: ids for r, ids in offered.items() if ids and all(t.startswith(_PLAIN) for t in ids)}
+
+
 def live_holders(holders: Iterable[Holder], pods: NodePods) -> list[Holder]:
     return [holder for holder in holders if not holder.pod_uid or not pods.is_over(holder.pod_uid)]
 

@@ -39,6 +39,8 @@ class Checkpoint(Value, frozen=True):
     holders: tuple[Holder, ...] = ()
     # Every resource that the kubelet serves, or still expects a plugin for.
     resources: frozenset[str] = frozenset()
+    # By resource, the healthy IDs that its plugin last offered.
+    offered: dict[str, tuple[str, ...]] = {}
 
 
 class _Entry(msgspec.Struct):
@@ -73,7 +75,8 @@ def _decode(content: bytes) -> Checkpoint:
     """Several parts of the agent read the file, far more often than it changes."""
     data = msgspec.json.decode(content, type=_File).Data
     holders = tuple(map(_holder, data.PodDeviceEntries or ()))
-    return Checkpoint(holders, frozenset(data.RegisteredDevices or ()))
+    offered = {name: tuple(ids or ()) for name, ids in (data.RegisteredDevices or {}).items()}
+    return Checkpoint(holders, frozenset(offered), offered)
 
 
 def _holder(entry: _Entry) -> Holder:
