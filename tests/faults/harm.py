@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections import defaultdict
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from builders import GPU, TICKET
@@ -25,6 +25,24 @@ _PARTS = [target for verb, target in FAULTS if verb == "kill"]
 _DISK_MIB = 48
 
 
+class Relay:
+    def __init__(self, cluster, port):
+        self._command = cluster.enter(sys.executable, "-I", "-S", str(_RELAY), str(port))
+        self.open()
+
+    def open(self):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        self._process = subprocess.Popen(self._command, text=True, **pipes)
+        self.set_mode("pass")
+
+    def set_mode(self, mode):
+        print(mode, file=self._process.stdin, flush=True)
+        assert self._process.stdout.readline() == f"{mode}\n"
+
+    def close(self):
+        self._process.communicate()
+
+
 @contextmanager
 def exposed(cluster):
     """Gives the agent two small disks, and leads the daemons' way to the API through relays."""
@@ -34,11 +52,7 @@ def exposed(cluster):
         for part in restarted:
             cluster.stop(part)
         for daemon, (port, accounts) in _RELAYED.items():
-            command = cluster.enter(sys.executable, "-I", "-S", str(_RELAY), str(port))
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-            pipes["stderr"] = stack.enter_context(cluster.path("/run/cluster/relay.log").open("a"))
-            relays[daemon] = stack.enter_context(subprocess.Popen(command, **pipes))
-            _set_mode(relays[daemon], "pass")
+            relays[daemon] = stack.enter_context(closing(Relay(cluster, port)))
             for account in accounts:
                 file = cluster.path(f"/run/cluster/{account}.kubeconfig")
                 file.write_text(file.read_text().replace("10.99.0.1", f"127.0.0.1:{port}"))
@@ -48,11 +62,6 @@ def exposed(cluster):
             cluster.start(part)
         cluster.await_ready()
         yield relays
-
-
-def _set_mode(relay, mode):
-    print(mode, file=relay.stdin, flush=True)
-    assert relay.stdout.readline() == f"{mode}\n"
 
 
 class Harm:
@@ -123,11 +132,11 @@ class Harm:
     def _cut(self, fault, rng):
         """The connections are closed at once, or go silent first and lose what is sent."""
         relay = self._relays[fault.target]
-        silent = rng.random() < 0.5
-        _set_mode(relay, "mute" if silent else "drop")
+        relay.set_mode(rng.choice(("mute", "drop")))
         time.sleep(fault.seconds)
-        _set_mode(relay, "drop")
-        _set_mode(relay, "pass")
+        # Only its end closes the connections that have gone silent.
+        relay.close()
+        relay.open()
 
     def _fill(self, fault, rng):
         folders = rng.choice([AGENTS_FOLDERS, AGENTS_FOLDERS[:1], AGENTS_FOLDERS[1:]])

@@ -1,11 +1,11 @@
-"""The short form of the fault test, and proof that its checker sees what it is there to see."""
+"""The short form of the fault test, proof that its checker sees, and faults that it has found."""
 
 import os
 import stat
 
 import pytest
 
-from builders import container, grant_text, pod, share
+from builders import GPU, TICKET, container, grant_text, pod, share
 from faults.checker.rules import Outage
 from faults.schedule import FAULTS, make_schedule
 from faults.storm import Storm, checker_of, stormy_cluster, use_tickets
@@ -25,6 +25,7 @@ def stage(root, tmp_path_factory):
 def cluster(stage):
     yield stage[0]
     stage[0].remove_pods()
+    stage[0].await_ready()
 
 
 def test_the_checker_catches_what_is_planted(cluster):
@@ -84,6 +85,41 @@ def test_the_checker_catches_what_is_planted(cluster):
     assert checker.violations.keys() == expected
     checker.conclude([])
     assert checker.violations.keys() == expected | {("failed pod", "early")}
+
+
+def test_an_agent_that_has_lost_its_files_and_the_api_offers_what_it_did(cluster, stage):
+    cluster.stop("agent")
+    for name in ("gpunode.json", "setup.json"):
+        os.truncate(cluster.path(f"/var/lib/gpuallot/{name}"), 0)
+    old, relay = len(cluster.log("agent")), stage[1]["agent"]
+    relay.set_mode("drop")
+    try:
+        cluster.start("agent")
+        for offer in (f"{GPU} tickets={CARDS}", f"{TICKET} tickets={32 * CARDS}"):
+            eventually(lambda offer=offer: offer in cluster.log("agent")[old:])
+    finally:
+        relay.set_mode("pass")
+    cluster.await_ready()
+
+
+def test_a_node_opens_again_though_its_agent_never_saw_it_closed(cluster, stage):
+    path = "/apis/rbac.authorization.k8s.io/v1/clusterroles/gpuallot-agent"
+    rules = cluster.get(path)["rules"]
+    blind = [
+        rule | {"verbs": ["create", "patch"]} if rule["resources"] == ["gpunodes"] else rule
+        for rule in rules
+    ]
+    cluster.request("PATCH", path, {"rules": blind})
+    try:
+        for mode in ("drop", "pass"):
+            stage[1]["agent"].set_mode(mode)
+        control, aside = cluster.path("/dev/nvidiactl"), cluster.path("/dev/aside")
+        control.rename(aside)
+        eventually(lambda: "closed" in cluster.gpu_node())
+        aside.rename(control)
+        eventually(lambda: "closed" not in cluster.gpu_node())
+    finally:
+        cluster.request("PATCH", path, {"rules": rules})
 
 
 def test_a_short_storm_breaks_no_promise(stage):
