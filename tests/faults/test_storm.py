@@ -9,7 +9,7 @@ from builders import GPU, TICKET, container, grant_text, pod, share
 from faults.checker.rules import Outage
 from faults.schedule import FAULTS, make_schedule
 from faults.storm import Storm, checker_of, stormy_cluster, use_tickets
-from faults.workload import pinned
+from faults.workload import pinned, residents
 from harness import PODS, eventually
 
 CARDS = 12
@@ -127,6 +127,8 @@ def test_a_short_storm_breaks_no_promise(stage):
     schedule = make_schedule(1, 30, len(FAULTS), CARDS, "both")
     figures, violations = Storm(*stage).run(schedule, hurried=True)
     assert violations == {}
+    # More than the residents and the last pod, or the checker has looked at no storm.
+    assert figures["containers compared"] > len(residents()) + 1
     assert len(figures["faults"]) == len(FAULTS)
     assert 0 < figures["pods on claims"] < figures["pods"]
 

@@ -76,6 +76,9 @@ class Checker:
                 container = self._containers[id_]
                 if container.lasts and self._ended[id_] < pod.dismissed_at and not cause:
                     self.report("lost job", container.label, f"{id_} ended unasked")
+        for container in map(self._containers.get, self._unjudged):
+            if container.nodes | container.allowed:
+                self.report("wrong card", container.label, "it has cards, and no grant was seen")
         started = {id_ for pod in self.pods.all() for id_ in pod.ran}
         return {
             "containers seen running by the kubelet": len(started),

@@ -51,8 +51,9 @@ class Pods:
         return pod.grant if (pod := self._by_uid.get(uid)) else None
 
     def dismiss(self, name):
-        """From now on its containers may end."""
-        self._by_name[name].dismissed_at = time.time()
+        """From now on its containers may end. A deletion that seemed to fail may have landed."""
+        pod = self._by_name[name]
+        pod.dismissed_at = min(pod.dismissed_at, time.time())
 
     def see_list(self, bodies):
         listed = {body["metadata"]["uid"] for body in bodies}
