@@ -9,7 +9,7 @@ import pytest
 
 from builders import container, gpu_node, pod, sidecar, uuid
 from faults.checker import rules
-from faults.checker.pods import Pod
+from faults.checker.pods import Pod, Pods
 from faults.footprint import Footprint, Sample
 from faults.schedule import DAEMONS, SPARED, Arrival, Fault, make_schedule
 
@@ -46,6 +46,17 @@ def test_a_failed_pod_is_excused_only_by_the_known_exception(failure, admitted_a
     assert bool(rules.known_exception(failed, [rules.Outage(*outage)])) == excused
     failed.latest = pod("p", resourceClaims=[])
     assert not rules.known_exception(failed, [rules.Outage(*outage)])
+
+
+def test_a_pod_reached_its_node_when_it_was_bound_whatever_the_kubelet_says_later():
+    pods, waiting = Pods([], print), pod("p", schedulerName="other")
+    waiting["metadata"] |= {"uid": "1", "creationTimestamp": "1970-01-01T00:00:01Z"}
+    pods.see(waiting | {"status": {"phase": "Pending"}}, gone=False)
+    for second, phase in ((10, "Pending"), (50, "Failed")):
+        since = {"type": "PodScheduled", "lastTransitionTime": f"1970-01-01T00:00:{second}Z"}
+        status = {"phase": phase, "conditions": [since]}
+        pods.see(waiting | {"spec": waiting["spec"] | {"nodeName": "n"}, "status": status}, False)
+    assert pods.named("p").unbound_at == 10
 
 
 def test_a_pod_is_charged_its_peak_and_a_whole_card_has_no_neighbour():

@@ -78,20 +78,24 @@ class Pods:
         if pod.dismissed_at == inf:
             self._report("lost job", pod.name, "the pod was deleted unasked")
 
+    def _add(self, body):
+        metadata = body["metadata"]
+        pod = Pod(metadata["uid"], metadata["name"], body)
+        pod.unbound_at = rules.seconds(metadata["creationTimestamp"])
+        pod.scheduled = body["spec"]["schedulerName"] == "gpuallot" and not rules.named_node(body)
+        self._by_uid[pod.uid] = self._by_name[pod.name] = pod
+        return pod
+
     def _note(self, body):
         metadata, status, now = body["metadata"], body["status"], time.time()
         if not (pod := self._by_uid.get(metadata["uid"])):
-            pod = Pod(metadata["uid"], metadata["name"], body)
-            pod.unbound_at = rules.seconds(metadata["creationTimestamp"])
-            pod.scheduled = body["spec"]["schedulerName"] == "gpuallot" and not rules.named_node(
-                body
-            )
-            self._by_uid[pod.uid] = self._by_name[pod.name] = pod
+            pod = self._add(body)
+        elif "nodeName" in body["spec"] and "nodeName" not in pod.latest["spec"]:
+            # Only now, since the kubelet dates the condition anew when it fails the pod.
+            conditions = (c for c in status.get("conditions", ()) if c["type"] == "PodScheduled")
+            for condition in conditions if "reason" not in status else ():
+                pod.unbound_at = rules.seconds(condition["lastTransitionTime"])
         pod.latest = body
-        for condition in status.get("conditions", ()):
-            if (condition["type"], condition["status"]) == ("PodScheduled", "True"):
-                bound = rules.seconds(condition["lastTransitionTime"])
-                pod.unbound_at = pod.unbound_at if rules.named_node(body) else bound
         statuses = status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
         pod.ran |= {s["containerID"].split("//")[1] for s in statuses if "running" in s["state"]}
         # A deleted pod's containers are killed, which also makes it Failed, but gives no reason.
