@@ -19,9 +19,12 @@ import hollow
 import node
 from targets import Targets
 
+from gpuallot.agent.slices import pool, ticket_devices
 from gpuallot.kube import paths
 from gpuallot.kube.informer import Informer
 from gpuallot.model import claims
+from gpuallot.model.cards import DEFAULT_SHARES_PER_CARD
+from gpuallot.model.objects import Metadata
 from gpuallot.model.pod import Pod
 
 NODES, FEW_NODES = 1000, 50
@@ -31,15 +34,12 @@ BOUND, ROUNDS = 200, 2
 PLAIN = {"name": "plain", "resourceClaimTemplateName": "plain"}
 
 
-def slices(numbers):
-    """As an agent's: one ticket for each share that the node's cards can take."""
+def slices(numbers, count=hollow.CARDS * DEFAULT_SHARES_PER_CARD):
+    """An idle agent's, of tickets."""
     for name in map(hollow.node_name, numbers):
-        for part in range(count := hollow.CARDS * 32 // 128):
-            devices = [{"name": f"ticket-{128 * part + n}"} for n in range(128)]
-            pool = {"name": name, "generation": 1, "resourceSliceCount": count}
-            spec = {"driver": claims.TICKET_DRIVER, "nodeName": name, "pool": pool}
-            metadata = {"name": f"{name}-{part}"}
-            yield paths.SLICES, {"metadata": metadata, "spec": spec | {"devices": devices}}
+        for body in pool(Metadata(name), claims.TICKET_DRIVER, ticket_devices(count), 1).values():
+            del body["metadata"]["ownerReferences"]
+            yield paths.SLICES, body
 
 
 async def add_nodes(session, numbers):
@@ -193,4 +193,5 @@ async def main(parts):
     sys.exit(targets.missed)
 
 
-asyncio.run(main(set(sys.argv[1:]) or {"arrivals", "start", "rates"}))
+if __name__ == "__main__":
+    asyncio.run(main(set(sys.argv[1:]) or {"arrivals", "start", "rates"}))

@@ -182,7 +182,7 @@ class Client:
                 headers={"Content-Type": content_type},
                 # The server gives up when we do, which bounds how late a write can land.
                 params={**(params or {}), "timeout": f"{seconds:g}s"},
-                timeout=seconds,
+                timeout=httpx2.Timeout(seconds, connect=min(seconds, TIMEOUT_SECONDS)),
             )
         if response.is_error:
             raise error_of(response.status_code, response.content)
