@@ -2,15 +2,19 @@
 
 import re
 
-from builders import GPU, gpu_node, pod
+from builders import GPU, gpu_node, pod, share
 from claiming import (
+    CARDS,
+    NOT_PREPARED,
+    claim,
     claiming,
     memory_seen,
+    request,
     use_claims,
 )
 from gpuallot.files.manifests import read_objects
 from gpuallot.sandbox import examples
-from harness import eventually
+from harness import eventually, is_running
 from machines import instance, mig_uuid
 
 H100 = {"model": "NVIDIA H100 80GB HBM3", "memoryMiB": 81000}
@@ -65,3 +69,38 @@ def test_the_examples_run_and_a_claim_is_held_once(cluster):
     assert cluster.cards_seen(joined) == [card]
     cluster.end("team-2")
     assert cluster.cards_seen(cluster.running("pinned", nudge=True)) == [card]
+
+
+def test_claims_and_limits_divide_the_same_cards_and_overbook_none(cluster):
+    use_claims(cluster, gpu_node(16384, 16384, 16384))
+    mps = {"apiVersion": "resource.nvidia.com/v1beta1", "kind": "GpuConfig"}
+    config = [{"opaque": {"driver": CARDS, "parameters": mps | {"sharing": {"strategy": "MPS"}}}}]
+    cluster.create(claim("mps", request(memory="1Mi"), config=config), claiming("mps", "mps"))
+    eventually(lambda: 'strategy "MPS"' in "".join(cluster.events("mps", NOT_PREPARED)))
+    cluster.delete("mps", gracePeriodSeconds=0)
+
+    cluster.create(claim("part", request(memory="3Gi")), claim("all"))
+    both = cluster.run(claiming("both", "part", "all"))
+    assert len(cluster.cards_seen(both)) == 2
+    totals = {
+        int(cluster.exec(both, f"CUDA_VISIBLE_DEVICES={n} cuda-try info").split()[3])
+        for n in (0, 1)
+    }
+    assert totals == {3072, 16384}
+    # The kubelet doesn't ask about a claim that it has prepared, so the guard has to refuse.
+    joiner = claiming("joiner", "part")
+    joiner["spec"]["containers"][0]["resources"]["limits"] = {GPU: 1}
+    cluster.create(joiner)
+    cluster.held("joiner", "ask in one way")
+    cluster.delete("joiner", gracePeriodSeconds=0)
+    cluster.end("both")
+    eventually(lambda: not cluster.pods())
+
+    burst = []
+    for n in range(4):
+        burst += [claim(f"c{n}", request(memory="8Gi")), claiming(f"c{n}", f"c{n}")]
+        burst.append(pod(f"l{n}", share(8192)))
+    cluster.create(*burst)
+    eventually(lambda: sum(map(is_running, cluster.pods())) >= 6, 60)
+    assert cluster.audit() == {0: 2, 1: 2, 2: 2}
+    assert sum("nodeName" in each["spec"] for each in cluster.pods()) == 6

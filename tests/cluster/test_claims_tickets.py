@@ -3,11 +3,12 @@
 import os
 import time
 
-from builders import GPU, TICKET, container, gpu_node, pod, share
+from builders import GPU, TICKET, card_indices, container, deployment, gpu_node, pod, share
 from claiming import (
     GLIBC,
     NOT_PREPARED,
     TICKETS,
+    claiming,
     memory_seen,
     published,
     successor,
@@ -114,3 +115,39 @@ def test_pods_outlast_an_outage_of_the_agent_and_a_reboot(cluster):
     cluster.restart("kubelet")
     cluster.run(pod("last", share(1000)))
     assert sorted(cluster.audit().values()) == [1, 4]
+
+
+def test_a_ticket_serves_one_container_and_one_that_cannot_be_served_is_given_up(cluster):
+    use_claims(cluster, NODE, agent={"evictAfterSeconds": 1})
+    lent = {"cdi-devices.nri.io/container.side": "- nvidia.com/gpu=all"}
+    both = [container("side", **GLIBC), container("main", share(4096))]
+    job = cluster.run(pod("job", annotations=lent, containers=both))
+    assert len(job["spec"]["resourceClaims"]) == 2
+    assert memory_seen(cluster, job, "side") == 4096
+
+    # Without the policy that keeps a ticket to its pod, the guard is what is left.
+    binding = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicybindings"
+    actions = f"{binding}/gpuallot-tickets"
+    cluster.request("PATCH", actions, {"spec": {"validationActions": ["Audit"]}})
+    try:
+        ticket = job["status"]["resourceClaimStatuses"][0]["resourceClaimName"]
+        cluster.create(claiming("neighbour", ticket))
+        cluster.held("neighbour", "names the ticket of container")
+    finally:
+        cluster.request("PATCH", actions, {"spec": {"validationActions": ["Deny"]}})
+
+    cluster.stop("agent")
+    cluster.create(deployment(pod("web", share(cards=1))))
+
+    def web():
+        return [each for each in cluster.pods() if "web" in each["metadata"]["name"]]
+
+    (first,) = eventually(lambda: [each for each in web() if grant_of(each)])
+    (index,) = card_indices(grant_of(first))
+    cards = [{"memoryMiB": 16384, "healthy": n != index} for n in range(2)]
+    cluster.change_cards(gpu_node(*cards))
+    cluster.start("agent")
+    name = first["metadata"]["name"]
+    eventually(lambda: "doesn't fit" in "".join(cluster.events(name, NOT_PREPARED)))
+    eventually(lambda: cluster.events(name, "GPUEvicted"))
+    cluster.use_cards(16384, 16384)
