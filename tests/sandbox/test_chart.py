@@ -3,6 +3,7 @@
 import base64
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -206,6 +207,23 @@ def test_an_upgrade_fails_no_pod_and_disturbs_no_job(release, cluster):
     job = cluster.running("job")
     assert cluster.container_id(job) == before
     assert "3000 MiB: out of memory" in cluster.exec(job, "cuda-try take plain 3000 2>&1")
+
+
+def test_an_agent_that_stops_waits_for_a_slow_kubelet_to_admit_its_last_pod(release, cluster):
+    (agent,) = release.pods("agent")
+    process = cluster.process(agent, "agent")
+    cluster.signal("kubelet", signal.SIGSTOP)
+    try:
+        cluster.create(pod("last", share(100)))
+        eventually(lambda: grant_of(cluster.pod("last")))
+        release.signal(name_of(agent), "agent", "TERM")
+        eventually(lambda: "closed" in cluster.gpu_node())
+        # Longer than it serves on regardless.
+        time.sleep(3)
+    finally:
+        cluster.signal("kubelet", signal.SIGCONT)
+    eventually(lambda: not process.exists())
+    cluster.running("last", nudge=True)
 
 
 def test_a_leader_that_freezes_is_replaced_and_then_refused(release, cluster):

@@ -17,6 +17,7 @@ from charted import CHART
 from gpuallot.files.config import read_config
 from gpuallot.files.manifests import read_gpu_node
 from gpuallot.install import access, cluster_objects
+from gpuallot.install.admission import OTHER_ISSUER
 from gpuallot.install.scheduler import SCHEDULER_FLAGS, scheduler_config
 from gpuallot.model.cards import GPUNode
 from gpuallot.sandbox.bare import CUDA_TRY
@@ -211,6 +212,7 @@ def test_another_source_of_the_certificate_takes_controls_rights_to_issue_one(tm
         assert "gpuallot-issuer" not in {name for _, name in objects}
         secret = pod_specs(objects)[access.CONTROL]["volumes"][-1]["secret"]["secretName"]
         hooks = objects["MutatingWebhookConfiguration", "gpuallot"]
+        assert hooks["metadata"]["annotations"][OTHER_ISSUER] == certificate["source"]
         bundles = {hook["clientConfig"].get("caBundle") for hook in hooks["webhooks"]}
         if certificate is own:
             assert (secret, bundles) == ("mine", {base64.b64encode(PEM.encode()).decode()})

@@ -23,7 +23,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from gpuallot.daemon import StartError
 from gpuallot.files.atomic import write_atomically
-from gpuallot.install.admission import WEBHOOKS, webhook_host
+from gpuallot.install.admission import OTHER_ISSUER, WEBHOOKS, webhook_host
 from gpuallot.kube import paths
 from gpuallot.kube.client import Client, KubeError
 from gpuallot.model.config import Config
@@ -175,6 +175,9 @@ class Issuer:
     async def _publish(self, authorities: bytes) -> None:
         path = f"{paths.ADMISSION}/mutatingwebhookconfigurations/{WEBHOOKS}"
         hooks = msgspec.json.decode(await self._client.get(path), type=_Hooks)
+        # An upgrade to another source writes that one's bundle while this replica still runs.
+        if OTHER_ISSUER in hooks.metadata.annotations:
+            return
         wanted = {"caBundle": b64encode(authorities).decode()}
         behind = [
             {"name": hook["name"], "clientConfig": wanted}

@@ -14,6 +14,8 @@ from gpuallot.model import names
 from gpuallot.model.config import Config
 
 WEBHOOKS: Final = "gpuallot"
+# On that configuration, where its caBundle is not control's to write.
+OTHER_ISSUER: Final = f"{names.GROUP}/certificate-source"
 
 _API: Final = "admissionregistration.k8s.io/v1"
 _GRANT: Final = json.dumps(names.GRANT)
