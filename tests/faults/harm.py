@@ -11,10 +11,12 @@ from collections import defaultdict
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
-from builders import GPU, TICKET
+from builders import GPU, TICKET, uuid
 from faults.checker.containers import AGENTS_FOLDERS
 from faults.checker.rules import Outage
 from faults.schedule import DAEMONS, FAULTS
+from gpuallot.sandbox.driver import reset_card
+from gpuallot.sandbox.settings import DRIVER_ROOT
 
 _RELAY = Path(__file__).parents[1] / "cluster/tools/relay.py"
 _RELAYED = {
@@ -23,6 +25,8 @@ _RELAYED = {
 }
 _PARTS = [target for verb, target in FAULTS if verb == "kill"]
 _DISK_MIB = 48
+# A reset waits for the holders of the card of this index, and there are none.
+_NO_CARD = 1000
 
 
 class Relay:
@@ -169,6 +173,10 @@ class Harm:
         time.sleep(2 + fault.seconds)
         if how == ["hung"]:
             self._cluster.inject(fault.card, "answers")
+            return
+        if how == ["lost"]:
+            # It would take a reboot, so the agent never lets go of it. Here it just comes back.
+            reset_card(self._cluster.path(DRIVER_ROOT), _NO_CARD, uuid(fault.card), "reload")
             return
         # The card's own pods may have it open, and other faults may keep them there.
         for _ in range(5):

@@ -247,7 +247,8 @@ class Storm:
             patch = {"spec": {"cordons": None if spec.get("cordons") else cordons}}
             self._cluster.request("PATCH", f"{GPU_NODES}/node1", patch)
             time.sleep(1)
-        assert not any((faults, spec.get("cordons"), spec.get("closed"))), spec
+        amiss = faults, spec.get("cordons"), spec.get("closed")
+        assert not any(amiss), amiss
         return True
 
     def _nothing_is_left(self):
