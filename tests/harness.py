@@ -229,10 +229,11 @@ class Cluster:
 
     def _reinstall(self, *configs):
         place = "https://127.0.0.1:9443", self.path("/run/cluster/ca.crt").read_bytes()
+        has_claims = self.http.get("/apis/resource.k8s.io/v1").is_success
         old, new = (
             {
                 (each["kind"], each["metadata"]["name"]): json.dumps(each)
-                for each in cluster_objects(msgspec.convert(config, Config), *place)
+                for each in cluster_objects(msgspec.convert(config, Config), *place, has_claims)
             }
             for config in configs
         )

@@ -150,4 +150,6 @@ def test_a_ticket_serves_one_container_and_one_that_cannot_be_served_is_given_up
     name = first["metadata"]["name"]
     eventually(lambda: "doesn't fit" in "".join(cluster.events(name, NOT_PREPARED)))
     eventually(lambda: cluster.events(name, "GPUEvicted"))
+    # A borrower adds to the node's tickets.
+    cluster.remove_pods()
     cluster.use_cards(16384, 16384)

@@ -102,10 +102,11 @@ def test_other_managers_pods_are_taken_over_or_left_alone(cluster):
     cluster.request("PATCH", f"{PODS}/hami", {"metadata": {"annotations": NOTE}})
 
     # The agent may write terms, but only with the grant of a pod that it adopts.
-    cluster.create(pod("adopted", {GPU: 1}, schedulerName="nobody"))
+    cluster.create(pod("adopted", {GPU: 1}, nodeName="elsewhere"))
     headers = {
         "Content-Type": "application/merge-patch+json",
         "Impersonate-User": "system:serviceaccount:gpuallot:gpuallot-agent",
+        "Impersonate-Group": "gpuallot:node:elsewhere",
     }
     for change, allowed in (({TERMS: "x"}, False), ({TERMS: "x", GRANT: "x"}, True)):
         body = {"metadata": {"annotations": change}}

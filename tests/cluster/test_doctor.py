@@ -80,7 +80,7 @@ def check_faults_of_admission(cluster):
     with removed(cluster, bindings, "gpuallot-grants"), removed(cluster, HOOKS, "gpuallot") as ours:
         finds(
             cluster,
-            ("fault install", "anyone can write a grant", "Apply"),
+            ("fault install", "anyone can write a grant", "helm upgrade"),
             ("fault install", "is not registered"),
             ("fault webhook", "admitted without the webhook"),
         )
@@ -91,11 +91,11 @@ def check_faults_of_admission(cluster):
         try:
             finds(
                 cluster,
-                ("fault certificate", "unknown authority", "control.certFile"),
+                ("fault certificate", "unknown authority", "caBundle"),
                 ("warning leftovers", "hami-webhook", "delete"),
             )
             with serving(cluster, authority, days_left=3):
-                finds(cluster, ("warning certificate", "expires on", "Renew"))
+                finds(cluster, ("warning certificate", "expires on", "renew"))
             with serving(cluster, authority, days_left=-1):
                 eventually(lambda: not cluster.fetch("127.0.0.1:9395/readyz"))
                 assert cluster.fetch("127.0.0.1:9395/healthz") == "ok\n"

@@ -99,7 +99,7 @@ def test_live_top_follows_the_cluster_and_gives_the_terminal_back(cluster):
 def test_the_request_that_explain_offers_is_placed(cluster):
     about = ask(cluster, "explain large")
     assert about["causes"][0]["cause"] == "too little free GPU memory"
-    assert about["causes"][0]["reason"] in about["said"]
+    assert about["causes"][0]["reason"].replace("%", " percent") in about["said"]
     limits = about["alternatives"][0]["limits"]["main"]
     assert limits == {"gpuallot.io/memory": "4384Mi", "gpuallot.io/compute": "20"}
     cluster.create(pod("offered", limits))
