@@ -14,7 +14,7 @@ from gpuallot.cdi.store import User, claim_owner
 from gpuallot.daemon import Changes
 from gpuallot.kube.claims import get_claim
 from gpuallot.kube.client import Client, KubeError
-from gpuallot.model.claims import ResourceClaim, own_claims
+from gpuallot.model.claims import ResourceClaim, claim_names, own_claims
 from gpuallot.model.pod import Pod
 
 _READ_SECONDS: Final = 5.0
@@ -43,13 +43,6 @@ class CardClaim(NamedTuple):
 
     def namings(self) -> list[Naming]:
         return [naming for pod in self.pods for naming in namings(pod, self.claim.name)]
-
-
-def claim_names(pod: Pod) -> dict[str, str]:
-    """By entry of `resourceClaims`, as far as the claims have been made."""
-    made = {each.name: each.claim_name for each in pod.status.resource_claim_statuses}
-    entries = pod.spec.resource_claims
-    return {e.name: name for e in entries if (name := e.claim_name or made.get(e.name))}
 
 
 def namings(pod: Pod, claim_name: str) -> Iterator[Naming]:
@@ -125,4 +118,4 @@ class NodeClaims:
         except (KubeError, TimeoutError) as error:
             cause = str(error) or "the API server is slow"
             raise SoonError(f"claim {pod.namespace}/{name} can't be read: {cause}") from error
-        return claim if claim and any(c.uid == pod.uid for c in claim.status.reserved_for) else None
+        return claim if claim and claim.is_reserved_for(pod) else None

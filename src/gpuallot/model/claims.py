@@ -33,9 +33,6 @@ MIG_CLASS: Final = "mig.nvidia.com"
 MEMORY: Final = "memory"
 COMPUTE: Final = "compute"
 
-# On a claim that was made from a template: its name among the pod's `resourceClaims`.
-POD_CLAIM_NAME: Final = "resource.kubernetes.io/pod-claim-name"
-
 _NOT_IN_A_NAME: Final = re.compile("[^a-z0-9]+")
 _MAX_NAME: Final = 63
 
@@ -157,6 +154,13 @@ def ticket_holders(pod: Pod) -> Iterator[tuple[Container, str]]:
         yield from ((container, u.name) for u in container.resources.claims if u.name in ours)
 
 
+def claim_names(pod: Pod) -> dict[str, str]:
+    """By entry of `resourceClaims`, as far as the claims have been made."""
+    made = {each.name: each.claim_name for each in pod.status.resource_claim_statuses}
+    entries = pod.spec.resource_claims
+    return {e.name: name for e in entries if (name := e.claim_name or made.get(e.name))}
+
+
 def own_claims(pod: Pod) -> list[str]:
     """The names of the pod's other ResourceClaims, as far as they have been made."""
     return _made(pod, tickets=False)
@@ -167,11 +171,11 @@ def ticket_claims(pod: Pod) -> list[str]:
 
 
 def _made(pod: Pod, *, tickets: bool) -> list[str]:
-    made = {each.name: each.claim_name for each in pod.status.resource_claim_statuses}
+    made = claim_names(pod)
     entries = (
         e for e in pod.spec.resource_claims if (e.template_name == TICKET_TEMPLATE) == tickets
     )
-    return [name for entry in entries if (name := entry.claim_name or made.get(entry.name))]
+    return [made[entry.name] for entry in entries if entry.name in made]
 
 
 def names_some_claims(pod: Pod) -> bool:
