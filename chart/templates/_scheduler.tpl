@@ -38,8 +38,12 @@ extenders:
   filterVerb: choose
   prioritizeVerb: prioritize
   preemptVerb: preempt
-  bindVerb: bind
   weight: 1
   nodeCacheCapable: true
   httpTimeout: 30s
+# An entry has one timeout for all its verbs, and a gang's member waits in its bind for the others.
+- urlPrefix: http://127.0.0.1:{{ int $settings.control.extenderPort }}
+  bindVerb: bind
+  nodeCacheCapable: true
+  httpTimeout: 10m
 {{- end }}

@@ -25,11 +25,24 @@ BURST: Final = f"{GROUP}/burst"
 REQUIRE_LINKS: Final = f"{GROUP}/require-links"
 PREFER_LINKS: Final = f"{GROUP}/prefer-links"
 FABRIC: Final = f"{GROUP}/fabric"
+GANG_SIZE: Final = f"{GROUP}/gang-size"
+REQUIRE_DOMAIN: Final = f"{GROUP}/require-domain"
+PREFER_DOMAIN: Final = f"{GROUP}/prefer-domain"
+
+# Labels that users write.
+GANG: Final = f"{GROUP}/gang"
+QUEUE: Final = f"{GROUP}/queue"
+
+# Scheduling gates: of a gang's member, and of a single pod that has no room yet.
+JOB_GATE: Final = f"{GROUP}/job"
+ROOM_GATE: Final = f"{GROUP}/room"
+GATES: Final = (JOB_GATE, ROOM_GATE)
 
 # Annotations that gpuallot writes.
 GRANT: Final = f"{GROUP}/grant"
 TERMS: Final = f"{GROUP}/terms"
 WOKEN: Final = f"{GROUP}/woken-at"
+ROOM_FOR: Final = f"{GROUP}/evicting"
 LEADER_SINCE: Final = f"{GROUP}/leader-since"
 
 AGENT_LABEL: Final = f"{GROUP}/agent"

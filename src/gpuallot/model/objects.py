@@ -21,6 +21,7 @@ class OwnerReference(Value, frozen=True):
     uid: str = ""
     controller: bool = False
     name: str = ""
+    api_version: str = ""
 
 
 class Metadata(Value, frozen=True):

@@ -123,6 +123,20 @@ class SchedulingGate(Value, frozen=True):
     name: str = ""
 
 
+class SchedulingGroup(Value, frozen=True):
+    """The PodGroup of Kubernetes' own that a pod belongs to, from 1.36 on."""
+
+    pod_group_name: str = ""
+
+
+class WorkloadReference(Value, frozen=True):
+    """What Kubernetes 1.35 had in its place: one group of a Workload, and which copy of that."""
+
+    name: str = ""
+    pod_group: str = ""
+    pod_group_replica_key: str = ""
+
+
 class PodSpec(Value, frozen=True):
     """A pod's `spec`."""
 
@@ -143,6 +157,8 @@ class PodSpec(Value, frozen=True):
     topology_spread_constraints: tuple[SpreadConstraint, ...] = ()
     resource_claims: tuple[PodClaim, ...] = ()
     scheduling_gates: tuple[SchedulingGate, ...] = ()
+    scheduling_group: SchedulingGroup | None = None
+    workload_ref: WorkloadReference | None = None
 
 
 class PodCondition(Value, frozen=True):
@@ -213,6 +229,11 @@ class Pod(Object, frozen=True):
     @property
     def finished(self) -> bool:
         return self.status.phase in ("Succeeded", "Failed")
+
+    @property
+    def gates(self) -> tuple[str, ...]:
+        """The names of its scheduling gates."""
+        return tuple(gate.name for gate in self.spec.scheduling_gates)
 
     @property
     def was_tried(self) -> bool:
