@@ -46,6 +46,7 @@ control:
   metricsPort: 9395
   routeAllPods: false
   preempt: true
+  holdAfterSeconds: 14400
   leaderLease: null
   certificateSecret: null
 metrics:

@@ -258,6 +258,11 @@ class ControlConfig(Value, frozen=True, forbid_unknown_fields=True):
     preempt: Annotated[
         bool, _doc("Evict pods of lower priority to make room on cards for one that waits.")
     ] = True
+    hold_after_seconds: Annotated[
+        int,
+        Meta(ge=0),
+        _doc("How long a large pod or gang is passed over before room is kept for it."),
+    ] = 14400
     leader_lease: Annotated[
         ObjectName | None,
         _doc(
