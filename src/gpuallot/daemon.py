@@ -49,17 +49,6 @@ class Changes:
         for event in self._events:
             event.set()
 
-    def listen(self) -> Callable[[float | None], Awaitable[None]]:
-        """A function that waits for a change since its last call, or for that many seconds."""
-        event = asyncio.Event()
-        self._events.append(event)
-
-        async def wait(seconds: float | None) -> None:
-            await wait_for(event, seconds)
-            event.clear()
-
-        return wait
-
     async def until(self, condition: Callable[[], object]) -> None:
         """Return once the condition holds. It is looked at now, and after each change."""
         changed = asyncio.Event()

@@ -7,6 +7,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from typing import Any, Final
 
 from gpuallot.daemon import Changes, wait_for
@@ -80,18 +81,19 @@ class Leadership:
         take_over: Callable[[], list[Coroutine[Any, Any, None]]],
     ) -> None:
         """Runs the parts that `take_over` gives for as long as each term lasts."""
-        changed = self._changes.listen()
         async with asyncio.TaskGroup() as group:
             while True:
                 term, serving = self._term, None
                 if self._holder:
                     serving = group.create_task(self._serve(catch_up, take_over))
-                while self._term == term:
-                    await changed(None)
+                await self._changes.until(partial(self._has_ended, term))
                 if serving:
                     _log.info("no longer leading")
                     serving.cancel()
                     self._leading.clear()
+
+    def _has_ended(self, term: int) -> bool:
+        return self._term != term
 
     async def _serve(
         self,

@@ -23,8 +23,9 @@ def started(state, decider=None):
     async def run():
         labelled = {"metadata": {"name": "node1", "labels": {DECIDER_LABEL: decider}}}
         setup.on_node(None, msgspec.convert(labelled, Node))
-        changed, running = changes.listen(), asyncio.create_task(setup.run())
-        await changed(None)
+        with changes.setting(changed := asyncio.Event()):
+            running = asyncio.create_task(setup.run())
+            await changed.wait()
         running.cancel()
 
     if decider:
