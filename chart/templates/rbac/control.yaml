@@ -19,7 +19,8 @@ rules:
 - {apiGroups: [""], resources: [limitranges, nodes, resourcequotas], verbs: [list, watch]}
 - {apiGroups: [""], resources: [resourcequotas/status], verbs: [patch]}
 - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
-- {apiGroups: [gpuallot.io], resources: [gpunodes], verbs: [list, watch]}
+- {apiGroups: [gpuallot.io], resources: [gpunodes, queues], verbs: [list, watch]}
+- {apiGroups: [gpuallot.io], resources: [queues/status], verbs: [patch]}
 # Whatever `tickets` says, since claims outlive a change of it.
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list, watch, create]}
 # Allocates tickets, and undoes an allocation that collides with a grant. Later Kubernetes asks for

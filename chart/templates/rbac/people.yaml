@@ -5,7 +5,7 @@ metadata:
   name: gpuallot-viewer
 rules:
 - {apiGroups: [""], resources: [nodes, pods, resourcequotas, limitranges], verbs: [get, list, watch]}
-- {apiGroups: [gpuallot.io], resources: [gpunodes, gpureports], verbs: [get, list, watch]}
+- {apiGroups: [gpuallot.io], resources: [gpunodes, gpureports, queues], verbs: [get, list, watch]}
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch]}
 - {apiGroups: [""], resources: [events], verbs: [get, list]}
 - {apiGroups: [apps], resources: [deployments, replicasets, statefulsets, daemonsets], verbs: [get, list]}

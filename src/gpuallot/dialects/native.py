@@ -28,8 +28,11 @@ ANNOTATIONS: Final = (
     names.FABRIC,
 )
 
+# Unlike those, these are no part of a demand, and may change while the pod waits.
+GANG_ANNOTATIONS: Final = (names.GANG_SIZE, names.REQUIRE_DOMAIN, names.PREFER_DOMAIN)
+
 _PREFIX: Final = f"{names.GROUP}/"
-_WRITTEN: Final = (names.GRANT, names.TERMS, names.WOKEN)
+_WRITTEN: Final = (names.GRANT, names.TERMS, names.WOKEN, names.ROOM_FOR)
 
 
 def read(limits: Limits, cards: int | None) -> Demand:
@@ -72,7 +75,7 @@ def refuse_unknown_resources(limits: Limits) -> None:
 def refuse_misspelt_annotations(annotations: Mapping[str, str]) -> None:
     """Refuse near misses of our annotations. Other keys may belong to a later release."""
     for key in sorted(annotations):
-        if not key.startswith(_PREFIX) or key in ANNOTATIONS or key in _WRITTEN:
+        if not key.startswith(_PREFIX) or key in (*ANNOTATIONS, *GANG_ANNOTATIONS, *_WRITTEN):
             continue
         if meant := _closest(key, ANNOTATIONS, 0.7):
             raise BadDemandError(

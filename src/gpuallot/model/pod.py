@@ -81,6 +81,9 @@ class PodAffinityTerm(Value, frozen=True):
     """The other pods that an affinity is about."""
 
     label_selector: LabelSelector | None = None
+    topology_key: str = ""
+    namespaces: tuple[str, ...] = ()
+    namespace_selector: LabelSelector | None = None
 
 
 class Preference(Value, frozen=True):
@@ -235,6 +238,9 @@ class Pod(Object, frozen=True):
         """The names of its scheduling gates."""
         return tuple(gate.name for gate in self.spec.scheduling_gates)
 
+    def has_gate(self, name: str) -> bool:
+        return any(gate.name == name for gate in self.spec.scheduling_gates)
+
     @property
     def was_tried(self) -> bool:
         """Whether a scheduler has looked at it. A gate leaves its condition behind."""
@@ -242,8 +248,9 @@ class Pod(Object, frozen=True):
 
     @property
     def turned_down(self) -> bool:
-        """Whether a scheduler has tried this pod and found no node."""
-        return PodCondition("PodScheduled", "Unschedulable") in self.status.conditions
+        """Whether no node was found for it, by a scheduler or when it was admitted."""
+        unschedulable = PodCondition("PodScheduled", "Unschedulable") in self.status.conditions
+        return unschedulable or self.has_gate(names.ROOM_GATE)
 
     @property
     def grant_text(self) -> str | None:
