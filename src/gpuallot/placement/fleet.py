@@ -116,6 +116,8 @@ class Fleet:
         self.kinds = Kinds(*np.ones((len(Kinds._fields), 1), np.intp))
         self.openings = Openings()
         self.twins = Twins()
+        # Rises whenever a node gains or loses its row.
+        self.rows_version = 0
         self._kind_ids: dict[Card, int] = {Card("-", "", 1, healthy=False): 0}
         self._causes: dict[Constraints, Ints] = {}
         self._wanted_mib: dict[Demand, Ints] = {}
@@ -184,6 +186,7 @@ class Fleet:
             del self._layouts[row]
             self.twins.drop(row)
             self._spare_rows.append(row)
+            self.rows_version += 1
 
     def names(self) -> list[str]:
         return list(self._rows)
@@ -249,6 +252,7 @@ class Fleet:
             self.twins.put(row, (self._likeness.item(row), room, shut))
 
     def _add_row(self, node: str) -> int:
+        self.rows_version += 1
         if not self._spare_rows:
             self._spare_rows.append(len(self._ledgers))
             self._ledgers.append(None)

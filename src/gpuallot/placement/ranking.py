@@ -59,6 +59,14 @@ class Ranking:
             at = at[costs.argsort(kind="stable")[:count]]
         return [self.names[index] for index in at.tolist()]
 
+    def standing(self) -> Ints:
+        """Each node's place among all, from 0 for the best. Those that don't fit come last."""
+        apart = () if self._apart is None else (self._apart,)
+        order = np.lexsort((self.costs.round(_DECIMALS), *apart, ~self.fits))
+        places = np.empty(len(order), np.intp)
+        places[order] = np.arange(len(order))
+        return places
+
     def without_cards(self) -> list[str]:
         """Of a pod without GPUs."""
         return list(compress(self.names, (self.costs == NO_CARDS).tolist()))
