@@ -1,6 +1,7 @@
 """Events, and what we do to pods. Each act names the UID, so a namesake is never touched."""
 
 import logging
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from typing import Final
 
@@ -51,6 +52,16 @@ async def annotate(
 ) -> None:
     patch = {"metadata": {"uid": pod.uid, "annotations": {key: value}}}
     await client.merge(paths.pod(pod), patch, seconds)
+
+
+async def lift_gates(
+    client: Client, pod: Pod, gates: Iterable[str], annotations: Mapping[str, str] | None = None
+) -> None:
+    """Remove these scheduling gates, if the pod has them, and no other writer's. Also annotate."""
+    metadata = {"uid": pod.uid, "annotations": annotations or {}}
+    lifted = [{"$patch": "delete", "name": gate} for gate in gates]
+    spec = {"schedulingGates": lifted} if lifted and pod.gates else {}
+    await client.merge_lists(paths.pod(pod), {"metadata": metadata, "spec": spec})
 
 
 async def nominate(client: Client, pod: Pod, node: str) -> None:

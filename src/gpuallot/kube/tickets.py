@@ -10,7 +10,7 @@ from gpuallot.kube import paths
 from gpuallot.kube.client import Client, KubeError
 from gpuallot.model.claims import API_VERSION, ResourceClaim
 from gpuallot.model.pod import ExtendedResourceClaim, Pod
-from gpuallot.model.tickets import TICKET_CLASS, TICKET_DRIVER, TICKET_GATE, TICKET_LABEL
+from gpuallot.model.tickets import TICKET_CLASS, TICKET_DRIVER, TICKET_LABEL
 
 # Kubernetes' own, which its controller takes off once the pod is over. A pod that had lost its
 # claim could not start again.
@@ -44,12 +44,6 @@ async def write_claim(client: Client, pod: Pod, name: str, requests: Sequence[st
         status["reservedFor"] = [{"resource": "pods", "name": pod.name, "uid": pod.uid}]
     if status:
         await client.merge(f"{path}/status", {"metadata": {"uid": claim.uid}, "status": status})
-
-
-async def lift_gate(client: Client, pod: Pod) -> None:
-    gates = [{"$patch": "delete", "name": TICKET_GATE}]
-    patch = {"metadata": {"uid": pod.uid}, "spec": {"schedulingGates": gates}}
-    await client.merge_lists(paths.pod(pod), patch)
 
 
 async def name_in_status(client: Client, pod: Pod, claim: ExtendedResourceClaim | None) -> bool:

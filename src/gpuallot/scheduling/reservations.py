@@ -1,7 +1,8 @@
 """Room that the cache counts as taken before the API server shows it."""
 
+import math
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from gpuallot.model.cards import GPUNodeSpec
 from gpuallot.model.claims import ResourceClaim
@@ -9,6 +10,9 @@ from gpuallot.model.ledger import Ledger
 from gpuallot.model.pod import Pod
 from gpuallot.placement.fitting import no_room
 from gpuallot.placement.nodes import Offer
+
+# The `until` of a reservation that is part of a job's plan, which ends all of them together.
+WITH_ITS_JOB: Final = math.inf
 
 
 class State(Enum):
@@ -36,6 +40,11 @@ class Reservation(NamedTuple):
     @property
     def node(self) -> str:
         return self.offer.node
+
+    @property
+    def is_planned(self) -> bool:
+        """Whether it is part of a job's plan, so that nothing else may end or displace it."""
+        return self.until == WITH_ITS_JOB
 
     def still_fits(self, ledger: Ledger) -> bool:
         """Whether its cards are as good as they were. `ledger` counts the reservation itself."""

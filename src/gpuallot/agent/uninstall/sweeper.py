@@ -20,7 +20,7 @@ from gpuallot.kube import paths
 from gpuallot.kube.claims import serves_claims
 from gpuallot.kube.client import Client, KubeError
 from gpuallot.kube.informer import Informer
-from gpuallot.kube.tickets import lift_gate
+from gpuallot.kube.pods import lift_gates
 from gpuallot.model.claims import ResourceClaim
 from gpuallot.model.objects import Metadata, Object, Value
 from gpuallot.model.pod import Pod, SchedulingGate
@@ -94,7 +94,8 @@ class Sweeper:
         unbound = {"fieldSelector": "spec.nodeName="}
         pods = await self._list(paths.PODS, Pod, lambda p: gate in p.spec.scheduling_gates, unbound)
         for pod in pods:
-            await _attempt(f"gate of pod {pod.full_name}", partial(lift_gate, self._client, pod))
+            lift = partial(lift_gates, self._client, pod, [TICKET_GATE])
+            await _attempt(f"gate of pod {pod.full_name}", lift)
         nodes = await self._list(paths.NODES, _Node, lambda node: bool(node.own_counts()))
         for node in nodes:
             await _attempt(f"counts of node {node.name}", partial(self._remove_counts, node))

@@ -16,12 +16,13 @@ from gpuallot.control.webhook.kubelets import Kubelets
 from gpuallot.daemon import Changes, reconcile
 from gpuallot.dialects import is_resource
 from gpuallot.kube.client import Client, KubeError
-from gpuallot.kube.pods import CONTROL, get_pod, tell
-from gpuallot.kube.tickets import lift_gate, name_in_status, write_claim
+from gpuallot.kube.pods import CONTROL, get_pod, lift_gates, tell
+from gpuallot.kube.tickets import name_in_status, write_claim
 from gpuallot.model.claims import schedulers_claim
 from gpuallot.model.pod import ExtendedResourceClaim, Pod, RequestMapping
 from gpuallot.model.tickets import (
     REQUESTS_PER_CLAIM,
+    TICKET_GATE,
     TICKET_PREFIX,
     Ticket,
     awaits_claim,
@@ -123,7 +124,7 @@ class TicketWriter:
         for claim, requests in _by_claim(tickets_of(pod)).items():
             await write_claim(self._client, pod, claim, requests)
         if awaits_claim(pod):
-            await lift_gate(self._client, pod)
+            await lift_gates(self._client, pod, [TICKET_GATE])
         elif pod.spec.node_name:
             # A kubelet that has missed the claim would look again only after a minute or more.
             await wake(self._client, pod)
