@@ -1,8 +1,10 @@
 """Cards as queues count them: in whole millionths, so that sums are exact."""
 
+from collections.abc import Mapping, Sequence
 from typing import Final
 
 from gpuallot.model.cards import Card, GPUNodeSpec
+from gpuallot.model.demand import PodDemand
 from gpuallot.model.ledger import Charge, Holding
 from gpuallot.model.mig import memory_slices
 from gpuallot.model.objects import Value
@@ -10,6 +12,7 @@ from gpuallot.model.partitions import every_card, slots_of
 
 # One whole card. It is fine enough that a share of 1 MiB counts.
 CARD: Final = 1_000_000
+_MOST_SLICES: Final = 7
 
 
 class Usage(Value, frozen=True):
@@ -83,6 +86,30 @@ def part_of(card: Card, charge: Charge) -> int:
     return min(CARD, max(memory, CARD * charge.compute // card.bookable_compute))
 
 
+def usage_range(demand: PodDemand, kinds: Mapping[str, Sequence[Card]]) -> tuple[Usage, Usage]:
+    """The least and the most that the pod could count as, in all and of each model.
+
+    `kinds` has, for each container, the cards that could suit it.
+    """
+    least, most, models = {}, 0, set[str]()
+    for name, wanted in demand.containers.items():
+        parts = [(card, part_of(card, Charge.of(wanted.on(card)))) for card in kinds[name]]
+        smallest = (
+            part * (CARD * card.mig.slices[0] // _MOST_SLICES) // CARD if card.mig else part
+            for card, part in parts
+        )
+        least[name] = wanted.cards * min(smallest, default=0)
+        # One more, since containers that share a card are rounded down together.
+        most += wanted.cards * max((min(part + 1, CARD) for _, part in parts), default=0)
+        models.update(card.model.partition(" MIG ")[0] for card in kinds[name])
+    # On one card, one container's memory and another's compute don't add up.
+    adds_up = all(wanted.whole for wanted in demand.containers.values())
+    stages = ([least.get(name, 0) for name in stage] for stage in demand.stages)
+    peak = max((sum(each) if adds_up else max(each, default=0) for each in stages), default=0)
+    certain = dict.fromkeys(models, peak) if peak and len(models) == 1 else {}
+    return Usage(peak, certain), Usage(most, dict.fromkeys(models, most))
+
+
 def capacity_of(node: GPUNodeSpec) -> Usage:
     """The node's GPUs, whether or not they are healthy or partitioned."""
     return sum((Usage(CARD, {gpu.model: CARD}) for gpu in node.gpus()), NO_USAGE)
@@ -96,4 +123,5 @@ def _size(card: Card, node: GPUNodeSpec) -> tuple[str, int]:
     own, of_instance = card.mig.slices
     compute = CARD * own // max(slot.profile.slices for slot in slots_of(gpu))
     eighths = memory_slices(card.memory_mib + card.reserved_mib, gpu.memory_mib + gpu.reserved_mib)
-    return gpu.model, min(CARD, max(compute, CARD * eighths * own // (8 * of_instance)))
+    model = card.model.partition(" MIG ")[0]
+    return model, min(CARD, max(compute, CARD * eighths * own // (8 * of_instance)))

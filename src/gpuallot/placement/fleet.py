@@ -232,6 +232,11 @@ class Fleet:
             self._causes[constraints] = causes
         return causes
 
+    def kinds_for(self, constraints: Constraints) -> list[Card]:
+        """A card of each kind that nothing rules out."""
+        causes = self.causes(constraints).tolist()
+        return [card for card, cause in zip(self._kind_ids, causes, strict=True) if cause == FITS]
+
     def wanted_mib(self, demand: Demand) -> Ints:
         """For each kind, the MiB that the demand would take of one card."""
         mib = self._wanted_mib.get(demand)

@@ -73,7 +73,7 @@ def decide(
         answer = answers[node][1]
         if isinstance(answer, Refusal):
             refusals[node] = answer
-        elif excess := over_quota(answer.placement.holding, allowed):
+        elif excess := over_quota(answer.placement.holding, allowed, ledger.node):
             refusals[node] = excess
         else:
             offers.append(answer)

@@ -4,7 +4,7 @@ Arrays settle most pods on most nodes. Where they can't (links, several containe
 a quota that is nearly spent) the node is tried exactly, once for all the nodes that are like it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from itertools import chain
 from typing import Final, NamedTuple
 
@@ -14,13 +14,14 @@ import numpy as np
 from gpuallot.injector import uuids_among
 from gpuallot.model.demand import Constraints, Demand, PodDemand, Policy
 from gpuallot.model.ledger import NOTHING, Charge, Ledger
+from gpuallot.model.usage import NO_USAGE, Usage, usage_of, usage_range
 from gpuallot.placement.costs import Fit, Stranded, by_fullness, card_costs, stranded
 from gpuallot.placement.fleet import FITS, RANK, Flags, Fleet, Floats, Ints, Nodes, NVLinks, States
 from gpuallot.placement.hosts import UNLIMITED, Host
 from gpuallot.placement.mix import Mix, running_together
 from gpuallot.placement.nodes import NO_GPU_NODE, Offer, coarse_loss, try_node
 from gpuallot.placement.prices import Prices, learn
-from gpuallot.placement.quota import Allowance, excess, over_quota
+from gpuallot.placement.quota import Allowance, counts_usage, excess, over_quota
 from gpuallot.placement.ranking import NO_CARDS, Ranking
 from gpuallot.placement.refusal import Cause, Refusal
 from gpuallot.placement.screening import fitting_states, obstacles
@@ -30,6 +31,7 @@ _LEARN_EVERY: Final = 256
 # Twins are judged once where they leave less than this part of the nodes.
 _WORTH_GROUPING: Final = 0.8
 _REMEMBERED_DEMANDS: Final = 64
+_REMEMBERED_RANGES: Final = 1024
 _REMEMBERED_NODES: Final = 16384
 # More than the pairs of cards that any pod has.
 _UNMET: Final = 2**20
@@ -41,6 +43,14 @@ class _Trial(NamedTuple):
     # Preferences that go unmet, then pairs of cards without NVLink, then MIG's loss, as one figure.
     apart: int = 0
     total: Charge = NOTHING
+    parts: Usage = NO_USAGE
+
+
+class _Range(NamedTuple):
+    """The least and the most that a pod could count against a quota, and against a queue."""
+
+    least: tuple[Charge, Usage]
+    most: tuple[Charge, Usage]
 
 
 class Placer:
@@ -52,6 +62,7 @@ class Placer:
         self._prices: Prices | None = None
         self._changes = 0
         self._trials: dict[bytes, dict[int, _Trial]] = {}
+        self._ranges: dict[Hashable, _Range] = {}
 
     def put(self, node: str, ledger: Ledger, room: Host = UNLIMITED) -> None:
         self.fleet.put(node, ledger, room)
@@ -97,9 +108,11 @@ class Placer:
         self, demand: PodDemand, node: str, allowed: Sequence[Allowance] = ()
     ) -> Offer | Refusal:
         """The node's cards for the pod, or exactly why it has none."""
-        outcome = self._offer(demand, node, self.fleet.row(node), self.prices())
-        if allowed and isinstance(outcome, Offer):
-            return over_quota(outcome.placement.holding, allowed) or outcome
+        row = self.fleet.row(node)
+        outcome = self._offer(demand, node, row, self.prices())
+        ledger = self.fleet.ledger(row) if allowed else None
+        if ledger and isinstance(outcome, Offer):
+            return over_quota(outcome.placement.holding, allowed, ledger.node) or outcome
         return outcome
 
     def exact_causes(
@@ -115,7 +128,7 @@ class Placer:
         # Such a node is as near as its emptiest card in a ranking, and simply far in a trial.
         exact: Flags = ranking.causes != RANK[Cause.TOO_FEW]
         exact &= (nodes.odd == 0) & (nodes.on_demand == 0)
-        if len(demand.containers) > 1 or not excess(self.amounts(demand)[0], allowed):
+        if len(demand.containers) > 1 or not self.least_excess(demand, allowed):
             exact &= ranking.causes != RANK[Cause.QUOTA]
         return exact
 
@@ -188,10 +201,10 @@ class Placer:
         if loss is not None and demand.policy is not Policy.SPREAD:
             apart = loss if apart is None else apart + loss
         if allowed:
-            least, most = self.amounts(demand)
-            if excess(least, allowed):
+            least, most = self._range(demand)
+            if excess(*least, allowed):
                 causes[causes == FITS], possible[:] = RANK[Cause.QUOTA], False
-            elif excess(most, allowed):
+            elif excess(*most, allowed):
                 certain[:] = False
         doubtful = ((possible & ~certain | (nodes.odd > 0)) & is_open).nonzero()[0]
         if doubtful.size:
@@ -224,6 +237,25 @@ class Placer:
             certain &= count >= sum(other.cards for other in wanted)
         return possible, certain, lacking, loss
 
+    def least_excess(self, demand: PodDemand, allowed: Sequence[Allowance]) -> Refusal | None:
+        """The quota or limit that refuses the pod whatever its cards, if one does."""
+        return excess(*self._range(demand).least, allowed) if allowed else None
+
+    def least_usage(self, demand: PodDemand) -> Usage:
+        """The least that the pod could count against its queue, whatever its cards."""
+        return self._range(demand).least[1]
+
+    def _range(self, demand: PodDemand) -> _Range:
+        wanted = demand.containers.items()
+        key = tuple(wanted), demand.stages, len(self.fleet.kinds.memory_mib)
+        if key not in self._ranges:
+            if len(self._ranges) > _REMEMBERED_RANGES:
+                self._ranges.clear()
+            kinds = {name: self.fleet.kinds_for(each.constraints) for name, each in wanted}
+            totals, parts = self.amounts(demand), usage_range(demand, kinds)
+            self._ranges[key] = _Range((totals[0], parts[0]), (totals[1], parts[1]))
+        return self._ranges[key]
+
     def amounts(self, demand: PodDemand) -> tuple[Charge, Charge]:
         """The least and the most that the pod could count against a quota, whatever its cards."""
         least, most = {}, NOTHING
@@ -239,7 +271,8 @@ class Placer:
 
     def _try(self, demand: PodDemand, rows: Ints, allowed: Sequence[Allowance]) -> Ints:
         """Two rows: each node's cause, and how far apart its cards would be."""
-        prices, key = self.prices(), msgspec.msgpack.encode(demand)
+        by_parts = counts_usage(allowed)
+        prices, key = self.prices(), msgspec.msgpack.encode((demand, by_parts))
         known = self._trials.pop(key, {})
         self._trials[key] = known = known if len(known) < _REMEMBERED_NODES else {}
         if len(self._trials) > _REMEMBERED_DEMANDS:
@@ -250,8 +283,9 @@ class Placer:
         for like, row in zip(alike.tolist(), rows[first].tolist(), strict=True):
             trial = known.get(like)
             if trial is None:
-                trial = known[like] = _trial(demand, self._offer(demand, "", row, prices))
-            over = allowed and excess(trial.total, allowed)
+                outcome, ledger = self._offer(demand, "", row, prices), self.fleet.ledger(row)
+                trial = known[like] = _trial(demand, outcome, ledger if by_parts else None)
+            over = trial.cause == FITS and excess(trial.total, trial.parts, allowed)
             answers.append((RANK[Cause.QUOTA] if over else trial.cause, trial.apart))
         return np.array(answers)[positions].T
 
@@ -291,11 +325,13 @@ def _names_cards(demand: PodDemand) -> bool:
     return any(d.constraints.uuids or d.constraints.not_uuids for d in demand.containers.values())
 
 
-def _trial(demand: PodDemand, outcome: Offer | Refusal) -> _Trial:
+def _trial(demand: PodDemand, outcome: Offer | Refusal, ledger: Ledger | None) -> _Trial:
+    """With no `ledger`, what a queue would count is left out."""
     if isinstance(outcome, Refusal):
         return _Trial(RANK[outcome.cause])
     placed, unmet = outcome.placement, 0
     for goes_without in placed.unmet:
         unmet = 2 * unmet + goes_without
     apart = (unmet * _UNMET + placed.pairs_without_nvlink) * _LOSSES
-    return _Trial(FITS, apart + coarse_loss(demand.policy, placed), placed.holding.total())
+    parts = usage_of(placed.holding, ledger.node) if ledger else NO_USAGE
+    return _Trial(FITS, apart + coarse_loss(demand.policy, placed), placed.holding.total(), parts)

@@ -1,4 +1,4 @@
-"""Namespace quota on granted amounts, in whatever dialect they were asked."""
+"""Hold granted amounts, in whatever dialect they were asked, to quotas and queues' limits."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -7,12 +7,16 @@ from math import floor
 from typing import Final, NamedTuple
 
 from gpuallot.model import names
+from gpuallot.model.cards import GPUNodeSpec
 from gpuallot.model.ledger import NOTHING, Charge, Holding
 from gpuallot.model.objects import Value, holds
 from gpuallot.model.pod import Pod, Resources
 from gpuallot.model.quantity import MIB, parse_quantity
+from gpuallot.model.queue import of_model
 from gpuallot.model.quota import ResourceQuota, Scope
-from gpuallot.placement.refusal import Cause, OverQuota
+from gpuallot.model.text import printable, quoted
+from gpuallot.model.usage import NO_USAGE, Usage, cards_text, usage_of
+from gpuallot.placement.refusal import Cause, OverLimit, OverQuota, Refusal, Unavailable
 
 # More than any cluster has. Caches are keyed by these figures, in 64 bits.
 _MOST: Final = 2**62
@@ -59,6 +63,43 @@ class Allowance(Value, frozen=True):
     @property
     def unit(self) -> str:
         return _KEYS[self.usual or self.key].unit.strip()
+
+    def __str__(self) -> str:
+        return f"Quota {quoted(self.quota)} has {self.used} of {self.limit} used, in {self.key}."
+
+    def excess(self, total: Charge, _parts: Usage, /) -> Refusal | None:
+        key = _KEYS[self.usual or self.key]
+        wanted = key.measure(total) - self.exempt
+        if wanted <= 0 or self.used + wanted <= self.limit:
+            return None
+        return OverQuota(Cause.QUOTA, self.quota, self.key, key.unit, wanted, self.used, self.limit)
+
+
+class QueueAllowance(Allowance, frozen=True):
+    """The limit of the queue `quota`, in millionths. `key` names a model, or is empty for all."""
+
+    def __str__(self) -> str:
+        kind = f" of {printable(self.key)}" if self.key else ""
+        used, limit = cards_text(self.used), cards_text(self.limit)
+        return f"Queue {quoted(self.quota)} has a limit of {limit}{kind}, with {used} used."
+
+    def excess(self, _total: Charge, parts: Usage, /) -> Refusal | None:
+        wanted = of_model(parts, self.key) if self.key else parts.total
+        if wanted <= 0 or self.used + wanted <= self.limit:
+            return None
+        return OverLimit(Cause.QUOTA, self.quota, self.key, wanted, self.used, self.limit)
+
+
+class Barred(Allowance, frozen=True):
+    """Allows nothing, to a pod that is in no queue that it may use."""
+
+    why: str = ""
+
+    def __str__(self) -> str:
+        return f"It is in no queue: {self.why}."
+
+    def excess(self, _total: Charge, _parts: Usage, /) -> Refusal | None:
+        return Unavailable(Cause.QUOTA, self.why)
 
 
 def enforced_keys(quota: ResourceQuota) -> dict[str, str]:
@@ -119,16 +160,26 @@ def allowances_in(account: Account, instances: int = 0) -> Iterator[Allowance]:
             yield Allowance(account.quota.name, name, used, limit, exempt, renamed)
 
 
-def over_quota(holding: Holding, allowed: Iterable[Allowance]) -> OverQuota | None:
-    return excess(holding.total(), allowed)
+def counts_usage(allowed: Iterable[Allowance]) -> bool:
+    """Whether a queue's limit is among them, which goes by parts of cards."""
+    return any(isinstance(each, QueueAllowance) for each in allowed)
 
 
-def excess(total: Charge, allowed: Iterable[Allowance]) -> OverQuota | None:
-    for a in allowed:
-        key = _KEYS[a.usual or a.key]
-        wanted = key.measure(total) - a.exempt
-        if wanted > 0 and a.used + wanted > a.limit:
-            return OverQuota(Cause.QUOTA, a.quota, a.key, key.unit, wanted, a.used, a.limit)
+def over_quota(
+    holding: Holding, allowed: Sequence[Allowance], node: GPUNodeSpec | None
+) -> Refusal | None:
+    """The first quota or limit that has no room for the holding, which is on that node."""
+    if not allowed:
+        return None
+    parts = usage_of(holding, node) if counts_usage(allowed) else NO_USAGE
+    return excess(holding.total(), parts, allowed)
+
+
+def excess(total: Charge, parts: Usage, allowed: Iterable[Allowance]) -> Refusal | None:
+    """`total` is what a quota counts of a pod, and `parts` what a queue does."""
+    for each in allowed:
+        if refusal := each.excess(total, parts):
+            return refusal
     return None
 
 

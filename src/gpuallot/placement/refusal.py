@@ -11,6 +11,7 @@ from gpuallot.model.demand import Closeness, Demand
 from gpuallot.model.ledger import Charge
 from gpuallot.model.objects import Value
 from gpuallot.model.text import counted, printable, quoted
+from gpuallot.model.usage import CARD, cards_text
 
 NODES_IN_FULL: Final = 3
 _CLOSENESS: Final = {
@@ -213,6 +214,28 @@ class OverQuota(Refusal, frozen=True):
         return (
             f"the pod needs {self.wanted}{self.unit} of {self.key}, and quota "
             f"{quoted(self.quota)} allows {self.limit}{self.unit} with {self.used}{self.unit} used"
+        )
+
+
+class OverLimit(Refusal, frozen=True):
+    """The node has room, and the limit of the pod's queue, or of one above it, has not."""
+
+    queue: str
+    # Empty for cards of any model.
+    model: str
+    # In millionths of a card.
+    wanted: int
+    used: int
+    limit: int
+
+    def __str__(self) -> str:
+        # To three places, a pod that is over by less would seem to fit.
+        places = 3 if self.used + self.wanted - self.limit >= CARD // 500 else 6
+        wanted, used, limit = (cards_text(n, places) for n in (self.wanted, self.used, self.limit))
+        kind = f" of {printable(self.model)}" if self.model else ""
+        return (
+            f"the pod needs {wanted}{kind}, and queue {quoted(self.queue)} "
+            f"has a limit of {limit}{kind} with {used} used"
         )
 
 

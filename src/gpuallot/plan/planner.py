@@ -224,7 +224,7 @@ class _Planner:
         trial = self._cache.snapshot()
         for claim, holding in made.claims:
             counted = self._as_counted(Pod(metadata=claim.metadata), node, holding)
-            if excess := over_quota(holding, trial.allowed(counted.pod)):
+            if excess := over_quota(holding, trial.allowed(counted.pod), ledger.node):
                 return excess
             trial.add(counted)
         if demand is None:

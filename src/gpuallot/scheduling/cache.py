@@ -12,17 +12,20 @@ from msgspec.structs import replace
 
 from gpuallot.dialects import demand_or_none, read_demand
 from gpuallot.model.cards import GPUNode
-from gpuallot.model.claims import ResourceClaim
+from gpuallot.model.claims import ResourceClaim, has_own_claims
 from gpuallot.model.demand import PodDemand, Policy
+from gpuallot.model.gang import GangKey
 from gpuallot.model.ledger import Holding, Ledger
 from gpuallot.model.node import Node
 from gpuallot.model.pod import Pod
+from gpuallot.model.queue import Queue
 from gpuallot.model.quota import ResourceQuota
+from gpuallot.model.usage import NO_USAGE, Usage, capacity_of
 from gpuallot.placement.cards import Placement
 from gpuallot.placement.hosts import Host, host_of
 from gpuallot.placement.nodes import Decision, Offer
 from gpuallot.placement.placer import Placer
-from gpuallot.placement.quota import Account, excess
+from gpuallot.placement.quota import Account
 from gpuallot.placement.ranking import Ranking
 from gpuallot.placement.refusal import Cause, Refusal, Unavailable
 from gpuallot.scheduling.claims import Claimed, as_expected, is_later, keys_of
@@ -31,6 +34,7 @@ from gpuallot.scheduling.host_resources import Hosting
 from gpuallot.scheduling.quota_usage import Accounts
 from gpuallot.scheduling.reservations import Expected, Reservation, State
 from gpuallot.scheduling.snapshot import Engine, Snapshot, View
+from gpuallot.scheduling.teams import Balance, QueueTree
 
 
 def concerns_gpus(pod: Pod) -> bool:
@@ -45,6 +49,8 @@ class Cache(View):
         self.policy = policy
         # Counts the changes that could let a waiting pod fit.
         self.version = 1
+        # Counts the changes to GPUNodes.
+        self.specs_version = 0
         # How many tenants have each priority.
         self.priorities: Counter[int] = Counter()
         # By the pod's UID, and by the claim's. Only the cache writes these.
@@ -54,15 +60,20 @@ class Cache(View):
         # By UID: the GPU pods that are counted on a node, and those that the watch shows unbound.
         self._tenants: dict[str, PodInfo] = {}
         self._unbound: dict[str, PodInfo] = {}
-        self._hosting = Hosting(self._engine.stale)
+        self.hosting = Hosting(self._engine.stale)
         self._accounts = Accounts()
-        self.claimed = Claimed(self._accounts)
+        self._queues: dict[str, Queue] = {}
+        self._teams = self._engine.teams
+        self.claimed = Claimed(self._accounts, self._teams)
+        self._capacity: Usage | None = None
         # The version at which each GPU node last changed for the better; they stand in that order.
         self._node_versions: dict[str, int] = {}
 
     # News from the informers.
 
     def on_gpu_node(self, old: GPUNode | None, new: GPUNode | None) -> None:
+        self.specs_version += 1
+        self._capacity = None
         if old:
             self._edit(old.name).spec = None
             self._tidy(old.name)
@@ -72,6 +83,9 @@ class Cache(View):
             self.claimed.on_gpu_node(new.name, new.spec)
             self._count_claims(new.name)
             self.improved(new.name)
+            node = self._nodes[new.name]
+            for uid in (*node.pods, *node.claims) if self._queues else ():
+                self._teams.resize(uid, new.spec, self.version)
 
     def on_agent(self, node: str, *, alive: bool) -> None:
         if alive != (node in self._nodes and self._nodes[node].alive):
@@ -80,11 +94,11 @@ class Cache(View):
             self.improved(node)
 
     def on_node(self, old: Node | None, new: Node | None) -> None:
-        self._hosting.on_node(old, new)
+        self.hosting.on_node(old, new)
 
     def set_room(self, node: str, room: Host) -> None:
         """State the CPU and RAM of an empty node for which there is no Node."""
-        self._hosting.offer(node, room)
+        self.hosting.offer(node, room)
 
     def on_quota(self, old: ResourceQuota | None, new: ResourceQuota | None) -> None:
         if old and new and old.spec == new.spec:
@@ -93,12 +107,46 @@ class Cache(View):
             self.version += 1
         self._accounts.on_quota(old, new, self.version)
 
+    def on_queue(self, old: Queue | None, new: Queue | None) -> None:
+        if old and new and old.spec == new.spec:
+            return
+        others = (queue for name, queue in self._queues.items() if not old or name != old.name)
+        self.set_queues([*others, *([new] if new else ())])
+
+    def set_queues(self, queues: Iterable[Queue]) -> None:
+        """Replace all Queues. Pods that hold cards keep them, and may count against others."""
+        had_queues = bool(self._queues)
+        self._queues = {queue.name: queue for queue in queues}
+        self.version += 1
+        self._teams.set_tree(QueueTree(self._queues.values()), self.version)
+        if self._queues and not had_queues:
+            for name, node in list(self._nodes.items()):
+                for info in node.pods.values():
+                    self._teams.charge(info, node.spec)
+                if node.claims:
+                    self._count_claims(name)
+
+    def set_kueue(self, *, installed: bool) -> None:
+        """Pods with Kueue's labels are in no queue of ours, unless this says that it is absent."""
+        if installed != self._teams.has_kueue:
+            self._teams.has_kueue = installed
+            if self._queues:
+                self.set_queues(self._queues.values())
+
+    def set_group_queue(self, group: GangKey, queue: str | None) -> None:
+        """Note the queue that a group's object names, for those of its pods that name none."""
+        self._teams.set_group_queue(group, queue or "")
+
     def on_pod(self, old: Pod | None, new: Pod | None) -> bool:
         """Count any pod as it now is. Returns whether it concerns GPUs, or did."""
         pod = new or old
         if pod is None:
             return False
         info = self.read(new) if new and not new.finished else None
+        if new is None:
+            self._teams.forget_owner(pod.uid)
+        elif has_own_claims(new) and self._teams.note_owner(new):
+            self._count_claims_of(new)
         was_unbound = self._unbound.pop(pod.uid, None) is not None
         if info and (info.holding or info.demand):
             self._on_gpu_pod(info, is_new=old is None)
@@ -110,11 +158,11 @@ class Cache(View):
         self.remove(pod.uid)
         if info and info.node:
             # A pod without GPUs takes CPU and RAM that cards need.
-            self._hosting.admit(pod.uid, info.node, info.host)
+            self.hosting.admit(pod.uid, info.node, info.host)
             if not (old and old.spec.node_name):
                 self._engine.arrivals.add(info)
         else:
-            self._hosting.dismiss(pod.uid)
+            self.hosting.dismiss(pod.uid)
         return had_gpus
 
     def _on_gpu_pod(self, info: PodInfo, *, is_new: bool) -> None:
@@ -172,8 +220,24 @@ class Cache(View):
 
     # Questions.
 
-    def snapshot(self) -> Snapshot:
-        return Snapshot(self, self._engine)
+    @property
+    def balance(self) -> Balance:
+        return self._teams.balance
+
+    def holders_in(self, queue: str) -> list[PodInfo]:
+        """The pods and claims that count against the queue itself, reserved ones included."""
+        return list(self._teams.holders_in(queue))
+
+    def capacity(self) -> Usage:
+        """All GPUs that the GPUNodes list."""
+        if self._capacity is None:
+            specs = filter(None, (node.spec for node in self._nodes.values()))
+            self._capacity = sum(map(capacity_of, specs), NO_USAGE)
+        return self._capacity
+
+    def is_limited(self, namespace: str) -> bool:
+        """Whether a quota or a queue's limit may stop the namespace's pods."""
+        return bool(self.accounts(namespace) or self.queues.limits_on(namespace))
 
     def without(self, *uids: str) -> Snapshot:
         """A snapshot in which these pods and claims have gone."""
@@ -205,10 +269,10 @@ class Cache(View):
         return list(self._tenants.values())
 
     def host(self, name: str) -> Node | None:
-        return self._hosting.nodes.get(name)
+        return self.hosting.nodes.get(name)
 
     def room(self, node: str) -> Host:
-        return self._hosting.room(node)
+        return self.hosting.room(node)
 
     def accounts(self, namespace: str) -> list[Account]:
         return self._accounts.of(namespace)
@@ -265,21 +329,24 @@ class Cache(View):
         return view.try_out(demand, nodes, view.allowed(pod))
 
     def exceeds_quota(self, pod: Pod, demand: PodDemand) -> bool:
-        """Whether the pod's quota refuses it on any cards."""
+        """Whether the pod's quota or queue refuses it on any cards."""
         allowed = self.seen_by(pod).allowed(pod)
-        return bool(allowed and excess(self.placer().amounts(demand)[0], allowed))
+        return bool(allowed and self.placer().least_excess(demand, allowed))
 
     def improved_since(self, version: int, namespace: str) -> list[str]:
         """The nodes on which a pod of that namespace, refused at `version`, might now fit."""
-        if self._accounts.eased_since(namespace, version):
+        if self._eased_since(namespace, version):
             return self.nodes()
         recent = reversed(self._node_versions)
         return list(takewhile(lambda node: self._node_versions[node] > version, recent))
 
     def has_improved(self, node: str, version: int, namespace: str) -> bool:
         """Whether the node is among those of `improved_since`."""
-        eased = self._accounts.eased_since(namespace, version)
-        return eased or self._node_versions.get(node, 0) > version
+        return self._eased_since(namespace, version) or self._node_versions.get(node, 0) > version
+
+    def _eased_since(self, namespace: str, version: int) -> bool:
+        by_quota = self._accounts.eased_since(namespace, version)
+        return by_quota or self._teams.eased_since(namespace, version)
 
     # Reservations.
 
@@ -305,6 +372,14 @@ class Cache(View):
             # Room that cost evictions must outlast a slow bind, or it would cost them again.
             until = max(until, earlier.until)
         self._take(pod, offer, State.NOMINATED if nominated else State.HELD, until)
+
+    def hold_host(self, pod: Pod, node: str) -> None:
+        """Keep CPU and RAM for a member of a gang that has no GPU, until it is bound or gone."""
+        self.hosting.admit(pod.uid, node, host_of(pod))
+
+    def release_host(self, uid: str) -> None:
+        """Undo `hold_host`, for a pod that is not bound."""
+        self.hosting.dismiss(uid)
 
     def reserve(
         self, pod: Pod, demand: PodDemand, node: str, settled_at: float
@@ -370,11 +445,12 @@ class Cache(View):
         # With `known`, only the copy is newer: the usual case, as a reservation becomes a binding.
         node = self._nodes[info.node] if known else self._edit(info.node)
         self._tenants[pod.uid] = node.pods[pod.uid] = info
-        self._hosting.admit(pod.uid, info.node, info.host)
+        self.hosting.admit(pod.uid, info.node, info.host)
         if not known:
             self.priorities[pod.spec.priority] += 1
         if info.holding:
             self._accounts.charge(pod, info.holding)
+            self._teams.charge(info, node.spec)
 
     def remove(self, uid: str) -> None:
         """Free all that the pod holds or has reserved."""
@@ -389,11 +465,12 @@ class Cache(View):
         self.priorities[pod.spec.priority] -= 1
         if not self.priorities[pod.spec.priority]:
             del self.priorities[pod.spec.priority]
-        self._hosting.dismiss(pod.uid)
+        self.hosting.dismiss(pod.uid)
         if info.holding:
             self._accounts.refund(pod)
         self.improved(info.node)
         self._accounts.ease(pod.namespace, self.version)
+        self._teams.refund(pod.uid, self.version)
 
     def _recount(self, old: ResourceClaim | None, new: ResourceClaim | None) -> None:
         if new and self.claimed.get(new) is not None:
@@ -408,8 +485,24 @@ class Cache(View):
             self._count_claims(new.node)
 
     def _count_claims(self, node: str) -> None:
-        self._edit(node).claims = {claim.uid: held for claim, held in self.claimed.on(node)}
+        info = self._edit(node)
+        before, info.claims = info.claims, {claim.uid: of for claim, of in self.claimed.on(node)}
+        if self._queues:
+            for uid, holding in before.items():
+                if info.claims.get(uid) != holding:
+                    self._teams.refund(uid, self.version + 1)
+            for holder in filter(None, map(self.claimed.holder, info.claims)):
+                self._teams.charge(holder, info.spec)
         self._tidy(node)
+
+    def _count_claims_of(self, owner: Pod) -> None:
+        """After a restart, claims may be counted before the pod whose queue they are in."""
+        node = owner.spec.node_name
+        for claim, _ in self.claimed.on(node) if self._queues else ():
+            if any(each.uid == owner.uid for each in claim.metadata.owner_references):
+                self.version += 1
+                self._teams.refund(claim.uid, self.version)
+                self._count_claims(node)
 
     def _edit(self, name: str) -> NodeInfo:
         node = self._nodes.get(name) or self._nodes.setdefault(name, NodeInfo())

@@ -18,6 +18,7 @@ from gpuallot.placement.partitions import relocated, untangled
 from gpuallot.placement.quota import allowances, over_quota
 from gpuallot.placement.refusal import Refusal
 from gpuallot.scheduling.holdings import PodInfo
+from gpuallot.scheduling.queue_usage import QueueUsage
 from gpuallot.scheduling.quota_usage import Accounts
 
 
@@ -42,7 +43,8 @@ class Promise(NamedTuple):
 class Claimed:
     """The claims that have cards, and whether a pod may be bound with each."""
 
-    def __init__(self, accounts: Accounts) -> None:
+    def __init__(self, accounts: Accounts, teams: QueueUsage) -> None:
+        self._teams = teams
         self._accounts = accounts
         self._by_node: defaultdict[str, dict[str, ResourceClaim]] = defaultdict(dict)
         self._holders: dict[str, PodInfo] = {}
@@ -72,7 +74,9 @@ class Claimed:
         holding = claim_holding(claim, others.node)
         accounts = self._accounts.without(claim.metadata.namespace, keys_of(claim))
         allowed = allowances(_stand_in(claim), accounts)
-        return check_holding(holding, others) or over_quota(holding, allowed)
+        if member := self._teams.membership(_stand_in(claim)):
+            allowed += self._teams.balance_without(keys_of(claim)).allowances(member)
+        return check_holding(holding, others) or over_quota(holding, allowed, others.node)
 
     def promise(self, pod: Pod, node: str, settled_at: float) -> Promise | None:
         """Keep the pod's claims as they are, for a Binding that is about to be sent."""

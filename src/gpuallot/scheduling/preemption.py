@@ -131,7 +131,7 @@ class Preemption:
             return None
         # A pod over quota waits: it doesn't evict its own team to get under it.
         allowed = cache.seen_by(pod).allowed(pod)
-        if uids and not going and over_quota(offer.placement.holding, allowed):
+        if uids and not going and over_quota(offer.placement.holding, allowed, staying.node):
             return None
         evicted = gone.difference(held) | uids
         beside = cache.offer_without(pod, demand, node, evicted) if held else offer

@@ -3,9 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Sequence
 
+from gpuallot.model.cards import GPUNodeSpec
 from gpuallot.model.demand import PodDemand
 from gpuallot.model.ledger import Ledger
 from gpuallot.model.pod import Pod
+from gpuallot.model.usage import Usage
 from gpuallot.placement.fleet import Ints
 from gpuallot.placement.hosts import Host
 from gpuallot.placement.nodes import Decision, Memo, Offer, decide
@@ -13,6 +15,8 @@ from gpuallot.placement.placer import Placer
 from gpuallot.placement.quota import Account, Allowance, allowances, charged, refunded
 from gpuallot.scheduling.arrivals import Arrivals
 from gpuallot.scheduling.holdings import NodeInfo, PodInfo
+from gpuallot.scheduling.queue_usage import QueueUsage
+from gpuallot.scheduling.teams import Balance, QueueTree
 
 
 class View(ABC):
@@ -41,6 +45,44 @@ class View(ABC):
     def placer(self) -> Placer:
         """Ranks many nodes at once. Ask anew after any change, or any use of another view."""
 
+    @property
+    @abstractmethod
+    def balance(self) -> Balance:
+        """What each queue holds, reservations included. For reading only."""
+
+    def snapshot(self) -> "Snapshot":
+        return Snapshot(self, self._engine)
+
+    @property
+    def queues(self) -> QueueTree:
+        return self.balance.tree
+
+    def queue_of(self, pod: Pod) -> str | None:
+        """The queue that the pod counts against. None with no Queue, and for a pod of Kueue's."""
+        found = self._engine.teams.membership(pod)
+        return found.queue if found else None
+
+    def barred(self, pod: Pod) -> str | None:
+        """Why the pod is in no queue that it may use, and so gets no cards."""
+        found = self._engine.teams.membership(pod)
+        return found.barred if found else None
+
+    def usage(self, queue: str) -> Usage:
+        """What the queue and those below it hold."""
+        return self.balance.used(queue)
+
+    def usage_of(self, info: PodInfo) -> Usage:
+        """What a holding on its node counts as, whether or not it is counted yet."""
+        return self._engine.teams.usage_of(info, self.spec(info.node))
+
+    def least_usage(self, demand: PodDemand) -> Usage:
+        """The least that the demand could count as, whatever its cards."""
+        return self.placer().least_usage(demand)
+
+    def spec(self, node: str) -> GPUNodeSpec | None:
+        info = self.node(node)
+        return info.spec if info else None
+
     def ledger(self, node: str) -> Ledger | None:
         """What is taken of the node's cards; None where it has no GPUNode."""
         info = self.node(node)
@@ -51,9 +93,10 @@ class View(ABC):
         return info.pods.values() if info else ()
 
     def allowed(self, pod: Pod) -> list[Allowance]:
-        """The limits of the quotas that cover the pod."""
-        accounts = self.accounts(pod.namespace)
-        return allowances(pod, accounts) if accounts else []
+        """The limits of the quotas that cover the pod, and of its queue and those above."""
+        accounts, member = self.accounts(pod.namespace), self._engine.teams.membership(pod)
+        allowed = allowances(pod, accounts) if accounts else []
+        return allowed + self.balance.allowances(member) if member else allowed
 
     def try_out(
         self, demand: PodDemand, nodes: Iterable[str], allowed: Sequence[Allowance]
@@ -69,11 +112,12 @@ class View(ABC):
 
 
 class Engine:
-    """The placer's arrays and remembered answers, which a cache shares with its snapshots."""
+    """What a cache shares with its snapshots: arrays, remembered answers, and pods' queues."""
 
     def __init__(self) -> None:
         self.memo = Memo()
         self.arrivals = Arrivals()
+        self.teams = QueueUsage()
         # The nodes whose rows are out of date.
         self.stale: set[str] = set()
         self._placer = Placer()
@@ -107,10 +151,10 @@ class Engine:
 
 
 class Snapshot(View):
-    """The cache with some pods added or removed.
+    """The cache, or another snapshot, with some pods added or removed.
 
-    It copies a node or a namespace's quotas when it first changes them, and reads all else from
-    the cache. So a snapshot that is kept while the cache changes sees only part of that news.
+    It copies a node, a namespace's quotas or the queues' sums when it first changes them, and reads
+    all else from below. So a snapshot that is kept while that changes sees only part of the news.
     """
 
     def __init__(self, cache: View, engine: Engine) -> None:
@@ -123,6 +167,16 @@ class Snapshot(View):
         self._holders: dict[str, PodInfo | None] = {}
         # The nodes that have changed since the placer was last asked for.
         self._stale: set[str] = set()
+        self._balance: Balance | None = None
+        # The nodes that differ from the cache, here or in a snapshot below.
+        self._overlaid: set[str] = set()
+        # Counts its changes, by which a snapshot above knows to show them.
+        self._edits = 0
+        self._edits_seen: dict[int, int] = {}
+
+    @property
+    def balance(self) -> Balance:
+        return self._balance or self._cache.balance
 
     @property
     def changed_nodes(self) -> Collection[str]:
@@ -141,9 +195,16 @@ class Snapshot(View):
         return self._accounts.get(namespace) or self._cache.accounts(namespace)
 
     def placer(self) -> Placer:
+        below = self._cache
+        while isinstance(below, Snapshot):
+            if self._edits_seen.get(id(below)) != below._edits:
+                self._edits_seen[id(below)] = below._edits
+                self._stale.update(below._nodes)
+            below = below._cache
+        self._overlaid |= self._stale
         self._engine.stale |= self._stale
         self._stale.clear()
-        return self._engine.show(self, self._nodes)
+        return self._engine.show(self, self._overlaid)
 
     def add(self, info: PodInfo) -> None:
         """Count the pod on its node and against its quotas, in place of any with its UID."""
@@ -154,6 +215,13 @@ class Snapshot(View):
         accounts = self.accounts(pod.namespace)
         if info.holding and accounts:
             self._accounts[pod.namespace] = charged(accounts, [(pod, info.holding)])
+        if queue := self.queue_of(pod):
+            self._own_balance().add(queue, self.usage_of(info))
+
+    def add_room(self, node: str, host: Host) -> None:
+        """Free CPU and RAM, such as those of a pod that has no GPU."""
+        self._edit(node)
+        self._rooms[node] = self.room(node) + host
 
     def remove(self, uid: str) -> None:
         """Free all that the pod or claim with this UID holds, if there is one."""
@@ -168,6 +236,12 @@ class Snapshot(View):
         accounts = self.accounts(info.pod.namespace)
         if info.holding and accounts:
             self._accounts[info.pod.namespace] = refunded(accounts, info.pod, info.holding)
+        if queue := self.queue_of(info.pod):
+            self._own_balance().remove(queue, self.usage_of(info))
+
+    def _own_balance(self) -> Balance:
+        self._balance = self._balance or self._cache.balance.copy()
+        return self._balance
 
     def _edit(self, name: str) -> NodeInfo:
         if name not in self._nodes:
@@ -175,4 +249,5 @@ class Snapshot(View):
             self._nodes[name] = known.copy() if known else NodeInfo()
         self._nodes[name].forget_ledger()
         self._stale.add(name)
+        self._edits += 1
         return self._nodes[name]

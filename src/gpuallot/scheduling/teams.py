@@ -1,11 +1,13 @@
 """The Queues as a tree: who is under whom, which one a pod is in, and what is wrong with any."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Final, NamedTuple
 
+from gpuallot.model import names
 from gpuallot.model.queue import UNLISTED, Bound, Queue, of_model
 from gpuallot.model.text import printable, quoted
-from gpuallot.model.usage import Usage, cards_text
+from gpuallot.model.usage import NO_USAGE, Usage, cards_text
+from gpuallot.placement.quota import Allowance, Barred, QueueAllowance
 
 _NAMES_SHOWN: Final = 5
 
@@ -61,12 +63,32 @@ class QueueTree:
                 self._listing.setdefault(namespace, []).append(queue.name)
         self.teams: Mapping[str, Team] = self._teams()
         self.roots = tuple(name for name, team in self.teams.items() if team.parent is None)
+        self._limited = {
+            name: tuple(self.teams[each] for each in team.path if self.teams[each].limit != Bound())
+            for name, team in self.teams.items()
+        }
+        self._limits_on = {
+            namespace: {team.name for name in listing for team in self._limited[name]}
+            for namespace, listing in self._listing.items()
+        }
 
     def __bool__(self) -> bool:
         return bool(self._queues)
 
     def __getitem__(self, name: str) -> Team:
         return self.teams[name]
+
+    def path(self, name: str) -> tuple[str, ...]:
+        """The queue and those above it. Empty for one that isn't in the tree."""
+        return self.teams[name].path if name in self.teams else ()
+
+    def limited(self, name: str) -> tuple[Team, ...]:
+        """Those on the queue's path that have a limit."""
+        return self._limited.get(name, ())
+
+    def limits_on(self, namespace: str) -> Collection[str]:
+        """The queues whose limit may stop a pod of the namespace."""
+        return self._limits_on.get(namespace, ())
 
     def membership(self, namespace: str, named: str | None, *, strict: bool = True) -> Membership:
         """The queue of a pod that names `named`, or none.
@@ -83,7 +105,7 @@ class QueueTree:
         elif named and strict:
             barred = f"there is no queue {quoted(named)}"
         elif listing[1:]:
-            barred = "the pod needs the label gpuallot.io/queue, since several list its namespace"
+            barred = f"the label {names.QUEUE} is missing, and several queues list the namespace"
         else:
             return Membership(fallback)
         choices = f"; its namespace may use {_listed(listing)}" if listing else ""
@@ -140,9 +162,9 @@ class QueueTree:
             yield from self._beyond(self.roots, model, most, "QuotaBeyondCluster", whose)
 
     def _beyond(
-        self, names: Iterable[str], model: str | None, most: int, reason: str, who: tuple[str, str]
+        self, among: Iterable[str], model: str | None, most: int, reason: str, who: tuple[str, str]
     ) -> Iterator[tuple[str, Problem]]:
-        quotas = {name: self.teams[name].quota for name in names}
+        quotas = {name: self.teams[name].quota for name in among}
         owed = {n: q.owed if model is None else q.models.get(model, 0) for n, q in quotas.items()}
         total = sum(owed.values())
         if total > most:
@@ -152,6 +174,48 @@ class QueueTree:
                 f"and {who[1]} {cards_text(most, 6)}{kind}"
             )
             yield from ((name, Problem(reason, message)) for name in owed if owed[name])
+
+
+class Balance:
+    """What each queue of a tree holds, with all that the queues below it hold."""
+
+    def __init__(self, tree: QueueTree) -> None:
+        self.tree = tree
+        self._used: dict[str, Usage] = {}
+
+    def copy(self) -> "Balance":
+        other = Balance(self.tree)
+        other._used = dict(self._used)
+        return other
+
+    def used(self, queue: str) -> Usage:
+        return self._used.get(queue, NO_USAGE)
+
+    def add(self, queue: str, usage: Usage) -> None:
+        for name in self.tree.path(queue):
+            self._used[name] = self.used(name) + usage
+
+    def remove(self, queue: str, usage: Usage) -> None:
+        for name in self.tree.path(queue):
+            self._used[name] = self.used(name) - usage
+
+    def borrowed(self, queue: str, more: Usage = NO_USAGE) -> int:
+        """How far the queue is over its own quota, or would be with `more`."""
+        used = self.used(queue)
+        return self.tree[queue].quota.borrowed(used + more if more else used)
+
+    def allowances(self, membership: Membership) -> list[Allowance]:
+        """The limits of a pod's queue and of those above it, for `placement.quota.excess`."""
+        if membership.barred:
+            return [Barred(membership.queue, "", used=0, limit=-1, why=membership.barred)]
+        found: list[Allowance] = []
+        for team in self.tree.limited(membership.queue):
+            used = self.used(team.name)
+            if team.limit.total is not None:
+                found.append(QueueAllowance(team.name, "", used.total, team.limit.total))
+            for model, most in team.limit.models.items():
+                found.append(QueueAllowance(team.name, model, of_model(used, model), most))
+        return found
 
 
 def _misplaced(queues: Mapping[str, Queue]) -> Iterator[tuple[str, Problem]]:
@@ -178,7 +242,7 @@ def _limit_under_quota(team: Team) -> Problem | None:
     return None
 
 
-def _listed(names: Iterable[str]) -> str:
-    ordered = sorted(names)
+def _listed(queues: Iterable[str]) -> str:
+    ordered = sorted(queues)
     more = f" and {len(ordered) - _NAMES_SHOWN} more" if ordered[_NAMES_SHOWN:] else ""
     return ", ".join(map(quoted, ordered[:_NAMES_SHOWN])) + more

@@ -21,7 +21,7 @@ def typed(hard, **spec):
 def stops(hard, limits):
     asks = typed_pod("p", limits)
     holding = choose_cards(read_demand(asks), Ledger(typed_node(16384, 16384).spec)).holding
-    return bool(over_quota(holding, allowances(asks, [Account(typed(hard))])))
+    return bool(over_quota(holding, allowances(asks, [Account(typed(hard))]), None))
 
 
 @pytest.mark.parametrize("prefix", ["limits.", "requests."])
