@@ -1,6 +1,7 @@
 """A Queue: a team's part of the cluster. `scheduling.teams` makes a tree of them."""
 
 from functools import lru_cache
+from math import exp2
 from typing import Annotated, Final
 
 from msgspec import Meta
@@ -138,4 +139,4 @@ def of_model(usage: Usage, name: str) -> int:
 
 def decayed(history: float, held: float, seconds: float) -> float:
     """A queue's history after it has held that much for that long. Both are in one unit."""
-    return held + (history - held) * 0.5 ** (max(seconds, 0) / HALF_LIFE_SECONDS)
+    return held + (history - held) * exp2(-max(seconds, 0) / HALF_LIFE_SECONDS)

@@ -31,13 +31,16 @@ class Usage(Value, frozen=True):
     def __sub__(self, other: "Usage") -> "Usage":
         return self._plus(other, -1)
 
-    def _plus(self, other: "Usage", sign: int) -> "Usage":
+    def __mul__(self, count: int) -> "Usage":
+        return NO_USAGE._plus(self, count)
+
+    def _plus(self, other: "Usage", times: int) -> "Usage":
         by_model = dict(self.by_model)
         for model, amount in other.by_model.items():
-            by_model[model] = by_model.get(model, 0) + sign * amount
+            by_model[model] = by_model.get(model, 0) + times * amount
             if not by_model[model]:
                 del by_model[model]
-        return Usage(self.total + sign * other.total, by_model)
+        return Usage(self.total + times * other.total, by_model)
 
 
 NO_USAGE: Final = Usage()

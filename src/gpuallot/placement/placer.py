@@ -241,9 +241,9 @@ class Placer:
         """The quota or limit that refuses the pod whatever its cards, if one does."""
         return excess(*self._range(demand).least, allowed) if allowed else None
 
-    def least_usage(self, demand: PodDemand) -> Usage:
-        """The least that the pod could count against its queue, whatever its cards."""
-        return self._range(demand).least[1]
+    def least(self, demand: PodDemand) -> tuple[Charge, Usage]:
+        """The least that the pod could count against a quota and a queue, whatever its cards."""
+        return self._range(demand).least
 
     def _range(self, demand: PodDemand) -> _Range:
         wanted = demand.containers.items()

@@ -5,7 +5,7 @@ except reservations and expected claims, which are soon over. Ask "what if" of a
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import takewhile
 
 from msgspec.structs import replace
@@ -60,6 +60,8 @@ class Cache(View):
         # By UID: the GPU pods that are counted on a node, and those that the watch shows unbound.
         self._tenants: dict[str, PodInfo] = {}
         self._unbound: dict[str, PodInfo] = {}
+        # Those of the first that came to their node without us, and wait there for a grant.
+        self._ungranted: dict[str, Pod] = {}
         self.hosting = Hosting(self._engine.stale)
         self._accounts = Accounts()
         self._queues: dict[str, Queue] = {}
@@ -127,7 +129,7 @@ class Cache(View):
                     self._count_claims(name)
 
     def set_kueue(self, *, installed: bool) -> None:
-        """Pods with Kueue's labels are in no queue of ours, unless this says that it is absent."""
+        """Say whether the cluster has Kueue. Until told, the cache believes its labels."""
         if installed != self._teams.has_kueue:
             self._teams.has_kueue = installed
             if self._queues:
@@ -158,7 +160,7 @@ class Cache(View):
         self.remove(pod.uid)
         if info and info.node:
             # A pod without GPUs takes CPU and RAM that cards need.
-            self.hosting.admit(pod.uid, info.node, info.host)
+            self.hosting.admit(pod.uid, info.node, info.host, stays=pod.belongs_to_its_node)
             if not (old and old.spec.node_name):
                 self._engine.arrivals.add(info)
         else:
@@ -267,6 +269,13 @@ class Cache(View):
     def tenants(self) -> list[PodInfo]:
         """Every GPU pod that is counted on a node."""
         return list(self._tenants.values())
+
+    def unplaced(self) -> Iterator[Pod]:
+        """The pods that ask for cards and have none yet, on a node or not."""
+        for uid, info in self._unbound.items():
+            if not self.is_placed(uid):
+                yield info.pod
+        yield from self._ungranted.values()
 
     def host(self, name: str) -> Node | None:
         return self.hosting.nodes.get(name)
@@ -445,12 +454,16 @@ class Cache(View):
         # With `known`, only the copy is newer: the usual case, as a reservation becomes a binding.
         node = self._nodes[info.node] if known else self._edit(info.node)
         self._tenants[pod.uid] = node.pods[pod.uid] = info
-        self.hosting.admit(pod.uid, info.node, info.host)
+        self.hosting.admit(pod.uid, info.node, info.host, stays=pod.belongs_to_its_node)
         if not known:
             self.priorities[pod.spec.priority] += 1
         if info.holding:
             self._accounts.charge(pod, info.holding)
             self._teams.charge(info, node.spec)
+        elif pod.status.phase == "Pending":
+            self._ungranted[pod.uid] = pod
+        else:
+            self._ungranted.pop(pod.uid, None)
 
     def remove(self, uid: str) -> None:
         """Free all that the pod holds or has reserved."""
@@ -461,6 +474,7 @@ class Cache(View):
     def _uncount(self, info: PodInfo) -> None:
         pod = info.pod
         del self._tenants[pod.uid], self._edit(info.node).pods[pod.uid]
+        self._ungranted.pop(pod.uid, None)
         self._tidy(info.node)
         self.priorities[pod.spec.priority] -= 1
         if not self.priorities[pod.spec.priority]:

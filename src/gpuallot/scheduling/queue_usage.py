@@ -47,7 +47,7 @@ class QueueUsage:
 
     def __init__(self) -> None:
         self.balance = Balance(QueueTree())
-        # Without Kueue, its labels on a pod would be nothing but a way round a limit.
+        # Without Kueue, its labels on a pod would be nothing but a way round reclaim.
         self.has_kueue = True
         self._alike: dict[_Ask, _Alike] = {}
         self._by_queue: dict[str | None, dict[_Ask, _Alike]] = {}
@@ -182,7 +182,8 @@ class QueueUsage:
         return self._group_queues.get(group, "") if group else ""
 
     def _resolve(self, ask: _Ask, group_named: str) -> Membership | None:
-        if ask.kueues and self.has_kueue:
+        # Anyone can write Kueue's labels, so they take no pod out of a Queue that lists it.
+        if ask.kueues and self.has_kueue and not self.balance.tree.listing(ask.namespace):
             return None
         named = ask.named or group_named
         return self.balance.tree.membership(ask.namespace, named, strict=ask.strict)

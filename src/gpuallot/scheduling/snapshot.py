@@ -3,16 +3,19 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Sequence
 
+from msgspec.structs import replace
+
 from gpuallot.model.cards import GPUNodeSpec
 from gpuallot.model.demand import PodDemand
-from gpuallot.model.ledger import Ledger
+from gpuallot.model.ledger import NOTHING, Charge, Ledger
 from gpuallot.model.pod import Pod
-from gpuallot.model.usage import Usage
+from gpuallot.model.usage import NO_USAGE, Usage
 from gpuallot.placement.fleet import Ints
 from gpuallot.placement.hosts import Host
 from gpuallot.placement.nodes import Decision, Memo, Offer, decide
 from gpuallot.placement.placer import Placer
 from gpuallot.placement.quota import Account, Allowance, allowances, charged, refunded
+from gpuallot.placement.refusal import Refusal
 from gpuallot.scheduling.arrivals import Arrivals
 from gpuallot.scheduling.holdings import NodeInfo, PodInfo
 from gpuallot.scheduling.queue_usage import QueueUsage
@@ -77,7 +80,26 @@ class View(ABC):
 
     def least_usage(self, demand: PodDemand) -> Usage:
         """The least that the demand could count as, whatever its cards."""
-        return self.placer().least_usage(demand)
+        return self.placer().least(demand)[1]
+
+    def refuse_together(
+        self, wanted: Sequence[tuple[Pod, PodDemand, int]], *, idle: bool = False
+    ) -> Refusal | None:
+        """The quota or limit that refuses so many of each of these pods, whatever their cards.
+
+        With `idle`, nothing else is taken to be used.
+        """
+        sums: dict[Allowance, tuple[Charge, Usage]] = {}
+        for pod, demand, count in wanted:
+            for each in self.allowed(pod):
+                total, parts = self.placer().least(demand)
+                # What a key leaves out of one pod, it leaves out of each.
+                shares = max(0, total.shares - each.exempt)
+                total = Charge(total.memory_mib * count, total.compute * count, shares * count)
+                key = replace(each, exempt=0, used=0 if idle else each.used)
+                before = sums.get(key, (NOTHING, NO_USAGE))
+                sums[key] = before[0] + total, before[1] + parts * count
+        return next(filter(None, (each.excess(*asked) for each, asked in sums.items())), None)
 
     def spec(self, node: str) -> GPUNodeSpec | None:
         info = self.node(node)
@@ -217,6 +239,11 @@ class Snapshot(View):
             self._accounts[pod.namespace] = charged(accounts, [(pod, info.holding)])
         if queue := self.queue_of(pod):
             self._own_balance().add(queue, self.usage_of(info))
+
+    def add_node(self, name: str, spec: GPUNodeSpec, room: Host) -> None:
+        """Imagine an empty node, whose agent is alive."""
+        node = self._edit(name)
+        node.spec, node.alive, self._rooms[name] = spec, True, room
 
     def add_room(self, node: str, host: Host) -> None:
         """Free CPU and RAM, such as those of a pod that has no GPU."""

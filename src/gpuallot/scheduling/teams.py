@@ -1,6 +1,6 @@
 """The Queues as a tree: who is under whom, which one a pod is in, and what is wrong with any."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Final, NamedTuple
 
 from gpuallot.model import names
@@ -10,6 +10,13 @@ from gpuallot.model.usage import NO_USAGE, Usage, cards_text
 from gpuallot.placement.quota import Allowance, Barred, QueueAllowance
 
 _NAMES_SHOWN: Final = 5
+_FIXES: Final = {
+    "MissingParent": "Create the parent, or correct spec.parent.",
+    "Cycle": "Remove spec.parent from one of these queues.",
+    "LimitUnderQuota": "Raise the limit, or lower the quota.",
+    "QuotaBeyondParent": "Raise the parent's quota, or lower those under it.",
+    "QuotaBeyondCluster": "Lower the quotas, or add cards: not all can be had at once.",
+}
 
 
 class Team(NamedTuple):
@@ -36,6 +43,10 @@ class Problem(NamedTuple):
     # In CamelCase, for its condition.
     reason: str
     message: str
+
+    @property
+    def fix(self) -> str:
+        return _FIXES[self.reason]
 
 
 class Membership(NamedTuple):
@@ -86,6 +97,10 @@ class QueueTree:
         """Those on the queue's path that have a limit."""
         return self._limited.get(name, ())
 
+    def listing(self, namespace: str) -> Sequence[str]:
+        """The queues that list the namespace, oldest first."""
+        return self._listing.get(namespace, ())
+
     def limits_on(self, namespace: str) -> Collection[str]:
         """The queues whose limit may stop a pod of the namespace."""
         return self._limits_on.get(namespace, ())
@@ -96,7 +111,7 @@ class QueueTree:
         Without `strict`, a name that no Queue has is passed over: manifests that were written for
         other schedulers carry their default queues' names.
         """
-        listing = self._listing.get(namespace, ())
+        listing = self.listing(namespace)
         if named in listing and named:
             return Membership(named)
         fallback = listing[0] if listing else UNLISTED
