@@ -52,6 +52,7 @@ from gpuallot.model.quota import ResourceQuota
 from gpuallot.model.tickets import TICKET_LABEL, awaits_claim
 from gpuallot.placement.quota import limits_gpus
 from gpuallot.scheduling.cache import Cache, concerns_gpus
+from gpuallot.scheduling.jobs import Jobs
 from gpuallot.scheduling.preferences import Preferences
 from gpuallot.scheduling.queue import Waiting
 
@@ -78,6 +79,7 @@ class Control:
         # The cache's version when a pod's event last woke the loops.
         self._told_version = 0
         self._waiting = Waiting(self._cache)
+        self._jobs = Jobs(self._cache)
         self._reasons = Reasons(self._cache, self._waiting)
         self._preferences = Preferences()
         self._ranges = Ranges()

@@ -10,10 +10,11 @@ from typing import Final
 import msgspec
 from msgspec.structs import replace
 
+from gpuallot.model import names
 from gpuallot.model.claims import names_some_claims
 from gpuallot.model.node import Node, NodeStatus
 from gpuallot.model.objects import Metadata, OwnerReference
-from gpuallot.model.pod import NodeAffinity, Pod, PodSpec, PodStatus
+from gpuallot.model.pod import NodeAffinity, Pod, PodCondition, PodSpec, PodStatus
 
 _LAST_APPLIED: Final = "kubectl.kubernetes.io/last-applied-configuration"
 
@@ -41,7 +42,11 @@ def slim_pod(pod: Pod) -> Pod:
     )
     spec = replace(anywhere, node_name=intern(spec.node_name), resource_claims=spec.resource_claims)
     named = pod.status.resource_claim_statuses if names_some_claims(pod) else ()
-    status = PodStatus(intern(pod.status.phase), resource_claim_statuses=named)
+    # Reclaim weighs the work that a pod would lose.
+    bound_at = (
+        pod.scheduled.last_transition_time if spec.scheduler_name == names.SCHEDULER else None
+    )
+    status = PodStatus(intern(pod.status.phase), _bound(bound_at), resource_claim_statuses=named)
     return Pod(spec, status, metadata=kept)
 
 
@@ -51,6 +56,11 @@ def _shared(encoded: bytes) -> tuple[PodSpec, dict[str, str], tuple[OwnerReferen
     return msgspec.msgpack.decode(
         encoded, type=tuple[PodSpec, dict[str, str], tuple[OwnerReference, ...]]
     )
+
+
+@lru_cache(maxsize=4096)
+def _bound(time: str | None) -> tuple[PodCondition, ...]:
+    return (PodCondition("PodScheduled", last_transition_time=time),) if time else ()
 
 
 def slim_node(node: Node) -> Node:

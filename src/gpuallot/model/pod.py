@@ -169,6 +169,10 @@ class PodCondition(Value, frozen=True):
 
     type: str = ""
     reason: str = ""
+    last_transition_time: str | None = None
+
+
+_NO_CONDITION: Final = PodCondition()
 
 
 class RequestMapping(Value, frozen=True):
@@ -249,8 +253,15 @@ class Pod(Object, frozen=True):
     @property
     def turned_down(self) -> bool:
         """Whether no node was found for it, by a scheduler or when it was admitted."""
-        unschedulable = PodCondition("PodScheduled", "Unschedulable") in self.status.conditions
-        return unschedulable or self.has_gate(names.ROOM_GATE)
+        return self.scheduled.reason == "Unschedulable" or self.has_gate(names.ROOM_GATE)
+
+    @property
+    def scheduled(self) -> PodCondition:
+        """Its condition PodScheduled, or an empty one."""
+        for condition in self.status.conditions:
+            if condition.type == "PodScheduled":
+                return condition
+        return _NO_CONDITION
 
     @property
     def grant_text(self) -> str | None:

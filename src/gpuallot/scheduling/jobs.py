@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from datetime import datetime
 from typing import Final
 
 from msgspec.structs import replace
@@ -14,11 +13,14 @@ from gpuallot.model.demand import PodDemand
 from gpuallot.model.gang import BadGang, Gang, GangKey, Groups, Member
 from gpuallot.model.pod import Pod
 from gpuallot.model.text import quoted
+from gpuallot.model.timestamps import epoch_seconds
 from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.holdings import PodInfo
 
 # On the members that a gang first starts with, the same on each: the time of that plan.
 PLANNED: Final = f"{names.GROUP}/planned-at"
+# How long a gang that `is_torn` has to be completed, before its bound members are evicted.
+TORN_SECONDS: Final = 60.0
 
 _REMEMBERED_AGES: Final = 4096
 
@@ -71,6 +73,11 @@ class Job:
     def pod(self) -> Pod:
         """The member that stands for all."""
         return (self.waiting or self.gated or self.bound)[0].pod
+
+    @property
+    def started(self) -> float:
+        """When its first member that is still bound came to its node. 0 if there is none."""
+        return min((bound_at(info.pod) for info in self.bound), default=0.0)
 
     @property
     def title(self) -> str:
@@ -346,10 +353,12 @@ def key_of_gang(key: GangKey) -> str:
 
 def created(pod: Pod) -> float:
     """In seconds of the epoch. 0 for a manifest that doesn't say."""
-    try:
-        return datetime.fromisoformat(pod.metadata.creation_timestamp or "").timestamp()
-    except ValueError:
-        return 0.0
+    return epoch_seconds(pod.metadata.creation_timestamp) or 0.0
+
+
+def bound_at(pod: Pod) -> float:
+    """When a pod came to its node, in seconds of the epoch."""
+    return epoch_seconds(pod.scheduled.last_transition_time) or created(pod)
 
 
 def _neighbourhood(entry: tuple[PodInfo, Member]) -> tuple[str, bool, int, str]:

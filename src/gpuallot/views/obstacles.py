@@ -9,7 +9,7 @@ from gpuallot.dialects.devices import unadvertised
 from gpuallot.dialects.routing import is_kueues_workload, opts_out, takes_over
 from gpuallot.model import names
 from gpuallot.model.claims import claim_names
-from gpuallot.model.pod import Pod, PodCondition
+from gpuallot.model.pod import Pod
 from gpuallot.model.text import quoted
 from gpuallot.model.tickets import TICKET_GATE, awaits_claim, is_ticket
 from gpuallot.placement.refusal import Cause
@@ -25,7 +25,6 @@ SEE_SCHEDULER: Final = "See that the kube-scheduler beside control runs, and rea
 
 # A scheduler that runs has looked at a new pod by then, unless a burst of others came first.
 _PROMPT_SECONDS: Final = 5
-_FAILED: Final = PodCondition("PodScheduled", "SchedulerError")
 # kube-scheduler's words for the filters that we don't run ourselves. It joins its reasons with
 # commas, and ends them with a full stop.
 _CLAUSE: Final = r"(?:(?![,.] |\.$).)*"
@@ -127,7 +126,7 @@ def _to_our_scheduler(pod: Pod, cluster: ClusterState) -> str:
 
 
 def _of_words(pod: Pod, said: str) -> Iterator[Obstacle]:
-    if _FAILED in pod.status.conditions and "127.0.0.1" in said:
+    if pod.scheduled.reason == "SchedulerError" and "127.0.0.1" in said:
         # Only our extender is called on loopback. Control's Lease shows this later.
         yield Obstacle("its scheduler can't reach control", CONTROL_IS_DOWN.fix)
     for words, fix in _UNCHECKED.items():
@@ -141,7 +140,7 @@ def of_idle_scheduler(pod: Pod, said: str | None, cluster: ClusterState) -> Obst
         return None
     scheduler = pod.spec.scheduler_name
     if scheduler == names.SCHEDULER:
-        if _FAILED in pod.status.conditions:
+        if pod.scheduled.reason == "SchedulerError":
             return Obstacle(f"its scheduler failed: {said}", SEE_SCHEDULER)
         if not pod.was_tried:
             return Obstacle("gpuallot's scheduler has not looked at it", SEE_SCHEDULER)
