@@ -20,7 +20,7 @@ import signal
 import statistics
 import sys
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
@@ -291,6 +291,13 @@ def compare(targets, *, ours, stock, nodes):
     print_spread([a.milliseconds["control"] / b.milliseconds["scheduler"] for a, b in pairs])
 
 
+async def waiting_states(session):
+    """Each waiting pod's reason for not being scheduled; empty until it has one."""
+    async with session.get(hollow.PODS, params={"labelSelector": "app=waiting"}) as response:
+        pods = (await response.json())["items"]
+    return [next((c["reason"] for c in p["status"].get("conditions", ())), "") for p in pods]
+
+
 @asynccontextmanager
 async def pods_waiting(session):
     """Shares of many sizes that no card holds, which only control can turn down."""
@@ -298,15 +305,14 @@ async def pods_waiting(session):
     pods = [hollow.pod(f"w{mib}", {"gpuallot.io/memory": f"{mib}Mi"}) for mib in sizes]
     for pod in pods:
         pod["metadata"]["labels"] = {"app": "waiting"}
-    began, spent, refused = time.monotonic(), processor_seconds(), set()
-    async with watching(session, "spec.nodeName=", "MODIFIED") as next_event:
-        creating = asyncio.create_task(hollow.create(session, ((hollow.PODS, p) for p in pods)))
-        while len(refused) < len(pods):
-            pod = json.loads(await next_event())["object"]
-            if any(c.get("reason") == "Unschedulable" for c in pod["status"].get("conditions", ())):
-                refused.add(pod["metadata"]["name"])
-        await creating
-    print(f"  all were created and turned down once in {time.monotonic() - began:.0f} s")
+    began, spent = time.monotonic(), processor_seconds()
+    await hollow.create(session, ((hollow.PODS, pod) for pod in pods))
+    states = [""]
+    while "" in states:
+        await asyncio.sleep(1)
+        states = await waiting_states(session)
+    each = ", ".join(f"{count} {state}" for state, count in sorted(Counter(states).items()))
+    print(f"  all were created and turned down in {time.monotonic() - began:.0f} s: {each}")
     print_costs("until then", spent, len(pods))
     yield
     await session.delete(hollow.PODS, params={"labelSelector": "app=waiting"})

@@ -2,9 +2,11 @@
 
 from builders import GPU, grant_text, pod, share
 from extending import extender, relayed
+from gpuallot.scheduling.overflow import head_of_line
 from harness import GPU_NODES, PATHS, PODS, eventually, grant_of, samples_of
 
 WOKEN = "gpuallot.io/woken-at"
+ROOM = "gpuallot.io/room"
 OTHERS = {"nodeSelector": {"test": "other"}}
 
 
@@ -100,6 +102,24 @@ def test_only_pods_that_now_fit_are_woken(cluster, add_node):
     eventually(lambda: grant_of(cluster.pod("fits")))
     assert WOKEN in cluster.pod("fits")["metadata"]["annotations"]
     assert WOKEN not in cluster.pod("too-big")["metadata"].get("annotations", {})
+
+
+def test_a_long_line_waits_behind_a_gate_is_told_why_and_moves_up(cluster, add_node):
+    def gates(name):
+        return [gate["name"] for gate in cluster.pod(name)["spec"].get("schedulingGates", ())]
+
+    add_node("a", 10000, closed="maintenance")
+    cluster.create(*(pod(f"head{n}", share(90000), **OTHERS) for n in range(head_of_line(2))))
+    cluster.unbound(f"head{head_of_line(2) - 1}")
+    cluster.create(pod("fits-later", share(8000), **OTHERS), pod("never", share(90000), **OTHERS))
+    assert ROOM in gates("fits-later")
+    (told,) = eventually(lambda: cluster.events("fits-later", "GPUWaiting"))
+    assert "closed to GPU pods: maintenance" in told
+    cluster.request("PATCH", f"{GPU_NODES}/a", {"spec": {"closed": None}})
+    eventually(lambda: grant_of(cluster.pod("fits-later")))
+    assert ROOM in gates("never")
+    cluster.request("DELETE", f"{PODS}/head0")
+    cluster.unbound("never", "90000 MiB")
 
 
 def test_a_pod_refused_before_control_restarted_is_still_woken(cluster, add_node):

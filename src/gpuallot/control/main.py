@@ -21,6 +21,7 @@ from gpuallot.control.metrics.wait_reasons import Reasons
 from gpuallot.control.scheduler.binder import Binder
 from gpuallot.control.scheduler.claim_checks import ClaimChecker
 from gpuallot.control.scheduler.extender import Extender
+from gpuallot.control.scheduler.overflow import Gatekeeper
 from gpuallot.control.scheduler.preemptor import Preemptor
 from gpuallot.control.scheduler.quota_status import keep_quotas_current
 from gpuallot.control.scheduler.ungranted import Ungranted
@@ -53,6 +54,7 @@ from gpuallot.model.tickets import TICKET_LABEL, awaits_claim
 from gpuallot.placement.quota import limits_gpus
 from gpuallot.scheduling.cache import Cache, concerns_gpus
 from gpuallot.scheduling.jobs import Jobs
+from gpuallot.scheduling.overflow import Overflow
 from gpuallot.scheduling.preferences import Preferences
 from gpuallot.scheduling.queue import Waiting
 
@@ -80,6 +82,7 @@ class Control:
         self._told_version = 0
         self._waiting = Waiting(self._cache)
         self._jobs = Jobs(self._cache)
+        self._overflow = Overflow(self._cache, self._waiting)
         self._reasons = Reasons(self._cache, self._waiting)
         self._preferences = Preferences()
         self._ranges = Ranges()
@@ -159,6 +162,9 @@ class Control:
             not_ready=self._may_not_place,
             changes=changes,
         )
+        self._gatekeeper = Gatekeeper(
+            client=client, overflow=self._overflow, waiting=self._waiting, changes=changes
+        )
         self._ungranted = Ungranted(client, cache, self._binder, changes)
         self._allocations = Allocations(
             client, cache, self._pods.items, claim_checker, self._may_not_place, changes
@@ -204,6 +210,7 @@ class Control:
             ranges=self._ranges,
             node_labels=self._labels_of,
             offered=self._is_offered,
+            overflow=self._overflow,
             ready=self._ready,
             about=lambda: About(certificate.expires, problem()),
             decisions=self._decisions,
@@ -308,6 +315,7 @@ class Control:
             keep_quotas_current(client, cache, self._quotas.items, changes),
             self._preemptor.run(),
             self._reasons.run(),
+            self._gatekeeper.run(),
             self._tickets.run(),
             self._ungranted.run(),
             self._allocations.resume(),
@@ -325,6 +333,7 @@ class Control:
             if self._cache.version != self._told_version or (new and self._leaves_work(new)):
                 self._told_version = self._cache.version
                 self._changes.notify()
+        self._gatekeeper.on_pod(old, new)
 
     def _leaves_work(self, pod: Pod) -> bool:
         """Whether some loop has to act on it. None has for a pod that is simply made and bound."""

@@ -17,6 +17,7 @@ from gpuallot.placement.refusal import Refusal, Unavailable
 from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.headroom import Headroom
 from gpuallot.scheduling.holdings import PodInfo
+from gpuallot.scheduling.open_nodes import OpenNodes
 from gpuallot.scheduling.reservations import State
 
 _TRIED_ONE_BY_ONE: Final = 8
@@ -57,6 +58,16 @@ def find_too_small(
     return TooSmall(together, explained) if explained else None
 
 
+class _Crowded(NamedTuple):
+    """Nodes that the stock filters let through, and that take the pod only once `together` fits.
+
+    They are kept apart, since no eviction for the pod's demand alone would help there.
+    """
+
+    together: PodDemand
+    nodes: frozenset[str]
+
+
 @dataclass
 class Waiter:
     """An unbound pod, and what it has been refused so far."""
@@ -70,19 +81,14 @@ class Waiter:
     nodes: frozenset[str] | None = None
     # The cache's version when those filters last looked. 0 if that was before our time.
     filtered_at: int = 0
-    # More nodes that they let through. These are apart, since no eviction for `demand` would help
-    # there, and they take the pod only once `together` fits.
-    too_small: frozenset[str] = frozenset()
-    together: PodDemand | None = None
+    crowded: _Crowded | None = None
+    # No scheduler has seen the pod, so `nodes` are only those that its selectors leave it.
+    is_guessed: bool = False
 
-
-class _Refused(NamedTuple):
-    """One try that found no node, with the cache's version then. The rest is as in `Waiter`."""
-
-    version: int
-    nodes: frozenset[str]
-    too_small: frozenset[str]
-    together: PodDemand | None
+    def refuse(self, version: int, nodes: frozenset[str], crowded: _Crowded | None) -> None:
+        """Note a try that found no node, at that version of the cache."""
+        self.tried_at = self.filtered_at = version
+        self.nodes, self.crowded, self.is_guessed = nodes, crowded, False
 
 
 class Waiting:
@@ -93,15 +99,22 @@ class Waiting:
         self._waiters: dict[str, Waiter] = {}
         # Apart, so that a burst of new pods isn't walked at each change.
         self._turned_down: dict[str, Waiter] = {}
+        # All of them again, by whether they have the room gate.
+        self._gated: dict[str, Waiter] = {}
+        self._ungated: dict[str, Waiter] = {}
+        self.open_nodes = OpenNodes()
+        # The UIDs of those that the line of jobs starts, and that are neither woken nor preempt.
+        self._apart: set[str] = set()
         # Those for which preemption has not been tried since their last refusal, by UID.
         self.refused: set[str] = set()
         self._lists: dict[int, frozenset[str]] = {}
         self._changed_at: dict[str, int] = {}
         # By UID, the refusals of pods that the scheduler asked about before our watch brought them.
-        self._early: dict[str, _Refused] = {}
+        self._early: dict[str, tuple[int, frozenset[str], _Crowded | None]] = {}
 
     def on_node(self, old: Node | None, new: Node | None) -> None:
         """Call this after the cache has heard of the Node."""
+        self.open_nodes.on_node(old, new)
         if old:
             self._changed_at.pop(old.name, None)
         if new:
@@ -133,7 +146,9 @@ class Waiting:
             waiter = self._waiters.setdefault(new.uid, Waiter(new, demand, filtered_at=filtered_at))
             waiter.pod, waiter.demand = new, demand
             if early := self._early.pop(new.uid, None):
-                self._note(waiter, early)
+                waiter.refuse(*early)
+                self.refused.add(new.uid)
+            self._sort_by_gate(waiter)
             if new.turned_down:
                 self._turned_down[new.uid] = waiter
             else:
@@ -141,30 +156,36 @@ class Waiting:
         elif old:
             self._waiters.pop(old.uid, None)
             self._turned_down.pop(old.uid, None)
+            self._apart.discard(old.uid)
+            self._gated.pop(old.uid, None)
+            self._ungated.pop(old.uid, None)
             self.refused.discard(old.uid)
+
+    def _sort_by_gate(self, waiter: Waiter) -> None:
+        pod = waiter.pod
+        if names.ROOM_GATE in pod.gates:
+            if pod.uid not in self._gated and pod.uid not in self.refused:
+                waiter.nodes, waiter.is_guessed = self.open_nodes.of(pod), True
+            self._gated[pod.uid] = waiter
+            return
+        self._gated.pop(pod.uid, None)
+        self._ungated[pod.uid] = waiter
+        if waiter.is_guessed:
+            waiter.is_guessed = False
+            self.untried(pod.uid)
 
     def tried(self, uid: str, nodes: Collection[str], too_small: TooSmall | None = None) -> None:
         """Note that none of these nodes took the pod."""
-        refused = _Refused(
-            version=self._cache.version,
-            nodes=self._shared(nodes),
-            too_small=self._shared(too_small.refusals if too_small else ()),
-            together=too_small.together if too_small else None,
-        )
+        crowded = too_small and _Crowded(too_small.together, self._shared(too_small.refusals))
+        refusal = self._cache.version, self._shared(nodes), crowded
         if waiter := self._waiters.get(uid):
-            self._note(waiter, refused)
+            waiter.refuse(*refusal)
+            self.refused.add(uid)
             return
-        self._early[uid] = refused
+        self._early[uid] = refusal
         # The watch never brings a pod that it has already shown as deleted.
         if len(self._early) > _REMEMBERED_EARLY:
             del self._early[next(iter(self._early))]
-
-    def _note(self, waiter: Waiter, refused: _Refused) -> None:
-        self.refused.add(waiter.pod.uid)
-        waiter.tried_at = waiter.filtered_at = refused.version
-        waiter.nodes = refused.nodes
-        waiter.too_small = refused.too_small
-        waiter.together = refused.together
 
     def _shared(self, nodes: Collection[str]) -> frozenset[str]:
         """One copy for all who wait for these nodes, which the scheduler lists in any order."""
@@ -180,6 +201,17 @@ class Waiting:
         if waiter := self._waiters.get(uid):
             waiter.tried_at, waiter.filtered_at, waiter.nodes = 0, 0, None
 
+    def set_apart(self, uid: str, *, apart: bool) -> None:
+        """Leave the pod to the line of jobs, or take it back."""
+        if apart and uid in self._waiters:
+            self._apart.add(uid)
+        elif uid in self._apart:
+            self._apart.remove(uid)
+            self.untried(uid)
+
+    def is_apart(self, uid: str) -> bool:
+        return uid in self._apart
+
     def get(self, uid: str) -> Waiter | None:
         return self._waiters.get(uid)
 
@@ -187,10 +219,16 @@ class Waiting:
         """Hand over the pods to preempt for, once the scheduler has tried its own preemption."""
         ready = [w for w in map(self._waiters.__getitem__, self.refused) if w.pod.turned_down]
         self.refused.difference_update(waiter.pod.uid for waiter in ready)
-        return sorted(ready, key=_urgency)
+        return sorted((w for w in ready if w.pod.uid not in self._apart), key=_urgency)
 
     def all(self) -> list[Waiter]:
         return list(self._waiters.values())
+
+    def gated(self) -> Collection[Waiter]:
+        return self._gated.values()
+
+    def ungated(self) -> Collection[Waiter]:
+        return self._ungated.values()
 
     def line(self) -> list[Waiter]:
         """The refused pods for which something may have changed, most urgent first."""
@@ -198,7 +236,9 @@ class Waiting:
         line = [
             waiter
             for uid, waiter in self._turned_down.items()
-            if waiter.tried_at < cache.version and not cache.reservation(uid, State.BINDING)
+            if waiter.tried_at < cache.version
+            and uid not in self._apart
+            and not cache.reservation(uid, State.BINDING)
         ]
         return sorted(line, key=_urgency)
 
@@ -249,8 +289,8 @@ class Round:
             waiter.tried_at = cache.version
         elif not self._promise(waiter, nodes, improved.version):
             return False
-        # A real nomination has to stay.
-        if not (self.to_requeue or pod.status.nominated_node_name):
+        # A real nomination has to stay, and losing its gate is enough to have a pod tried.
+        if not (self.to_requeue or pod.status.nominated_node_name or pod.gates):
             changed = next((node for node in nodes if waiting.has_changed(node, waiter)), None)
             self.to_requeue = (pod, changed) if changed else None
         waiter.filtered_at = cache.version
@@ -259,7 +299,7 @@ class Round:
     def _improved_for(self, waiter: Waiter) -> _Improved:
         """Most of a line was last tried at one version, and so shares this answer."""
         cache, namespace = self._cache, waiter.pod.namespace
-        key = waiter.tried_at, namespace if cache.accounts(namespace) else ""
+        key = waiter.tried_at, namespace if cache.is_limited(namespace) else ""
         if key not in self._improved:
             nodes = cache.improved_since(waiter.tried_at, namespace)
             self._improved[key] = _Improved(nodes, cache.version)
@@ -279,12 +319,14 @@ class Round:
         if cache.exceeds_quota(pod, waiter.demand):
             return []
         improved.tries += 1
+        if waiter.is_guessed:
+            waiter.nodes = waiting.open_nodes.of(pod)
         if waiter.nodes is None:
             return nodes
         passed = [n for n in nodes if n in waiter.nodes or waiting.may_have_opened(n, waiter)]
-        if waiter.together:
-            small = [node for node in nodes if node in waiter.too_small]
-            passed += [offer.node for offer in cache.decide(pod, waiter.together, small).offers]
+        if crowded := waiter.crowded:
+            small = [node for node in nodes if node in crowded.nodes]
+            passed += [offer.node for offer in cache.decide(pod, crowded.together, small).offers]
         return passed
 
     def _promise(self, waiter: Waiter, nodes: list[str], version: int) -> bool:
@@ -302,6 +344,6 @@ class Round:
             # It stays in line, since the pod that was promised its room may be stuck on CPU.
             return False
         # If the stock filters stop it now we won't hear, and needn't wake it again.
-        waiter.tried_at, waiter.nodes, waiter.together = cache.version, frozenset(), None
+        waiter.tried_at, waiter.nodes, waiter.crowded = cache.version, frozenset(), None
         promised.add(PodInfo(pod, offers[0].node, offers[0].placement.holding, host_of(pod)))
         return True

@@ -16,7 +16,7 @@ from typing import Final
 
 from gpuallot.daemon import Changes, reconcile
 from gpuallot.kube.client import Client, KubeError
-from gpuallot.kube.pods import annotate, requeue, timestamp
+from gpuallot.kube.pods import lift_gates, requeue, timestamp
 from gpuallot.model import names
 from gpuallot.model.pod import Pod
 from gpuallot.scheduling.cache import Cache
@@ -35,9 +35,9 @@ _SLICE_SECONDS: Final = 0.001
 
 
 async def wake(client: Client, pod: Pod) -> bool:
-    """Have the scheduler try it again. False if that failed."""
+    """Have the scheduler try it, again or for the first time. False if that failed."""
     try:
-        await annotate(client, pod, names.WOKEN, timestamp())
+        await lift_gates(client, pod, [names.ROOM_GATE], {names.WOKEN: timestamp()})
     except KubeError as error:
         _log.warning("not woken pod=%s: %s", pod.full_name, error)
         return False

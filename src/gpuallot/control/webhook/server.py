@@ -26,6 +26,7 @@ from gpuallot.control.webhook.patches import (
     template_warnings,
 )
 from gpuallot.control.webhook.platforms import adapt_demand
+from gpuallot.control.webhook.room import gate_for_room
 from gpuallot.dialects import BadDemandError
 from gpuallot.dialects.ranges import UNBOUNDED
 from gpuallot.dialects.unread import Offered
@@ -34,6 +35,7 @@ from gpuallot.model.config import Config
 from gpuallot.model.finding import ABOUT, About
 from gpuallot.model.pod import Pod
 from gpuallot.model.tickets import Carrier
+from gpuallot.scheduling.overflow import Overflow
 from gpuallot.unstartable import refuse_unstartable
 
 
@@ -67,6 +69,7 @@ class _PodRules:
         node_labels: NodeLabels,
         about: Callable[[], About],
         offered: Offered,
+        overflow: Overflow,
     ) -> None:
         self._config = config
         self._kubelets = kubelets
@@ -74,6 +77,7 @@ class _PodRules:
         self._node_labels = node_labels
         self._about = about
         self._offered = offered
+        self._overflow = overflow
 
     def patch(self, request: _Request, *, carrier: Carrier, opted_out: bool) -> list[Json]:
         """Raises BadDemandError for a pod that is refused."""
@@ -94,6 +98,8 @@ class _PodRules:
         refuse_unstartable(pod, request.namespace, self._config, opted_out, labels)
         if pod.spec.node_name:
             _refuse_leftovers(pod, self._kubelets)
+        if not request.dry_run:
+            patch += gate_for_room(pod, request.namespace, patch, self._overflow)
         if is_probe:
             path = f"/metadata/annotations/{ABOUT.replace('/', '~1')}"
             value = msgspec.json.encode(self._about()).decode()
@@ -125,6 +131,7 @@ def routes(
     about: Callable[[], About],
     decisions: Decisions,
     offered: Offered,
+    overflow: Overflow,
 ) -> list[web.RouteDef]:
     """One route for each of the chart's webhooks.
 
@@ -138,6 +145,7 @@ def routes(
         node_labels=node_labels,
         about=about,
         offered=lambda resource: offered(resource) or for_claims.is_served(resource),
+        overflow=overflow,
     )
 
     async def demand(request: _Request, *, opted_out: bool = False) -> list[Json]:
