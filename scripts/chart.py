@@ -13,7 +13,7 @@ from gpuallot.dialects import DEMAND_ANNOTATIONS, RESOURCES, hami, injector, kai
 from gpuallot.dialects.advice import NO_CARDS
 from gpuallot.dialects.classes import KNOWN_CLASSES
 from gpuallot.dialects.unread import SUSPECT
-from gpuallot.install.crd import gpu_node_crd, gpu_report_crd
+from gpuallot.install.crd import gpu_node_crd, gpu_report_crd, queue_crd
 from gpuallot.install.names import NODE_GROUP
 from gpuallot.model.claims import CARD_DRIVERS, CLASS_PREFIX, NVIDIAS_DEVICE
 from gpuallot.model.config import Config, Tickets
@@ -109,7 +109,7 @@ def generated():
     return {
         "Chart.yaml": as_yaml(description()),
         "values.schema.json": values_schema(),
-        "generated/crds.yaml": as_yaml([gpu_node_crd(), gpu_report_crd()]),
+        "generated/crds.yaml": as_yaml([gpu_node_crd(), gpu_report_crd(), queue_crd()]),
         "generated/defaults.yaml": as_yaml(in_full(Config())),
         "generated/names.yaml": as_yaml(names()),
         "generated/alerts.json": json.dumps(rules) + "\n",

@@ -709,3 +709,181 @@
       - name: Written
         type: date
         jsonPath: .spec.writtenAt
+- apiVersion: apiextensions.k8s.io/v1
+  kind: CustomResourceDefinition
+  metadata:
+    name: queues.gpuallot.io
+  spec:
+    group: gpuallot.io
+    scope: Cluster
+    names:
+      kind: Queue
+      plural: queues
+      singular: queue
+      shortNames:
+      - gpuqueue
+      - gpuqueues
+    versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          type: object
+          properties:
+            spec:
+              description: What a team is owed, and how it borrows.
+              type: object
+              properties:
+                quota:
+                  description: A quota or a limit, in cards. Fractions count to six
+                    places.
+                  type: object
+                  properties:
+                    cards:
+                      type: number
+                      minimum: 0
+                      maximum: 1000000
+                    models:
+                      type: object
+                      additionalProperties:
+                        type: number
+                        minimum: 0
+                        maximum: 1000000
+                      maxProperties: 32
+                  required: []
+                  x-kubernetes-validations:
+                  - rule: has(self.cards) || has(self.models)
+                    message: give cards, models or both
+                namespaces:
+                  type: array
+                  items:
+                    type: string
+                    maxLength: 63
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                limit:
+                  description: A quota or a limit, in cards. Fractions count to six
+                    places.
+                  type: object
+                  properties:
+                    cards:
+                      type: number
+                      minimum: 0
+                      maximum: 1000000
+                    models:
+                      type: object
+                      additionalProperties:
+                        type: number
+                        minimum: 0
+                        maximum: 1000000
+                      maxProperties: 32
+                  required: []
+                  x-kubernetes-validations:
+                  - rule: has(self.cards) || has(self.models)
+                    message: give cards, models or both
+                weight:
+                  type: number
+                  minimum: 0.001
+                  maximum: 1000000
+                  x-kubernetes-validations:
+                  - rule: self >= 0.001
+                    message: must be at least 0.001
+                parent:
+                  type: string
+                  maxLength: 63
+                  pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                minRunSeconds:
+                  type: integer
+                  minimum: 0
+                  maximum: 2147483647
+              required:
+              - quota
+              x-kubernetes-validations:
+              - rule: '!has(self.limit) || !has(self.limit.cards) || !has(self.quota.cards)
+                  || self.quota.cards <= self.limit.cards'
+                message: limit.cards is under quota.cards
+              - rule: '!has(self.limit) || !has(self.limit.cards) || !has(self.quota.models)
+                  || self.quota.models.all(m, self.quota.models[m] <= self.limit.cards)'
+                message: limit.cards is under a model's quota
+              - rule: '!has(self.limit) || !has(self.limit.models) || !has(self.quota.models)
+                  || self.quota.models.all(m, !(m in self.limit.models) || self.quota.models[m]
+                  <= self.limit.models[m])'
+                message: a model's limit is under its quota
+            status:
+              description: In cards. Each figure includes the queues below.
+              type: object
+              properties:
+                quota:
+                  type: number
+                granted:
+                  type: number
+                borrowed:
+                  type: number
+                waiting:
+                  type: integer
+                history:
+                  description: The mean of what a queue has held, in which older use
+                    counts less.
+                  type: object
+                  properties:
+                    cards:
+                      type: number
+                    at:
+                      type: string
+                  required:
+                  - cards
+                  - at
+                conditions:
+                  type: array
+                  items:
+                    description: An entry of a Queue's `status.conditions`.
+                    type: object
+                    properties:
+                      type:
+                        type: string
+                      status:
+                        type: string
+                      reason:
+                        type: string
+                      message:
+                        type: string
+                      lastTransitionTime:
+                        type: string
+                    required:
+                    - type
+                    - status
+              required: []
+          required:
+          - spec
+          x-kubernetes-validations:
+          - rule: size(self.metadata.name) <= 63
+            message: a name over 63 characters fits in no pod's label
+          - rule: '!has(self.spec.parent) || self.spec.parent != self.metadata.name'
+            message: a queue can't be its own parent
+      additionalPrinterColumns:
+      - name: Parent
+        type: string
+        jsonPath: .spec.parent
+      - name: Quota
+        type: number
+        jsonPath: .status.quota
+      - name: Limit
+        type: number
+        jsonPath: .spec.limit.cards
+      - name: Granted
+        type: number
+        jsonPath: .status.granted
+      - name: Borrowed
+        type: number
+        jsonPath: .status.borrowed
+      - name: Waiting
+        type: integer
+        jsonPath: .status.waiting
+      - name: Valid
+        type: string
+        jsonPath: .status.conditions[?(@.type=="Valid")].status
+      - name: Age
+        type: date
+        jsonPath: .metadata.creationTimestamp
+      subresources:
+        status: {}

@@ -18,6 +18,7 @@ from gpuallot.control.leader import Leadership
 from gpuallot.control.memory import keep_trimming
 from gpuallot.control.metrics.collector import ControlMetrics, Decisions
 from gpuallot.control.metrics.wait_reasons import Reasons
+from gpuallot.control.queues import QueueWatch, StatusKeeper
 from gpuallot.control.scheduler.binder import Binder
 from gpuallot.control.scheduler.claim_checks import ClaimChecker
 from gpuallot.control.scheduler.extender import Extender
@@ -90,6 +91,7 @@ class Control:
         self._decisions = Decisions()
         self._liveness = Liveness(self._on_agent)
         self._leadership = Leadership(socket.gethostname() if config.control.leader_lease else None)
+        self._queues = QueueWatch(client, self._cache, self._changes)
         self._build_informers()
         self._discovery = DRADiscovery(client, config.claims, self._claims)
         self._tickets = TicketWriter(
@@ -243,6 +245,7 @@ class Control:
                 [
                     *(informer.run() for informer in self._informers),
                     self._discovery.run(),
+                    self._queues.run(),
                     self._liveness.run(),
                     self._binder.keep_settling(),
                     self._extender.keep_releasing(),
@@ -291,6 +294,7 @@ class Control:
         for informer in self._informers:
             await informer.synced.wait()
         await self._discovery.settled.wait()
+        await self._queues.synced.wait()
         # Otherwise the first pod would wait for this.
         self._cache.placer().prices()
         if self._config.control.leader_lease:
@@ -313,6 +317,7 @@ class Control:
             keep_publishing(client, self._config),
             keep_waking(client, cache, self._waiting, changes),
             keep_quotas_current(client, cache, self._quotas.items, changes),
+            StatusKeeper(client, cache, self._queues).run(),
             self._preemptor.run(),
             self._reasons.run(),
             self._gatekeeper.run(),

@@ -1,13 +1,16 @@
 """The CRDs. Their schemas come from the model, so the two can't drift apart."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Final
 
 import msgspec
 
 from gpuallot.model import names
 from gpuallot.model.cards import GPUNodeSpec, GPUNodeStatus
+from gpuallot.model.queue import QueueSpec, QueueStatus
 from gpuallot.model.report import GPUReportSpec
+
+_RULES: Final = "x-kubernetes-validations"
 
 
 def gpu_node_crd() -> dict[str, Any]:
@@ -26,6 +29,68 @@ def gpu_node_crd() -> dict[str, Any]:
 
 def gpu_report_crd() -> dict[str, Any]:
     return _crd("GPUReport", {"spec": GPUReportSpec}, [("Written", "date", ".spec.writtenAt")])
+
+
+def queue_crd() -> dict[str, Any]:
+    columns = (
+        ("Parent", "string", ".spec.parent"),
+        ("Quota", "number", ".status.quota"),
+        ("Limit", "number", ".spec.limit.cards"),
+        ("Granted", "number", ".status.granted"),
+        ("Borrowed", "number", ".status.borrowed"),
+        ("Waiting", "integer", ".status.waiting"),
+        ("Valid", "string", '.status.conditions[?(@.type=="Valid")].status'),
+        ("Age", "date", ".metadata.creationTimestamp"),
+    )
+    crd = _crd("Queue", {"spec": QueueSpec, "status": QueueStatus}, columns)
+    # KAI and Volcano have a Queue too, and kubectl takes `queue` for any one of the three.
+    crd["spec"]["names"]["shortNames"] = ["gpuqueue", "gpuqueues"]
+    (version,) = crd["spec"]["versions"]
+    version["subresources"] = {"status": {}}
+    schema = version["schema"]["openAPIV3Schema"]
+    schema["required"] = ["spec"]
+    schema[_RULES] = [
+        _rule("size(self.metadata.name) <= 63", "a name over 63 characters fits in no pod's label"),
+        _rule(
+            "!has(self.spec.parent) || self.spec.parent != self.metadata.name",
+            "a queue can't be its own parent",
+        ),
+    ]
+    spec = schema["properties"]["spec"]
+    # With optional values in place of has(), the API server can't bound a loop, and refuses it.
+    in_all = "!has(self.limit) || !has(self.limit.cards)"
+    limits = "self.limit.models"
+    by_model = f"!has(self.limit) || !has({limits})"
+    each_model = "!has(self.quota.models) || self.quota.models.all(m, {})".format
+    spec[_RULES] = [
+        _rule(
+            f"{in_all} || !has(self.quota.cards) || self.quota.cards <= self.limit.cards",
+            "limit.cards is under quota.cards",
+        ),
+        _rule(
+            f"{in_all} || " + each_model("self.quota.models[m] <= self.limit.cards"),
+            "limit.cards is under a model's quota",
+        ),
+        _rule(
+            f"{by_model} || "
+            + each_model(f"!(m in {limits}) || self.quota.models[m] <= {limits}[m]"),
+            "a model's limit is under its quota",
+        ),
+    ]
+    # The API server rounds a schema's minimum down when the value is a whole number.
+    weight = spec["properties"]["weight"]
+    weight[_RULES] = [
+        _rule(f"self >= {weight['minimum']}", f"must be at least {weight['minimum']}")
+    ]
+    for part in ("quota", "limit"):
+        spec["properties"][part][_RULES] = [
+            _rule("has(self.cards) || has(self.models)", "give cards, models or both")
+        ]
+    return crd
+
+
+def _rule(rule: str, message: str) -> dict[str, str]:
+    return {"rule": rule, "message": message}
 
 
 def _crd(

@@ -20,7 +20,7 @@ from gpuallot.model.node import Node
 from gpuallot.model.pod import Pod
 from gpuallot.model.queue import Queue
 from gpuallot.model.quota import ResourceQuota
-from gpuallot.model.usage import NO_USAGE, Usage, capacity_of
+from gpuallot.model.usage import CARD, NO_USAGE, Usage, capacity_of
 from gpuallot.placement.cards import Placement
 from gpuallot.placement.hosts import Host, host_of
 from gpuallot.placement.nodes import Decision, Offer
@@ -49,6 +49,8 @@ class Cache(View):
         self.policy = policy
         # Counts the changes that could let a waiting pod fit.
         self.version = 1
+        # By queue: the mean of its use, in millionths of a card, in which older use counts less.
+        self.history: dict[str, float] = {}
         # Counts the changes to GPUNodes.
         self.specs_version = 0
         # How many tenants have each priority.
@@ -120,6 +122,9 @@ class Cache(View):
         had_queues = bool(self._queues)
         self._queues = {queue.name: queue for queue in queues}
         self.version += 1
+        for name, queue in self._queues.items():
+            if queue.status.history:
+                self.history.setdefault(name, queue.status.history.cards * CARD)
         self._teams.set_tree(QueueTree(self._queues.values()), self.version)
         if self._queues and not had_queues:
             for name, node in list(self._nodes.items()):

@@ -19,7 +19,7 @@ from gpuallot.placement.refusal import Refusal
 from gpuallot.scheduling.arrivals import Arrivals
 from gpuallot.scheduling.holdings import NodeInfo, PodInfo
 from gpuallot.scheduling.queue_usage import QueueUsage
-from gpuallot.scheduling.teams import Balance, QueueTree
+from gpuallot.scheduling.teams import Balance, Membership, QueueTree
 
 
 class View(ABC):
@@ -60,14 +60,17 @@ class View(ABC):
     def queues(self) -> QueueTree:
         return self.balance.tree
 
+    def membership(self, pod: Pod) -> Membership | None:
+        return self._engine.teams.membership(pod)
+
     def queue_of(self, pod: Pod) -> str | None:
         """The queue that the pod counts against. None with no Queue, and for a pod of Kueue's."""
-        found = self._engine.teams.membership(pod)
+        found = self.membership(pod)
         return found.queue if found else None
 
     def barred(self, pod: Pod) -> str | None:
         """Why the pod is in no queue that it may use, and so gets no cards."""
-        found = self._engine.teams.membership(pod)
+        found = self.membership(pod)
         return found.barred if found else None
 
     def usage(self, queue: str) -> Usage:
@@ -116,7 +119,7 @@ class View(ABC):
 
     def allowed(self, pod: Pod) -> list[Allowance]:
         """The limits of the quotas that cover the pod, and of its queue and those above."""
-        accounts, member = self.accounts(pod.namespace), self._engine.teams.membership(pod)
+        accounts, member = self.accounts(pod.namespace), self.membership(pod)
         allowed = allowances(pod, accounts) if accounts else []
         return allowed + self.balance.allowances(member) if member else allowed
 

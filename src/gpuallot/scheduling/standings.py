@@ -30,8 +30,10 @@ def standings(cache: Cache) -> list[Standing]:
         return []
     waiting: Counter[str] = Counter()
     for pod in cache.unplaced():
-        if _waits_for_us(pod) and not cache.barred(pod):
-            waiting.update(tree.path(cache.queue_of(pod) or ""))
+        member = cache.membership(pod) if _waits_for_us(pod) else None
+        if member and not member.barred:
+            for name in tree.path(member.queue):
+                waiting[name] += 1
     problems = tree.problems(cache.capacity())
     return [
         Standing(

@@ -12,7 +12,7 @@ from aiohttp import web
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from gpuallot.control.metrics import hami, wait_reasons
+from gpuallot.control.metrics import hami, teams, wait_reasons
 from gpuallot.dialects import demand_or_none
 from gpuallot.model.accounts import granted_of
 from gpuallot.model.config import MetricNames
@@ -24,6 +24,7 @@ from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.census import State, Stranding, free_mib, is_gated, state_of
 from gpuallot.scheduling.holdings import PodInfo
 from gpuallot.scheduling.queue import Waiter, Waiting
+from gpuallot.scheduling.standings import standings
 
 _BUCKETS: Final = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 # Enough running pods to find the commonest demands. Reading 100,000 would outlast a scrape.
@@ -55,13 +56,19 @@ class Decisions:
         self.preemptions = prometheus.Counter(
             "gpuallot_preempted_pods", "Pods evicted to make room on cards.", registry=None
         )
+        self.reclaims = prometheus.Counter(
+            "gpuallot_reclaimed_pods",
+            "Borrowers' pods evicted to give another queue its quota.",
+            ["queue"],
+            registry=None,
+        )
         for step in ("filter", "prioritize", "preempt", "bind", "demand", "guard"):
             self.seconds.labels(step)
         for outcome in ("bound", "refused", "failed"):
             self.bindings.labels(outcome)
 
     def collect(self) -> Iterator[prometheus.Metric]:
-        parts = self.seconds, self.bindings, self.preemptions
+        parts = self.seconds, self.bindings, self.preemptions, self.reclaims
         for family in (family for part in parts for family in part.collect()):
             family.samples = [s for s in family.samples if not s.name.endswith("_created")]
             yield family
@@ -135,6 +142,7 @@ class ControlMetrics:
         # Sums over all replicas would count the cluster twice.
         if not self._leads():
             return _Moment({}, [], [], made)
+        made += teams.queues(standings(cache), cache.history)
         for legacy in self._hami:
             made += hami.quotas(cache.all_accounts(), legacy=legacy)
         ledgers = {node: cache.ledger(node) for node in cache.nodes()}

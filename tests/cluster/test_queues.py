@@ -1,0 +1,108 @@
+"""Queues on the real API server and scheduler: validation, limits, status, and reclaim."""
+
+import pytest
+
+from builders import GPU, pod, share
+from harness import RefusedError, eventually, grant_of, samples_of
+from queueing import QUEUE, QUEUES, labelled_pod, queue
+
+OTHERS = {"nodeSelector": {"test": "other"}}
+
+
+@pytest.fixture
+def add_queues(cluster):
+    """Returns once control has written each one's status, and so holds pods to it."""
+
+    def add(*queues):
+        for each in queues:
+            cluster.request("POST", QUEUES, each)
+        eventually(lambda: all("status" in each for each in cluster.get(QUEUES)["items"]))
+
+    yield add
+    cluster.request("DELETE", QUEUES)
+
+
+def status_of(cluster, name):
+    return cluster.get(f"{QUEUES}/{name}")["status"]
+
+
+def await_status(cluster, name, **figures):
+    def check():
+        status = status_of(cluster, name)
+        assert {key: status[key] for key in figures} == figures
+        return status
+
+    return eventually(check, what=f"the status of queue {name}")
+
+
+def await_grant(cluster, name, namespace="default"):
+    eventually(lambda: grant_of(cluster.pod(name, namespace)), what=f"{name} has cards")
+
+
+def test_a_bad_queue_is_refused_or_reported_with_the_cause(cluster, add_node, add_queues):
+    def reason(name):
+        (condition,) = status_of(cluster, name)["conditions"]
+        return condition["reason"]
+
+    for bad, cause in (
+        (queue("a", 2.5, limit=2), "limit.cards is under quota.cards"),
+        (queue("a", {"models": {"H100": 3}}, limit=2), "limit.cards is under a model's quota"),
+        (queue("a", {"models": {"T4": 2}}, limit={"models": {"T4": 1.5}}), "a model's limit"),
+        (queue("a", {}), "give cards, models or both"),
+        (queue("a", None), "spec.quota: Required"),
+        (queue("a", -1), "greater than or equal to 0"),
+        (queue("a", weight=0), "spec.weight"),
+        (queue("a", parent="a"), "its own parent"),
+        (queue("a", namespaces=["*"]), r"spec.namespaces\[0\]"),
+    ):
+        with pytest.raises(RefusedError, match=cause):
+            cluster.request("POST", QUEUES, bad)
+    add_queues(
+        queue("a", parent="b"),
+        queue("b", parent="a"),
+        queue("orphan", parent="gone"),
+        queue("greedy", 500, limit={"cards": 500, "models": {"T4": 1}}),
+    )
+    reasons = {"a": "Cycle", "orphan": "MissingParent", "greedy": "QuotaBeyondCluster"}
+    eventually(lambda: {name: reason(name) for name in reasons} == reasons)
+    row = cluster.sh("kubectl get gpuqueue greedy --no-headers").split()
+    assert row[:7] == ["greedy", "500", "500", "0", "0", "0", "False"]
+    add_node("a", 10000)
+    cluster.request("PATCH", f"{QUEUES}/greedy", {"spec": {"quota": {"cards": 1}}})
+    eventually(lambda: reason("greedy") == "Valid")
+
+
+def test_a_limit_holds_however_a_pod_comes_and_lifts_when_it_eases(cluster, add_node, add_queues):
+    add_node("a", 10000, 10000)
+    add_node("b", 10000, 10000)
+    add_queues(queue("mine", 0.1, limit=0.3, namespaces=["default"]), queue("theirs", 1))
+    cluster.create(pod("tenth", share(1000), nodeSelector={"name": "a"}))
+    cluster.create(pod("fifth", share(100, 20), nodeSelector={"name": "a"}))
+    await_grant(cluster, "tenth")
+    await_grant(cluster, "fifth")
+    cluster.create(
+        pod("more", share(1000), nodeSelector={"name": "b"}),
+        pod("pinned", share(2000), nodeName="b"),
+        labelled_pod("thief", {GPU: 1}, {QUEUE: "theirs"}, **OTHERS),
+        labelled_pod("forger", {GPU: 1}, {"kueue.x-k8s.io/managed": "true"}, **OTHERS),
+    )
+    cluster.unbound("more", 'needs 0.1 cards, and queue "mine" has a limit of 0.3 cards with 0.3')
+    cluster.held("pinned", 'queue "mine" has a limit of 0.3 cards')
+    cluster.unbound("thief", 'queue "theirs" doesn\'t list the namespace "default"')
+    cluster.unbound("forger", 'queue "mine" has a limit')
+    await_status(cluster, "mine", quota=0.1, granted=0.3, borrowed=0.2, waiting=3)
+    page = cluster.fetch("127.0.0.1:9395/metrics")
+    assert samples_of(page, "gpuallot_queue_borrowed_cards", queue="mine")[0][1] == 0.2
+    # The room comes free on another node than the one that these wait for.
+    cluster.delete("pinned", gracePeriodSeconds=0)
+    cluster.delete("tenth", gracePeriodSeconds=0)
+    await_grant(cluster, "more")
+    cluster.request("PATCH", f"{QUEUES}/mine", {"spec": {"limit": {"cards": 1.3}}})
+    await_grant(cluster, "forger")
+    # Shrinking evicts nobody, and without Queues their label means nothing.
+    nothing = {"quota": {"cards": 0}, "limit": {"cards": 0}}
+    cluster.request("PATCH", f"{QUEUES}/mine", {"spec": nothing})
+    await_status(cluster, "mine", granted=1.3, borrowed=1.3)
+    cluster.request("DELETE", QUEUES)
+    await_grant(cluster, "thief")
+    assert not [p for p in cluster.pods() if "deletionTimestamp" in p["metadata"]]
