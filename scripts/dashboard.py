@@ -28,6 +28,10 @@ def by_pod(expression):
     return {"{{namespace}}/{{pod}}": f"topk({MOST}, {expression})"}
 
 
+def by_queue(expression):
+    return {"{{queue}}": f"topk({MOST}, sum by (queue) ({expression}))"}
+
+
 def cards_in(states):
     return {"": f'sum(gpuallot_cluster_cards{{model=~"$model", state=~"{states}"}})'}
 
@@ -45,6 +49,8 @@ IDLE = (
     f"({pods('granted_memory_bytes')} - {pods('used_memory_bytes')}) "
     f"or {pods('granted_memory_bytes')}"
 )
+UNUSED = "clamp_min(gpuallot_queue_quota_cards - gpuallot_queue_granted_cards, 0)"
+RECLAIMED = "increase(gpuallot_reclaimed_pods_total[1h])"
 LATENCY = "sum by (step, le) (rate(gpuallot_decision_duration_seconds_bucket[$__rate_interval]))"
 STATS = {
     "Cards": cards_in(".+"),
@@ -83,6 +89,14 @@ ROWS = {
         ("Waiting pods", "short", {"{{reason}}": "sum by (reason) (gpuallot_waiting_pods) > 0"}),
         ("Longest wait", "s", {"{{reason}}": "max by (reason) (gpuallot_longest_wait_seconds)"}),
         ("Decisions, 99th percentile", "s", {"{{step}}": f"histogram_quantile(0.99, {LATENCY})"}),
+    ],
+    f"Teams, the top {MOST}": [
+        ("Granted, in cards", "short", by_queue("gpuallot_queue_granted_cards")),
+        ("Borrowed, in cards", "short", by_queue("gpuallot_queue_borrowed_cards")),
+        ("Quota not used, in cards", "short", by_queue(UNUSED)),
+        ("Pods that wait", "short", by_queue("gpuallot_queue_waiting_pods")),
+        ("Pods reclaimed in the last hour", "short", by_queue(RECLAIMED)),
+        ("Gangs", "short", {"{{state}}": "sum by (state) (gpuallot_gangs)"}),
     ],
     f"Pods, the top {MOST}": [
         ("Memory used", "bytes", by_pod(pods("used_memory_bytes"))),

@@ -1,9 +1,11 @@
 """Queues on the real API server and scheduler: validation, limits, status, and reclaim."""
 
 import pytest
+import yaml
 
 from builders import GPU, pod, share
 from harness import RefusedError, eventually, grant_of, samples_of
+from manual import blocks
 from queueing import QUEUE, QUEUES, labelled_pod, queue
 
 OTHERS = {"nodeSelector": {"test": "other"}}
@@ -58,6 +60,7 @@ def test_a_bad_queue_is_refused_or_reported_with_the_cause(cluster, add_node, ad
         with pytest.raises(RefusedError, match=cause):
             cluster.request("POST", QUEUES, bad)
     add_queues(
+        *(each for text in blocks("docs/teams.md", "yaml") for each in yaml.safe_load_all(text)),
         queue("a", parent="b"),
         queue("b", parent="a"),
         queue("orphan", parent="gone"),
@@ -67,9 +70,9 @@ def test_a_bad_queue_is_refused_or_reported_with_the_cause(cluster, add_node, ad
     eventually(lambda: {name: reason(name) for name in reasons} == reasons)
     row = cluster.sh("kubectl get gpuqueue greedy --no-headers").split()
     assert row[:7] == ["greedy", "500", "500", "0", "0", "0", "False"]
-    add_node("a", 10000)
+    add_node("a", *[10000] * 6)
     cluster.request("PATCH", f"{QUEUES}/greedy", {"spec": {"quota": {"cards": 1}}})
-    eventually(lambda: reason("greedy") == "Valid")
+    eventually(lambda: {reason(name) for name in ("greedy", "vision", "speech")} == {"Valid"})
 
 
 def test_a_limit_holds_however_a_pod_comes_and_lifts_when_it_eases(cluster, add_node, add_queues):

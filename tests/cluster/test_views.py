@@ -18,6 +18,7 @@ from gpuallot.sandbox.driver import STANDARD_LAYOUT
 from gpuallot.sandbox.settings import DRIVER_ROOT
 from harness import GPUALLOT, eventually, grant_of
 from manual import run_by
+from queueing import QUEUES, queue
 
 BUSY = "cuda-try take plain 3000 busy 0 600 1000000 4 & cuda-try take plain 19000 sleep"
 PROMETHEUS = "127.0.0.1:9090/api/v1"
@@ -207,6 +208,7 @@ def test_every_panel_and_rule_works_in_a_real_prometheus(cluster, prometheus):
     driver = {"name": "driver", "hostPath": {"path": str(DRIVER_ROOT)}}
     cluster.run(pod("stray", main=main, volumes=[driver]))
     cluster.inject(1, "xid 95", "wants-reset")
+    cluster.request("POST", QUEUES, queue("idle"))
     try:
         dashboard = json.loads(subprocess.check_output([*GPUALLOT, "monitoring", "dashboard"]))
         for panel in dashboard["panels"]:
@@ -226,6 +228,7 @@ def test_every_panel_and_rule_works_in_a_real_prometheus(cluster, prometheus):
         for name in {n for rule in rules for n in re.findall(r"gpuallot_\w+", rule["query"])}:
             assert values(name), name
     finally:
+        cluster.request("DELETE", QUEUES)
         cluster.end("whole")
         cluster.reset_card(1, "repair")
     for probe in ("healthz", "readyz"):

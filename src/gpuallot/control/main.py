@@ -197,6 +197,7 @@ class Control:
         metrics = ControlMetrics(
             cache=self._cache,
             waiting=self._waiting,
+            jobs=self._jobs,
             why=self._reasons,
             decisions=self._decisions,
             problem=problem,

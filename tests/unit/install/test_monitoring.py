@@ -21,8 +21,10 @@ from gpuallot.model.nvidia import KEPT as KEPT_NODE
 from gpuallot.model.pod import Pod
 from gpuallot.model.quota import ResourceQuota
 from gpuallot.scheduling.cache import Cache
+from gpuallot.scheduling.jobs import Jobs
 from gpuallot.scheduling.queue import Waiting
 from harness import samples_of
+from queueing import labelled_pod, typed_queue
 
 ROOT = Path(__file__).parents[3]
 FILES = ROOT / "src/gpuallot/install/monitoring"
@@ -65,6 +67,17 @@ CASES = {
         for count in ("1+0x99", "0+0x99")
     ),
     "NodeClosed": one('gpuallot_node_open{node="n"}', "0+0x99", "1+0x85 0+0x9"),
+    "GangRunsInPart": one('gpuallot_gangs{state="partial"}', "1+0x99", "0+0x85 1+0x9"),
+    "QueueInvalid": one('gpuallot_queue_valid{queue="q"}', "0+0x99", "1+0x70 0+0x29"),
+    "QueueUnderQuota": tuple(
+        {
+            'gpuallot_queue_quota_cards{queue="q"}': "4+0x99",
+            'gpuallot_queue_granted_cards{queue="q"}': granted,
+            'gpuallot_queue_waiting_pods{queue="q"}': "1+0x99",
+            'gpuallot_queue_borrowed_cards{queue="other"}': "2+0x99",
+        }
+        for granted in ("3+0x99", "3.5+0x99")
+    ),
     "CardUnhealthy": (UNHEALTHY, UNHEALTHY | {'gpuallot_card_cordoned{uuid="u"}': "1+0x99"}),
     "GuardAway": one("gpuallot_guard_connected", "0+0x99", "1+0x87 0+0x9"),
     "UseWithoutGrant": one(
@@ -136,10 +149,11 @@ def test_the_shipped_dashboard_is_what_its_script_makes():
     assert (FILES / "dashboard.json").read_text() == made
 
 
-def control_text(cache, waiting, why, also=()):
+def control_text(cache, waiting, why, also=(), jobs=None):
     metrics = ControlMetrics(
         cache=cache,
         waiting=waiting,
+        jobs=jobs or Jobs(cache),
         why=why,
         decisions=Decisions(),
         problem=lambda: None,
@@ -189,6 +203,34 @@ def test_controls_series(promtool):
     assert series(text, "gpuallot_stranded_memory_bytes", "model") == {MODEL: 3000 * MIB}
     assert series(text, "gpuallot_stranded_compute_cards", "model") == {MODEL: 0.4}
     assert "hami" not in text
+    promtool("check", "metrics", given=text)
+
+
+def test_the_series_of_queues_and_gangs(promtool):
+    cache = Cache(Policy.FIT)
+    jobs, waiting = Jobs(cache), Waiting(cache)
+    cache.on_gpu_node(None, typed_node(10000))
+    mine = typed_queue("mine", 0.5, limit=2, namespaces=["default"])
+    cache.set_queues([mine, typed_queue("orphan", parent="gone")])
+    held = {GRANT: grant_text(main=[(0, 7000, 60)])}
+    for gang, size, grant in (("torn", "2", held), ("short", "2", {}), ("ready", "1", {})):
+        manifest = labelled_pod(
+            gang,
+            share(7000, 60),
+            {"gpuallot.io/gang": gang},
+            annotations={"gpuallot.io/gang-size": size} | grant,
+            nodeName="node1" if grant else "",
+            schedulerName="gpuallot",
+        )
+        manifest["metadata"]["uid"] = gang
+        for listener in (cache, jobs):
+            listener.on_pod(None, msgspec.convert(manifest, Pod))
+    text = control_text(cache, waiting, Reasons(cache, waiting), jobs=jobs)
+    figures = {"quota_cards": 0.5, "limit_cards": 2, "borrowed_cards": 0.2, "waiting_pods": 2}
+    for name, figure in figures.items():
+        assert series(text, f"gpuallot_queue_{name}", "queue") == {"mine": figure}
+    assert samples_of(text, "gpuallot_queue_valid", reason="MissingParent")[0][1] == 0
+    assert series(text, "gpuallot_gangs", "state") == {"partial": 1, "incomplete": 1, "waiting": 1}
     promtool("check", "metrics", given=text)
 
 

@@ -23,6 +23,7 @@ from gpuallot.model.quantity import MIB
 from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.census import State, Stranding, free_mib, is_gated, state_of
 from gpuallot.scheduling.holdings import PodInfo
+from gpuallot.scheduling.jobs import Jobs
 from gpuallot.scheduling.queue import Waiter, Waiting
 from gpuallot.scheduling.standings import standings
 
@@ -91,6 +92,7 @@ class ControlMetrics:
         *,
         cache: Cache,
         waiting: Waiting,
+        jobs: Jobs,
         why: wait_reasons.Reasons,
         decisions: Decisions,
         problem: Callable[[], str | None],
@@ -101,6 +103,7 @@ class ControlMetrics:
         self._leads = leads
         self._cache = cache
         self._waiting = waiting
+        self._jobs = jobs
         self._why = why
         self._decisions = decisions
         self._problem = problem
@@ -142,7 +145,11 @@ class ControlMetrics:
         # Sums over all replicas would count the cluster twice.
         if not self._leads():
             return _Moment({}, [], [], made)
+        for queue in cache.queues.teams:
+            # A counter that is born at 1 has no increase.
+            self._decisions.reclaims.labels(queue)
         made += teams.queues(standings(cache), cache.history)
+        made += teams.gangs(self._jobs.gangs())
         for legacy in self._hami:
             made += hami.quotas(cache.all_accounts(), legacy=legacy)
         ledgers = {node: cache.ledger(node) for node in cache.nodes()}

@@ -69,6 +69,31 @@ groups:
     annotations:
       summary: Node {{ $labels.node }} takes no new GPU pods.
       description: Its agent is away, or has closed it. `gpuallot doctor` names the cause.
+  - alert: GPUAllotGangRunsInPart
+    expr: gpuallot_gangs{state="partial"} > 0
+    for: 15m
+    labels: {severity: warning}
+    annotations:
+      summary: Gangs hold cards with fewer members than they need.
+      description: '`gpuallot doctor` names them.'
+  - alert: GPUAllotQueueInvalid
+    expr: gpuallot_queue_valid == 0
+    for: 30m
+    labels: {severity: warning}
+    annotations:
+      summary: Queue {{ $labels.queue }} is not valid, for the reason {{ $labels.reason }}.
+      description: '`kubectl describe gpuqueue {{ $labels.queue }}` gives the cause.'
+  - alert: GPUAllotQueueUnderQuota
+    # Where nobody borrows there is nothing to reclaim, and GPUAllotPodsWaiting tells of the wait.
+    expr: |
+      gpuallot_queue_quota_cards - gpuallot_queue_granted_cards >= 1
+      and gpuallot_queue_waiting_pods > 0
+      and on () sum(gpuallot_queue_borrowed_cards) > 0
+    for: 1h
+    labels: {severity: info}
+    annotations:
+      summary: Pods of queue {{ $labels.queue }} wait while it is {{ $value }} cards under its quota.
+      description: They may ask for more than that. `gpuallot explain` says why nothing is reclaimed.
 - name: gpuallot-nodes
   rules:
   - alert: GPUAllotCardUnhealthy
