@@ -65,14 +65,16 @@ def _lending(
     if not named:
         return refusal
     others = tuple(card.uuid for card in cards if card.uuid not in named)
-    outcome = _preferring(_avoiding(demand, others), ledger, costs, space)
+    outcome = _preferring(avoiding(demand, others), ledger, costs, space)
     if isinstance(outcome, Refusal):
         words = f"of the cards that its injector annotations name, {outcome}"
         return Unavailable(outcome.cause, words)
     return _refuse_loans(demand, outcome.grant, cards) or outcome
 
 
-def _avoiding(demand: PodDemand, uuids: tuple[str, ...]) -> PodDemand:
+def avoiding(demand: PodDemand, uuids: tuple[str, ...]) -> PodDemand:
+    """The demand, with these cards ruled out for all of its containers."""
+
     def narrowed(wanted: Demand) -> Demand:
         before = wanted.constraints
         return replace(wanted, constraints=replace(before, not_uuids=before.not_uuids + uuids))

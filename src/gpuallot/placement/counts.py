@@ -49,7 +49,8 @@ def count_by_host(host: Host, cpu_milli: Floats, ram_mib: Floats) -> Ints:
     for asked, free in ((host.cpu_milli, cpu_milli), (host.ram_mib, ram_mib)):
         if asked:
             np.minimum(counts, np.floor_divide(free, asked), out=counts)
-    return np.maximum(counts, 0).astype(np.intp)
+    whole: Ints = np.maximum(counts, 0).astype(np.intp)
+    return whole
 
 
 def lack_of_cards(fleet: Fleet, demand: PodDemand, rows: Ints, nodes: Nodes) -> Ints:

@@ -1,10 +1,9 @@
 """Whose eviction would make room for a pod. No I/O and no clock, like the cache that it reads."""
 
-from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
-from gpuallot.model.budget import Budget
 from gpuallot.model.demand import PodDemand
 from gpuallot.model.pod import Pod
 from gpuallot.placement.hosts import host_of
@@ -12,7 +11,16 @@ from gpuallot.placement.nodes import Offer
 from gpuallot.placement.quota import over_quota
 from gpuallot.placement.victims import Candidate, choose_victims, harm
 from gpuallot.scheduling.cache import Cache
+from gpuallot.scheduling.disruptions import Disruptions
+from gpuallot.scheduling.gang_channels import Channels
+from gpuallot.scheduling.gang_losses import Losses
+from gpuallot.scheduling.gang_plan import Candidate as RunningJob
+from gpuallot.scheduling.gang_request import Request
+from gpuallot.scheduling.gang_sites import Sites
+from gpuallot.scheduling.gang_trial import Setting
+from gpuallot.scheduling.gang_victims import VictimSearch
 from gpuallot.scheduling.holdings import PodInfo
+from gpuallot.scheduling.jobs import Job, Jobs
 from gpuallot.scheduling.reservations import State
 
 
@@ -29,53 +37,12 @@ class PreemptionPlan(NamedTuple):
         return *harm([victim.spec.priority for victim in self.victims]), len(self.displaced)
 
 
-class Preemption:
-    """Chooses victims within their disruption budgets, and remembers who is being evicted."""
+class Preemption(Disruptions):
+    """Chooses a single pod's victims, by whole jobs and within their disruption budgets."""
 
-    def __init__(self, cache: Cache) -> None:
-        self._cache = cache
-        self._budgets: dict[str, dict[str, Budget]] = {}
-        # Pods that are evicted, though the watch may not say so yet, and when to stop assuming it.
-        self._evicted: dict[str, float] = {}
-        # For each budget's UID: those of them that its status doesn't count yet.
-        self._uncounted: dict[str, set[str]] = {}
-        # Pods that the API server would not evict, and when to ask again.
-        self._spared: dict[str, float] = {}
-        # The UIDs of the budgets that may be why a node couldn't be cleared.
-        self._in_the_way: set[str] = set()
-        self._stuck_before = ""
-
-    def on_time(self, now: float, stuck_before: str) -> None:
-        """A pod that was due to be gone before that timestamp is not waited for."""
-        self._evicted = {uid: until for uid, until in self._evicted.items() if until > now}
-        self._spared = {uid: until for uid, until in self._spared.items() if until > now}
-        self._stuck_before = stuck_before
-
-    def on_budget(self, old: Budget | None, new: Budget | None) -> bool:
-        """Whether some node that couldn't be cleared may be now."""
-        if new:
-            self._budgets.setdefault(new.metadata.namespace, {})[new.name] = new
-        if old is None:
-            return False
-        uid, namespace, allowed = old.metadata.uid, old.metadata.namespace, self._allows(old)
-        self._uncounted.pop(uid, None)
-        if new is None:
-            del self._budgets[namespace][old.name]
-            if not self._budgets[namespace]:
-                del self._budgets[namespace]
-        eased = uid in self._in_the_way and (new is None or self._allows(new) > allowed)
-        if eased:
-            self._in_the_way.remove(uid)
-        return eased
-
-    def note_evicted(self, pod: Pod, until: float) -> None:
-        """Its budget's own count follows a moment later, which the next pod must not wait for."""
-        self._evicted[pod.uid] = until
-        for budget in self._guards(pod):
-            self._uncounted.setdefault(budget.metadata.uid, set()).add(pod.uid)
-
-    def spare(self, pod: Pod, until: float) -> None:
-        self._spared[pod.uid] = until
+    def __init__(self, cache: Cache, jobs: Jobs | None = None) -> None:
+        super().__init__(cache)
+        self.jobs = jobs or Jobs(cache)
 
     def outranks_any(self, pod: Pod) -> bool:
         lowest = min(self._cache.priorities, default=pod.spec.priority)
@@ -91,52 +58,127 @@ class Preemption:
             elif lowest < pod.spec.priority:
                 yield lowest, node
 
-    def leaving(self, node: str) -> set[str]:
-        """The UIDs of the node's pods that are on their way out."""
-        pods = (tenant.pod for tenant in self._cache.tenants_on(node))
-        return {
-            pod.uid
-            for pod in pods
-            if pod.uid in self._evicted
-            or (pod.metadata.deletion_timestamp or "") > self._stuck_before
-        }
+    def outranked(self, job: Job, tenants: Iterable[PodInfo]) -> list[RunningJob]:
+        """These tenants' jobs that `job` may preempt: those of lower priority in its own queue."""
+        cache, found = self._cache, dict[str, Job]()
+        queue = cache.queue_of(job.pod)
+        for tenant in tenants:
+            pod = tenant.pod
+            if pod.spec.node_name and cache.queue_of(pod) == queue:
+                other = self.jobs.job_of(pod.uid) if self.jobs.is_member(pod.uid) else None
+                other = other or Job.of_one(tenant)
+                found[other.key] = other
+        # One member's priority is enough to protect a gang, since the others would take it along.
+        ranked = (
+            (max((i.pod.spec.priority for i in j.bound), default=0), j) for j in found.values()
+        )
+        lower = [RunningJob(j, len(j.bound), tier) for tier, j in ranked if tier < job.priority]
+        # The youngest have the least work to lose.
+        return sorted(lower, key=lambda each: -each.job.since)
+
+    def breaks_a_gang(self, going: Collection[Pod]) -> bool:
+        """Whether evicting just these pods would leave some gang running short of its minimum."""
+        uids = {pod.uid for pod in going}
+        members = filter(self.jobs.is_member, uids)
+        for job in filter(None, set(map(self.jobs.job_of, members))):
+            left = [i.pod for i in job.bound if not (i.pod.uid in uids or self.is_evicted(i.pod))]
+            if left and not replace(job, bound=()).suffices(left):
+                return True
+        return False
 
     def clear(
         self, pod: Pod, demand: PodDemand, node: str, going: Collection[Pod] = ()
     ) -> PreemptionPlan | None:
-        """Find the least harmful way to make room. `going` are pods that another will evict."""
-        cache = self._cache
+        """Find the least harmful way to make room.
+
+        `going` are pods that kube-scheduler will evict, with ours, which must then be on the node.
+        """
+        cache, queue = self._cache, self._cache.queue_of(pod)
+        foreign = (o for o in going if cache.holder(o.uid) and cache.queue_of(o) != queue)
+        if any(foreign):
+            return None
         gone = {pod.uid, *(other.uid for other in going), *self.leaving(node)}
         lower = [
             tenant
             for tenant in cache.tenants_on(node)
-            if tenant.pod.spec.priority < pod.spec.priority and tenant.pod.uid not in gone
+            if tenant.pod.spec.priority < pod.spec.priority
+            and tenant.pod.uid not in gone
+            and cache.queue_of(tenant.pod) == queue
         ]
-        held = [t.pod.uid for t in lower if cache.reservation(t.pod.uid, State.NOMINATED)]
-        # The youngest have the least work to lose.
-        lower.sort(key=lambda t: t.pod.metadata.creation_timestamp or "", reverse=True)
-        candidates = list(filter(None, map(self._candidate, lower)))
+        nominated = (cache.reservation(t.pod.uid, State.NOMINATED) for t in lower)
+        held = [each.pod.uid for each in nominated if each and not each.is_planned]
         gone.update(held)
-        staying = cache.without(*gone, *(each.uid for each in candidates)).ledger(node)
-        if staying is None:
+        if any(self.jobs.is_member(each.uid) for each in (*going, *(t.pod for t in lower))):
+            victims = self._whole_jobs(pod, demand, node, lower, gone, going)
+        else:
+            victims = self._single_pods(demand, node, lower, gone, going)
+        if victims is None:
             return None
-        disruptions = self._disruptions(lower, going)
-        chosen = choose_victims(demand, staying, candidates, disruptions)
-        if chosen is None:
-            self._in_the_way.update(disruptions)
-            return None
-        uids = {candidate.uid for candidate in chosen}
+        uids = {victim.uid for victim in victims}
         offer = cache.offer_without(pod, demand, node, gone | uids)
         if offer is None or (not going and self._crowded_out(pod, node, gone | uids)):
             return None
         # A pod over quota waits: it doesn't evict its own team to get under it.
         allowed = cache.seen_by(pod).allowed(pod)
-        if uids and not going and over_quota(offer.placement.holding, allowed, staying.node):
+        if uids and not going and over_quota(offer.placement.holding, allowed, cache.spec(node)):
             return None
         evicted = gone.difference(held) | uids
         beside = cache.offer_without(pod, demand, node, evicted) if held else offer
-        victims = [tenant.pod for tenant in lower if tenant.pod.uid in uids]
         return PreemptionPlan(beside or offer, victims, [] if beside else held)
+
+    def _single_pods(
+        self,
+        demand: PodDemand,
+        node: str,
+        lower: list[PodInfo],
+        gone: Collection[str],
+        going: Collection[Pod],
+    ) -> list[Pod] | None:
+        """The victims on a node where each pod stands alone."""
+        # The youngest have the least work to lose.
+        lower = sorted(lower, key=lambda t: t.pod.metadata.creation_timestamp or "", reverse=True)
+        candidates = list(filter(None, map(self._candidate, lower)))
+        staying = self._cache.without(*gone, *(each.uid for each in candidates)).ledger(node)
+        if staying is None:
+            return None
+        disruptions = self.allowances((tenant.pod for tenant in lower), going)
+        chosen = choose_victims(demand, staying, candidates, disruptions)
+        if chosen is None:
+            self.note_in_the_way(disruptions)
+            return None
+        uids = {candidate.uid for candidate in chosen}
+        return [tenant.pod for tenant in lower if tenant.pod.uid in uids]
+
+    def _whole_jobs(
+        self,
+        pod: Pod,
+        demand: PodDemand,
+        node: str,
+        lower: list[PodInfo],
+        gone: Collection[str],
+        going: Collection[Pod],
+    ) -> list[Pod] | None:
+        """The victims on a node that has members of gangs, by the search that gangs use."""
+        cache = self._cache
+        if self.breaks_a_gang(going):
+            return None
+        view = cache.without(*gone)
+        for other in going:
+            if not cache.holder(other.uid):
+                view.add_room(node, host_of(other))
+        job = Job.of_one(PodInfo(pod, "", None, host_of(pod), demand))
+        candidates = self.outranked(job, lower)
+        # The stock filters have passed the node, so it needs no labels.
+        setting = Setting(cache, Sites({}, [node]), Channels())
+        losses = Losses(view, cache, self, candidates, going=going)
+        request = Request(job, setting.channels)
+        plan = VictimSearch(view, setting, request, setting.sites.flags([node]), losses).run()
+        if plan is None:
+            return None
+        victims = [info.pod for victim in plan.victims for info in victim.pods]
+        if going and any(victim.spec.node_name != node for victim in victims):
+            return None
+        return victims
 
     def _crowded_out(self, pod: Pod, node: str, gone: Collection[str]) -> bool:
         """By pods that were promised the node, maybe after the stock filters let this one by."""
@@ -151,26 +193,9 @@ class Preemption:
 
     def _candidate(self, tenant: PodInfo) -> Candidate | None:
         pod, holding = tenant.pod, tenant.holding
-        guards = self._guards(pod)
-        # The API server evicts no pod that two budgets guard. A pod of its node would come back.
-        if not holding or not pod.spec.node_name or pod.belongs_to_its_node or len(guards) > 1:
+        if not (holding and self.may_evict(pod)):
             return None
-        if pod.metadata.deletion_timestamp or pod.uid in self._spared:
-            return None
-        budget = guards[0].metadata.uid if guards else None
-        return Candidate(pod.uid, pod.spec.priority, holding, budget)
-
-    def _disruptions(self, tenants: Iterable[PodInfo], going: Iterable[Pod]) -> dict[str, int]:
-        spent = Counter(budget.metadata.uid for pod in going for budget in self._guards(pod))
-        budgets = {b.metadata.uid: b for tenant in tenants for b in self._guards(tenant.pod)}
-        return {uid: self._allows(budget) - spent[uid] for uid, budget in budgets.items()}
-
-    def _allows(self, budget: Budget) -> int:
-        uncounted = self._evicted.keys() & self._uncounted.get(budget.metadata.uid, ())
-        return budget.status.disruptions_allowed - len(uncounted)
-
-    def _guards(self, pod: Pod) -> list[Budget]:
-        return [b for b in self._budgets.get(pod.namespace, {}).values() if b.guards(pod)]
+        return Candidate(pod.uid, pod.spec.priority, holding, self.budget_of(pod))
 
 
 def _shuns(pod: Pod, other: Pod) -> bool:

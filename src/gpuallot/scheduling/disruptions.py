@@ -1,0 +1,101 @@
+"""Which pods can be evicted now: budgets, refusals, and those that are on their way out."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from gpuallot.model.budget import Budget
+from gpuallot.model.pod import Pod
+from gpuallot.scheduling.cache import Cache
+
+
+class Disruptions:
+    """Follows the disruption budgets, and remembers who is being evicted."""
+
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._budgets: dict[str, dict[str, Budget]] = {}
+        # Pods that are evicted, though the watch may not say so yet, and when to stop assuming it.
+        self._evicted: dict[str, float] = {}
+        # For each budget's UID: those of them that its status doesn't count yet.
+        self._uncounted: dict[str, set[str]] = {}
+        # Pods that the API server would not evict, and when to ask again.
+        self._spared: dict[str, float] = {}
+        # The UIDs of the budgets that may be why a node couldn't be cleared.
+        self._in_the_way: set[str] = set()
+        self._stuck_before = ""
+
+    def on_time(self, now: float, stuck_before: str) -> None:
+        """A pod that was due to be gone before that timestamp is not waited for."""
+        self._evicted = {uid: until for uid, until in self._evicted.items() if until > now}
+        self._spared = {uid: until for uid, until in self._spared.items() if until > now}
+        self._stuck_before = stuck_before
+
+    def on_budget(self, old: Budget | None, new: Budget | None) -> bool:
+        """Whether some node that couldn't be cleared may be now."""
+        if new:
+            self._budgets.setdefault(new.metadata.namespace, {})[new.name] = new
+        if old is None:
+            return False
+        uid, namespace, allowed = old.metadata.uid, old.metadata.namespace, self._allows(old)
+        self._uncounted.pop(uid, None)
+        if new is None:
+            del self._budgets[namespace][old.name]
+            if not self._budgets[namespace]:
+                del self._budgets[namespace]
+        eased = uid in self._in_the_way and (new is None or self._allows(new) > allowed)
+        if eased:
+            self._in_the_way.remove(uid)
+        return eased
+
+    def note_evicted(self, pod: Pod, until: float) -> None:
+        """Its budget's own count follows a moment later, which the next pod must not wait for."""
+        self._evicted[pod.uid] = until
+        for budget in self._guards(pod):
+            self._uncounted.setdefault(budget.metadata.uid, set()).add(pod.uid)
+
+    def spare(self, pod: Pod, until: float) -> None:
+        self._spared[pod.uid] = until
+
+    def leaving(self, node: str) -> set[str]:
+        """The UIDs of the node's pods that are on their way out."""
+        pods = (tenant.pod for tenant in self._cache.tenants_on(node))
+        return {
+            pod.uid
+            for pod in pods
+            if pod.uid in self._evicted
+            or (pod.metadata.deletion_timestamp or "") > self._stuck_before
+        }
+
+    def is_evicted(self, pod: Pod) -> bool:
+        return pod.uid in self._evicted
+
+    def may_evict(self, pod: Pod) -> bool:
+        """Whether it could be evicted, should its budget have room."""
+        # A pod of its node would come back.
+        if not pod.spec.node_name or pod.belongs_to_its_node:
+            return False
+        if pod.metadata.deletion_timestamp or pod.uid in self._spared:
+            return False
+        # The API server evicts no pod that two budgets guard.
+        return len(self._guards(pod)) <= 1
+
+    def budget_of(self, pod: Pod) -> str | None:
+        """The UID of the budget that guards it."""
+        return next((budget.metadata.uid for budget in self._guards(pod)), None)
+
+    def allowances(self, pods: Iterable[Pod], going: Iterable[Pod] = ()) -> dict[str, int]:
+        """How many more evictions each of these pods' budgets allows, beside those of `going`."""
+        spent = Counter(budget.metadata.uid for pod in going for budget in self._guards(pod))
+        budgets = {budget.metadata.uid: budget for pod in pods for budget in self._guards(pod)}
+        return {uid: self._allows(budget) - spent[uid] for uid, budget in budgets.items()}
+
+    def note_in_the_way(self, budgets: Iterable[str]) -> None:
+        """`on_budget` will tell when one of these eases."""
+        self._in_the_way.update(budgets)
+
+    def _allows(self, budget: Budget) -> int:
+        uncounted = self._evicted.keys() & self._uncounted.get(budget.metadata.uid, ())
+        return budget.status.disruptions_allowed - len(uncounted)
+
+    def _guards(self, pod: Pod) -> list[Budget]:
+        return [b for b in self._budgets.get(pod.namespace, {}).values() if b.guards(pod)]

@@ -1,0 +1,140 @@
+"""The victims for a complete placement of a job: the lowest tier, then the least cost."""
+
+from collections.abc import Iterator, Sequence
+from itertools import combinations
+from typing import Final
+
+from gpuallot.placement.fleet import Flags
+from gpuallot.placement.refusal import OverQuota
+from gpuallot.scheduling.gang_clearing import Clearing
+from gpuallot.scheduling.gang_losses import Gone, Losses
+from gpuallot.scheduling.gang_plan import JobPlan
+from gpuallot.scheduling.gang_request import Request, Selection
+from gpuallot.scheduling.gang_room import Room, refuse_quota
+from gpuallot.scheduling.gang_search import Search
+from gpuallot.scheduling.gang_trial import Setting
+from gpuallot.scheduling.snapshot import View
+
+# The least set is NP-hard to find. Of this many jobs and spare members, every set is tried.
+_FEW: Final = 8
+# So many required domains are cleared and compared, of those that have the most room already.
+_DOMAINS: Final = 16
+# After so many tries of a node, a victim is spared only if the plan at hand does without it.
+_TRIES: Final = 6000
+
+
+class VictimSearch:
+    """One search. It leaves the view as it is."""
+
+    def __init__(
+        self, view: View, setting: Setting, request: Request, open_to_it: Flags, losses: Losses
+    ) -> None:
+        self._view = view
+        self._setting = setting
+        self._request = request
+        self._open = open_to_it
+        self._losses = losses
+        # The view without `_gone`. It moves from one set of victims to the next.
+        self._freed = view.snapshot()
+        self._gone: Gone = frozenset()
+        self._tries = 0
+
+    def run(self) -> JobPlan | None:
+        """A plan with its victims, which are for the job's minimum alone."""
+        request, losses = self._request, self._losses
+        if self._plan(frozenset()):
+            return self._plan(frozenset(), with_extras=True)
+        # A pod over a ResourceQuota waits: it doesn't evict its own team to get under it.
+        if isinstance(refuse_quota(self._view, request, request.minimum), OverQuota):
+            return None
+        for tier in sorted({candidate.tier for candidate in losses.candidates}):
+            if gone := self._among(losses.up_to(tier)):
+                plan = self._plan(gone, with_extras=True) or self._plan(gone)
+                return plan and plan._replace(victims=losses.victims(gone))
+        losses.note_failure()
+        return None
+
+    def _among(self, pool: Sequence[str]) -> Gone | None:
+        losses, everyone = self._losses, frozenset(pool)
+        search = self._search(everyone)
+        wanted = search.likely_minimum()
+        if wanted is None:
+            return None
+        domains = self._roomiest(search.domains(wanted), wanted)
+        best = next(filter(None, map(self._spared, self._guesses(pool, wanted, domains))), None)
+        units = losses.units(pool) if len({losses.job_of(uid) for uid in pool}) <= _FEW else ()
+        if 0 < len(units) <= _FEW:
+            sets = (each for size in range(len(units)) for each in combinations(units, size + 1))
+            closed = {losses.entailed(frozenset().union(*each), frozenset()) for each in sets}
+            for gone in sorted(filter(None, closed), key=losses.harm):
+                if gone == best or (losses.allows(gone) and self._plan(gone)):
+                    return gone
+        return best
+
+    def _roomiest(self, domains: list[list[Flags]], wanted: Selection) -> list[list[Flags]]:
+        if len(domains) <= _DOMAINS:
+            return domains
+        room = Room(self._view, self._setting.sites, self._request, self._open)
+        lead = max(
+            range(len(wanted)), key=lambda at: (wanted[at] > 0, self._request.shapes[at].size)
+        )
+        counts, busy = room.counts(lead), room.busy().clip(max=2**20)
+        return sorted(
+            domains, key=lambda each: (-counts[each[lead]].sum(), busy[each[lead]].mean())
+        )
+
+    def _guesses(
+        self, pool: Sequence[str], wanted: Selection, domains: list[list[Flags]]
+    ) -> Iterator[Gone]:
+        """Sets of victims that may be enough, the likeliest to be least first."""
+        losses, found = self._losses, list[Gone]()
+        for number, masks in enumerate(domains):
+            if found and number >= _DOMAINS:
+                break
+            clearing = Clearing(self._view, self._setting, self._request, losses, pool)
+            if gone := clearing.run(wanted, [mask & self._open for mask in masks]):
+                found.append(gone)
+        yield from sorted(found, key=losses.harm)
+        # Members that get in each other's way defeat a greedy pass. Start from a whole plan then.
+        plan = self._plan(frozenset(pool))
+        if plan:
+            there = (uid for uid in pool if losses.members[uid].info.node in plan.nodes)
+            yield from filter(None, [losses.entailed(there, frozenset())])
+            yield from filter(None, [losses.entailed(pool, frozenset())])
+
+    def _spared(self, gone: Gone) -> Gone | None:
+        """What is left of these victims without the needless ones, if it is enough and allowed."""
+        losses, plan = self._losses, self._plan(gone)
+        if plan is None:
+            return None
+        # Whole jobs first, the dearest of them first; then the members that a gang could keep.
+        jobs = sorted({losses.job_of(uid) & gone for uid in gone}, key=losses.harm, reverse=True)
+        for job in jobs:
+            for kept in self._ways_to_spare(job, plan):
+                fewer = gone - kept
+                is_used = any(losses.members[uid].info.node in plan.nodes for uid in kept)
+                if fewer == gone or losses.entailed(fewer & job, frozenset()) != fewer & job:
+                    continue
+                if not (is_used and self._tries > _TRIES) and (found := self._plan(fewer)):
+                    gone, plan = fewer, found
+        return gone if losses.allows(gone) else None
+
+    def _ways_to_spare(self, job: Gone, plan: JobPlan) -> Iterator[Gone]:
+        yield job
+        if len(job) > 1:
+            members = self._losses.members
+            yield frozenset(uid for uid in job if members[uid].info.node not in plan.nodes)
+            by_harm = sorted(job, key=lambda uid: self._losses.harm([uid]), reverse=True)
+            yield from (frozenset([uid]) for uid in by_harm)
+
+    def _plan(self, gone: Gone, *, with_extras: bool = False) -> JobPlan | None:
+        search = self._search(gone)
+        found = search.run(with_extras=with_extras)
+        self._tries += search.tries
+        return found if isinstance(found, JobPlan) else None
+
+    def _search(self, gone: Gone) -> Search:
+        self._losses.restore(self._freed, self._gone - gone)
+        self._losses.remove(self._freed, gone - self._gone)
+        self._gone = gone
+        return Search(self._freed, self._setting, self._request, self._open)
