@@ -113,7 +113,9 @@ class FairShare:
             if name == job.queue or any(borrows[shared:]):
                 continue
             side = levels[shared:]
-            if all(level.quota.borrowed(level.held(staying)) for level in side):
+            # The first is quick to look up, and rules most queues out.
+            counts = teams.usage, staying
+            if all(level.quota.borrowed(level.held(count)) for count in counts for level in side):
                 found[name] = side
         return found
 
