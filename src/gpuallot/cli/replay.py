@@ -2,11 +2,13 @@
 
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from cyclopts import Parameter
+from cyclopts import Parameter, validators
 
 from gpuallot.cli.options import ConfigFile
 
@@ -18,6 +20,36 @@ _Policy = Literal["fit", "pack", "spread", "fgd", "best-fit", "bestfit", "least-
 _COMPARED = ("fit", "fgd", "best-fit", "least-allocated")
 _FEW_CARDS = 500
 
+_Seconds = Annotated[int, Parameter(validator=validators.Number(gte=0, lte=2**31 - 1))]
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class JobTrace:
+    """A trace of jobs and teams, and how they behave."""
+
+    jobs: Annotated[
+        Path | None,
+        Parameter(
+            help="In place of FILES: replay this CSV of jobs over time, through the teams' queues.",
+            allow_leading_hyphen=True,
+        ),
+    ] = None
+    teams: Annotated[Path | None, Parameter(help="With `--jobs`: a CSV of the teams.")] = None
+    nodes: Annotated[int | None, Parameter(help="With `--jobs`: how many nodes of 8 cards.")] = None
+    min_run_seconds: Annotated[
+        _Seconds, Parameter(help="With `--jobs`: every queue's `minRunSeconds`.")
+    ] = 600
+    checkpoint_seconds: Annotated[
+        _Seconds, Parameter(help="With `--jobs`: how often jobs save their work. 0 is never.")
+    ] = 1800
+    hold_after_seconds: Annotated[
+        _Seconds | None, Parameter(help="With `--jobs`: in place of `control.holdAfterSeconds`.")
+    ] = None
+
+
+_NO_JOBS = JobTrace()
+
 
 def replay(
     *files: Annotated[Path, Parameter(allow_leading_hyphen=True)],
@@ -25,11 +57,12 @@ def replay(
     seed: int = 42,
     plain_pods: Literal["routed", "stock"] = "routed",
     compare: bool = False,
+    trace: JobTrace = _NO_JOBS,
     plot: Path | None = None,
     output: Annotated[Literal["text", "json"], Parameter(alias="-o")] = "text",
     config: ConfigFile = None,
 ) -> None:
-    """Fill an empty cluster with a stream of pods, and show how much of it gets allocated.
+    """Replay a workload: how full pods get an empty cluster, or how long teams' jobs wait.
 
     Parameters
     ----------
@@ -44,7 +77,7 @@ def replay(
     compare
         Run the baselines too, each with both kinds of `--plain-pods`. The default for a cluster.
     plot
-        Write allocation against demand to this SVG file.
+        Write allocation against demand to this SVG file; with `--jobs`, allocation and waits.
     output
         The form of the result.
     """
@@ -54,6 +87,13 @@ def replay(
     from gpuallot.replay.reading import is_trace, read_scenario
     from gpuallot.replay.scenario import UnreplayableError
 
+    if trace != _NO_JOBS:
+        if files or (policy, seed, plain_pods) != ("fit", 42, "routed"):
+            raise InputError(
+                "--jobs and its flags go with no FILES, --policy, --seed or --plain-pods"
+            )
+        _replay_jobs(trace, config=config, plot=plot, as_json=output == "json")
+        return
     scenario = read_scenario(files, read_config(config))
     for remark in scenario.remarks:
         print(f"gpuallot: {printable(remark)}", file=sys.stderr)
@@ -76,30 +116,80 @@ def replay(
     print(_json(main, results) if output == "json" else "\n".join(_lines(scenario, main, results)))
 
 
-def _run(scenario: "Scenario", runs: Sequence[tuple[str, bool]], seed: int) -> list["Result"]:
+def _replay_jobs(given: JobTrace, *, config: Path | None, plot: Path | None, as_json: bool) -> None:
+    from gpuallot.files.config import read_config
+    from gpuallot.files.text import InputError
+    from gpuallot.model.text import printable
+    from gpuallot.replay.jobs import report, simulation
+    from gpuallot.replay.jobs.figures import figures_of
+    from gpuallot.replay.jobs.plot import plot as draw
+    from gpuallot.replay.jobs.trace import MAX_NODES, read_jobs, remarks
+
+    if given.jobs is None or given.teams is None or given.nodes is None:
+        raise InputError("a replay of jobs needs --jobs JOBS.csv, --teams TEAMS.csv and --nodes N")
+    if not 1 <= given.nodes <= MAX_NODES:
+        raise InputError(f"--nodes is {given.nodes}; give a number from 1 to {MAX_NODES}")
+    control, hold = read_config(config).control, given.hold_after_seconds
+    trace = read_jobs(
+        jobs=given.jobs, teams=given.teams, nodes=given.nodes, min_run_seconds=given.min_run_seconds
+    )
+    for remark in remarks(trace.left_out):
+        print(f"gpuallot: {printable(remark)}", file=sys.stderr)
+    results = {}
+    with _progress(3) as begin:
+        results["gpuallot"] = simulation.replay(
+            trace,
+            hold_after_seconds=control.hold_after_seconds if hold is None else hold,
+            checkpoint_seconds=given.checkpoint_seconds,
+            preempt=control.preempt,
+            progress=begin("gpuallot"),
+        )
+        for name, strict in ("best-effort FIFO", False), ("strict FIFO", True):
+            results[name] = simulation.baseline(trace, strict=strict, progress=begin(name))
+    figures = [figures_of(name, trace, runs) for name, runs in results.items()]
+    if as_json:
+        print(report.as_json(trace, results["gpuallot"], figures))
+    else:
+        print("\n".join(report.as_lines(trace, figures)))
+    try:
+        if plot:
+            plot.write_text(draw(trace, results), "utf-8")
+    except OSError as error:
+        raise InputError(f"{printable(str(plot))}: {error.strerror}") from None
+
+
+@contextmanager
+def _progress(runs: int) -> Iterator[Callable[[str], Callable[[int, int], None]]]:
+    """Gives a function that begins a run by name, which gives one to tell how far that is."""
     from rich.console import Console
     from rich.progress import Progress
 
-    from gpuallot.replay import experiment
-
-    results = []
-    console = Console(stderr=True)
+    console, numbers = Console(stderr=True), iter(range(1, runs + 1))
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("")
-        for number, (policy, routed) in enumerate(runs, 1):
-            step = f"replaying {policy} ({number} of {len(runs)})"
+
+        def advance(done: int, total: int) -> None:
+            if done % 64 == 0:
+                bar.update(task, completed=done, total=total)
+
+        def begin(name: str) -> Callable[[int, int], None]:
+            step = f"replaying {name} ({next(numbers)} of {runs})"
             bar.reset(task, description=step)
             if not console.is_terminal:
                 print(f"gpuallot: {step}", file=sys.stderr)
+            return advance
 
-            def advance(done: int, total: int) -> None:
-                if done % 64 == 0:
-                    bar.update(task, completed=done, total=total)
+        yield begin
 
-            results.append(
-                experiment.replay(scenario, policy, seed, routed=routed, progress=advance)
-            )
-    return results
+
+def _run(scenario: "Scenario", runs: Sequence[tuple[str, bool]], seed: int) -> list["Result"]:
+    from gpuallot.replay import experiment
+
+    with _progress(len(runs)) as begin:
+        return [
+            experiment.replay(scenario, policy, seed, routed=routed, progress=begin(policy))
+            for policy, routed in runs
+        ]
 
 
 def _label(result: "Result") -> str:

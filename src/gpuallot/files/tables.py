@@ -3,6 +3,8 @@
 import csv
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
 from fractions import Fraction
 from itertools import islice
 from pathlib import Path
@@ -22,6 +24,15 @@ _WHOLE: Final = re.compile(r"\+?([0-9]{1,15})(?:[.,]00?)?")
 # Or an exponent, as in 2.000E+03.
 _SCIENTIFIC: Final = re.compile(r"\+?[0-9](?:[.,][0-9]{1,15})?[eE]\+?[0-9]{1,2}")
 
+_DECIMAL: Final = re.compile(r"\+?[0-9]{1,15}(?:[.,][0-9]{1,20})?(?:[eE][-+]?[0-9]{1,2})?")
+# One thousand and something in one country, and a little over one in another.
+_AMBIGUOUS: Final = re.compile(r"\+?[1-9][0-9]{0,2},[0-9]{3}")
+_SECONDS: Final = re.compile(r"[0-9]{1,10}(?:\.[0-9]{1,9})?")
+# Only with the year first is there no doubt which is the month.
+_DATE: Final = re.compile(
+    r"([0-9]{4})[-/.]([0-9]{1,2})[-/.]([0-9]{1,2})(?:[ T]+([0-9]{1,2})(:.*))?"
+)
+
 
 class TableRow(NamedTuple):
     """One line of a table, by column, and its place for messages."""
@@ -38,6 +49,47 @@ class TableRow(NamedTuple):
         if value > most:
             raise self.error(f"{column} is {text}, above the limit of {most}")
         return value
+
+    def signed(self, column: str, most: int) -> int:
+        """The cell as a whole number from `-most` to `most`. Raises InputError."""
+        text = self.cells[column]
+        if text.startswith(("-", "\N{MINUS SIGN}")) and _whole(text[1:]) is not None:
+            return -TableRow(self.place, {column: text[1:]}).number(column, most)
+        return self.number(column, most)
+
+    def decimal(self, column: str, most: int) -> Fraction:
+        """The cell as a number from 0 to `most`, with a point or a comma. Raises InputError."""
+        text = self.cells[column]
+        if not _DECIMAL.fullmatch(text) or _AMBIGUOUS.fullmatch(text):
+            raise self.error(
+                f"{column} is {quoted(text)}; write a number of 0 or more, such as 1234.5, "
+                "with no unit and no mark between thousands"
+            )
+        value = Fraction(text.replace(",", "."))
+        if value > most:
+            raise self.error(f"{column} is {text}, above the limit of {most}")
+        return value
+
+    def moment(self, column: str) -> float:
+        """The cell as seconds from 1970, in UTC unless it names a zone. Raises InputError."""
+        text = self.cells[column]
+        if _SECONDS.fullmatch(text):
+            return float(text)
+        if match := _DATE.fullmatch(text.removesuffix(" UTC")):
+            year, month, day, hour, rest = match.groups("")
+            with suppress(ValueError):
+                moment = datetime.fromisoformat(f"{year}-{month:0>2}-{day:0>2}T{hour:0>2}{rest}")
+                return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+        raise self.error(
+            f"{column} is {quoted(text)}; write a time such as 2017-10-09 19:01:55, "
+            "with the year first, or a number of seconds"
+        )
+
+    def text(self, column: str) -> str:
+        """The cell, which must not be empty. Raises InputError."""
+        if not self.cells[column]:
+            raise self.error(f"{column} is empty")
+        return self.cells[column]
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{self.place}: {printable(problem)}")

@@ -1,6 +1,6 @@
 """Allocation against demand, as an SVG picture."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from html import escape
 from typing import Final
 
@@ -11,7 +11,7 @@ _HEIGHT: Final = 340
 _MARGIN: Final = 56
 _LEGEND: Final = 300
 # Told apart with any kind of colour vision.
-_COLOURS: Final = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+COLOURS: Final = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 
 
 def plot(curves: Mapping[str, Mapping[int, float]], dashed: Collection[str] = ()) -> str:
@@ -31,7 +31,7 @@ def plot(curves: Mapping[str, Mapping[int, float]], dashed: Collection[str] = ()
     parts = list(_axes(start, at))
     solid = [name for name in curves if name not in dashed]
     for index, (name, line) in enumerate(lines.items()):
-        colour = _COLOURS[index % max(len(solid), 1) % len(_COLOURS)]
+        colour = COLOURS[index % max(len(solid), 1) % len(COLOURS)]
         stroke = f'fill="none" stroke="{colour}" stroke-width="2"'
         if name in dashed:
             stroke += ' stroke-dasharray="5 4"'
@@ -43,7 +43,12 @@ def plot(curves: Mapping[str, Mapping[int, float]], dashed: Collection[str] = ()
             f'<path {stroke} d="M{x} {y}h24"/>',
             f'<text x="{x + 30}" y="{y + 4}">{escape(name)}</text>',
         )
-    size = f"{_MARGIN + _WIDTH + _LEGEND} {_HEIGHT + _MARGIN + 10}"
+    return picture(parts, width=_MARGIN + _WIDTH + _LEGEND, height=_HEIGHT + _MARGIN + 10)
+
+
+def picture(parts: Iterable[str], *, width: int, height: int) -> str:
+    """An SVG document of these elements, on white."""
+    size = f"{width} {height}"
     head = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {size}" font-family="sans-serif" '
     ground = 'font-size="12"><rect width="100%" height="100%" fill="white"/>'
     return "\n".join((head + ground, *parts, "</svg>\n"))

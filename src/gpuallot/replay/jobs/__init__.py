@@ -1,0 +1,1 @@
+"""`replay --jobs`: the line of control, run on a trace of jobs and teams."""

@@ -1,0 +1,173 @@
+"""Play a trace's arrivals and ends against a policy. Only this module knows the durations."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from heapq import heappop, heappush
+from math import inf
+from typing import Final, NamedTuple, Protocol, TypeAlias
+
+from gpuallot.model.usage import CARD, Usage
+from gpuallot.replay.jobs.cluster import TracedCluster
+from gpuallot.replay.jobs.nodes import Spot
+from gpuallot.replay.jobs.trace import Trace, TracedJob
+from gpuallot.scheduling.line import Line
+from gpuallot.scheduling.line_types import Cause, Start, Waiting
+from gpuallot.scheduling.teams import QueueTree
+
+# What an evicted job takes to get back to its last checkpoint.
+RESTART_SECONDS: Final = 60
+
+# It is told how many jobs have ended, and of how many.
+Progress: TypeAlias = Callable[[int, int], None]
+
+
+class Run(NamedTuple):
+    """A stretch in which a job held cards."""
+
+    start: float
+    end: float
+    spot: Spot
+
+
+class Policy(Protocol):
+    """Who decides which waiting jobs start."""
+
+    @property
+    def due(self) -> float | None:
+        """When it wants a turn, even if no job comes or goes."""
+
+    def put(self, job: Waiting) -> None:
+        """Take a job that has arrived, or was evicted."""
+
+    def run(self, cluster: TracedCluster, *, now: float) -> Iterator[object]:
+        """Yield a `Start` for each job that starts now."""
+
+
+class Fifo:
+    """The oldest job first. If it doesn't fit, it blocks the rest or is passed over."""
+
+    due = None
+
+    def __init__(self, *, strict: bool) -> None:
+        self._strict = strict
+        self._arrived = 0
+        self._by_size: dict[int, deque[tuple[int, Waiting]]] = {}
+
+    def put(self, job: Waiting) -> None:
+        self._by_size.setdefault(job.usage.total, deque()).append((self._arrived, job))
+        self._arrived += 1
+
+    def run(self, cluster: TracedCluster, *, now: float) -> Iterator[Start[Spot]]:
+        lines = [line for line in self._by_size.values() if line]
+        while lines:
+            oldest = min(lines, key=lambda line: line[0][0])
+            job = oldest[0][1]
+            room = cluster.fit(job, frozenset()) if cluster.may_fit(job) else None
+            if room:
+                oldest.popleft()
+                yield Start(job, room, Cause.ROOM)
+            elif self._strict:
+                return
+            if not (room and oldest):
+                lines = [line for line in lines if line is not oldest]
+
+
+def baseline(
+    trace: Trace, *, strict: bool, progress: Progress = lambda _done, _total: None
+) -> list[list[Run]]:
+    """The runs of each job under FIFO, which knows no teams."""
+    fifo = Fifo(strict=strict)
+    return _Simulation(trace, QueueTree(), fifo, checkpoint_seconds=0, preempt=False).play(progress)
+
+
+def replay(
+    trace: Trace,
+    *,
+    hold_after_seconds: float,
+    checkpoint_seconds: float,
+    preempt: bool = True,
+    progress: Progress = lambda _done, _total: None,
+) -> list[list[Run]]:
+    """The runs of each job under control's line."""
+    line = Line(hold_after_seconds=hold_after_seconds)
+    return _Simulation(
+        trace, QueueTree(trace.queues), line, checkpoint_seconds=checkpoint_seconds, preempt=preempt
+    ).play(progress)
+
+
+class _Simulation:
+    def __init__(
+        self,
+        trace: Trace,
+        queues: QueueTree,
+        policy: Policy,
+        *,
+        checkpoint_seconds: float,
+        preempt: bool,
+    ) -> None:
+        self._jobs = trace.jobs
+        self._cluster = TracedCluster(queues, trace.nodes)
+        self._policy = policy
+        self._checkpoint_seconds = checkpoint_seconds
+        self._preempt = preempt
+        self._left = [job.duration for job in trace.jobs]
+        self._runs: list[list[Run]] = [[] for _ in trace.jobs]
+        # The time, the job, and which of its runs that ends, unless it is evicted first.
+        self._ends: list[tuple[float, int, Run]] = []
+
+    def play(self, progress: Progress) -> list[list[Run]]:
+        jobs, ends, cluster, policy = self._jobs, self._ends, self._cluster, self._policy
+        arrived = ended = 0
+        while ended < len(jobs):
+            now = cluster.now = min(
+                jobs[arrived].submitted if arrived < len(jobs) else inf,
+                ends[0][0] if ends else inf,
+                inf if policy.due is None else policy.due,
+            )
+            assert now < inf, "jobs wait on an empty cluster"
+            while ends and ends[0][0] <= now:
+                _, index, run = heappop(ends)
+                if self._runs[index][-1] is run:
+                    cluster.stop(_key(index))
+                    ended += 1
+                    progress(ended, len(jobs))
+            while arrived < len(jobs) and jobs[arrived].submitted <= now:
+                policy.put(self._waiting(arrived, jobs[arrived]))
+                arrived += 1
+            for step in policy.run(cluster, now=now):
+                if isinstance(step, Start):
+                    self._start(step, now)
+        return self._runs
+
+    def _waiting(self, index: int, job: TracedJob) -> Waiting:
+        return Waiting(
+            key=_key(index),
+            queue=job.team if self._cluster.queues else "",
+            priority=job.priority,
+            since=job.submitted,
+            shape=job.cards,
+            usage=Usage(job.cards * CARD),
+            large=job.cards > 1,
+            preempts=self._preempt,
+        )
+
+    def _start(self, start: Start[Spot], now: float) -> None:
+        for victim in start.room.victims:
+            self._evict(int(victim.key), now)
+        index = int(start.job.key)
+        run = Run(now, now + self._left[index], start.room.plan)
+        self._runs[index].append(run)
+        heappush(self._ends, (run.end, index, run))
+        self._cluster.start(start.job, run.spot)
+
+    def _evict(self, index: int, now: float) -> None:
+        run = self._runs[index][-1] = self._runs[index][-1]._replace(end=now)
+        ran, every = now - run.start, self._checkpoint_seconds
+        self._left[index] += RESTART_SECONDS - (ran // every * every if every else 0)
+        self._cluster.stop(_key(index))
+        self._policy.put(self._waiting(index, self._jobs[index]))
+
+
+def _key(index: int) -> str:
+    """Keys break ties of age, so they sort as the trace does."""
+    return f"{index:08}"
