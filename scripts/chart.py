@@ -12,6 +12,8 @@ from gpuallot import __version__
 from gpuallot.dialects import DEMAND_ANNOTATIONS, RESOURCES, hami, injector, kai
 from gpuallot.dialects.advice import NO_CARDS
 from gpuallot.dialects.classes import KNOWN_CLASSES
+from gpuallot.dialects.gangs import members, spelling
+from gpuallot.dialects.gangs.kinds import KINDS
 from gpuallot.dialects.unread import SUSPECT
 from gpuallot.install.crd import gpu_node_crd, gpu_report_crd, queue_crd
 from gpuallot.install.names import NODE_GROUP
@@ -19,6 +21,7 @@ from gpuallot.model.claims import CARD_DRIVERS, CLASS_PREFIX, NVIDIAS_DEVICE
 from gpuallot.model.config import Config, Tickets
 from gpuallot.model.published import in_full
 from gpuallot.model.tickets import TICKET_DRIVER
+from gpuallot.scheduling.queue_usage import KUEUE_LABELS
 
 CHART = Path(__file__).parents[1] / "chart"
 NOTE = "Written by `make generate`."
@@ -44,11 +47,37 @@ def names():
             "keyPattern": kai.KEY_PATTERN,
             "sizePattern": kai.SIZE_PATTERN,
         },
+        "gangs": gangs(),
+        "queues": {
+            "labels": spelling.QUEUE_LABELS,
+            "annotations": spelling.QUEUE_ANNOTATIONS,
+            "kueuesMarks": KUEUE_LABELS,
+        },
         "classResources": [CLASS_PREFIX + name for name in KNOWN_CLASSES],
         "cardDrivers": CARD_DRIVERS,
         "claimDrivers": [TICKET_DRIVER, *CARD_DRIVERS],
         "nvidiaDevicePattern": NVIDIAS_DEVICE,
         "nodeGroup": NODE_GROUP,
+    }
+
+
+def gangs():
+    """What makes a pod without GPUs a member, and by API group the kinds that describe gangs."""
+    kinds = {}
+    for each in KINDS.values():
+        kinds.setdefault(each.api_group, []).append(each.plural)
+    return {
+        "labels": sorted(members.LABELS),
+        "annotations": sorted(members.ANNOTATIONS),
+        "kueueFast": spelling.KUEUE_FAST,
+        "kueueParent": spelling.KUEUE_PARENT,
+        "ownerLabels": [
+            spelling.JOB_SET_NAME,
+            spelling.LWS_NAME,
+            spelling.KUBEFLOW_NAME,
+            spelling.RAY_NAME,
+        ],
+        "kinds": kinds,
     }
 
 

@@ -21,6 +21,7 @@ EVERYTHING = {
         "guard": {"webhook": True, "exemptNamespaces": ["monitoring", "123"]},
         "control": {"routeAllPods": True, "extenderPort": 7000, "preempt": False},
         "peers": {
+            "schedulerNames": ["volcano"],
             "keepNodes": {"a.io/gpu": "on", "old": ""},
             "resourceNames": {"a.io/cards": "nvidia.com/gpu", "b.io/mib": "nvidia.com/gpumem"},
             "hami": {"memoryFactor": 1048576},

@@ -61,6 +61,63 @@ kai:
   containerPrefix: nvidia.com/container.
   keyPattern: ^nvidia[.]com/container[.]([^.]+)[.](gpu-memory[.]request|gpu-memory[.]limit|gpu-compute[.]min-guaranteed|gpu-compute[.]max-allowed|gpu-compute[.]fixed)$
   sizePattern: ^nvidia[.]com/container[.]([^.]+)[.](gpu-memory[.]request|gpu-memory[.]limit)$
+gangs:
+  labels:
+  - gpuallot.io/gang
+  - kueue.x-k8s.io/pod-group-name
+  - scheduling.x-k8s.io/pod-group
+  annotations:
+  - gpuallot.io/gang-of
+  - kueue.x-k8s.io/pod-group-name
+  - pod-group-name
+  - scheduling.k8s.io/group-name
+  - scheduling.volcano.sh/group-name
+  kueueFast: kueue.x-k8s.io/pod-group-fast-admission
+  kueueParent: kueue.x-k8s.io/pod-suspending-parent
+  ownerLabels:
+  - jobset.sigs.k8s.io/jobset-name
+  - leaderworkerset.sigs.k8s.io/name
+  - training.kubeflow.org/job-name
+  - ray.io/cluster
+  kinds:
+    scheduling.x-k8s.io:
+    - podgroups
+    scheduling.volcano.sh:
+    - podgroups
+    scheduling.run.ai:
+    - podgroups
+    scheduling.k8s.io:
+    - podgroups
+    - workloads
+    batch:
+    - jobs
+    batch.volcano.sh:
+    - jobs
+    jobset.x-k8s.io:
+    - jobsets
+    leaderworkerset.x-k8s.io:
+    - leaderworkersets
+    ray.io:
+    - rayclusters
+    kubeflow.org:
+    - pytorchjobs
+    - tfjobs
+    - xgboostjobs
+    - jaxjobs
+    - paddlejobs
+    - mpijobs
+queues:
+  labels:
+  - gpuallot.io/queue
+  - kai.scheduler/queue
+  - runai/queue
+  - volcano.sh/queue-name
+  - kueue.x-k8s.io/queue-name
+  annotations:
+  - scheduling.volcano.sh/queue-name
+  kueuesMarks:
+  - kueue.x-k8s.io/podset
+  - kueue.x-k8s.io/managed
 classResources:
 - deviceclass.resource.kubernetes.io/gpu.nvidia.com
 - deviceclass.resource.kubernetes.io/mig.nvidia.com

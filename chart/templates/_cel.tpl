@@ -85,6 +85,30 @@ for: they could make any resource stand for cards. */}}
 !{{ include "gpuallot.cel.selectsKeptNodes" $settings.peers.keepNodes }}
 {{- end }}
 
+{{/* Whether a pod may be in a gang that is ours, whatever it asks for. Others' pods in the
+namespaces that a cluster needs to start must never wait for us. */}}
+{{- define "gpuallot.cel.mayBeMember" -}}
+{{- $names := include "gpuallot.names" . | fromYaml }}
+{{- $peers := (include "gpuallot.settings" . | fromJson).peers }}
+{{- $annotations := include "gpuallot.cel.annotations" "object" }}
+{{- $labels := "(has(object.metadata.labels) ? object.metadata.labels : {})" -}}
+(object.spec.schedulerName in {{ concat (list "default-scheduler" "gpuallot") $peers.schedulerNames | toJson }} ||
+  ('-' + object.spec.schedulerName).endsWith('-user-scheduler')) &&
+('gpuallot.io/gang' in {{ $labels }} ||
+  !(request.namespace in {{ list "kube-system" .Release.Namespace | toJson }}) &&
+  !({{ toJson $names.gangs.kueueParent }} in {{ $annotations }}) &&
+  !({{ toJson $names.gangs.kueueFast }} in {{ $annotations }} &&
+    object.metadata.annotations[{{ toJson $names.gangs.kueueFast }}] == 'true') &&
+  (has(object.spec.schedulingGroup) || has(object.spec.workloadRef) ||
+    {{ toJson $names.gangs.labels }}.exists(k,
+      k in {{ $labels }}) ||
+    {{ toJson $names.gangs.annotations }}.exists(k,
+      k in {{ $annotations }}) ||
+    object.spec.schedulerName == '{{ $names.kai.scheduler }}' &&
+    {{ toJson $names.gangs.ownerLabels }}.exists(k,
+      k in {{ $labels }})))
+{{- end }}
+
 {{/* Whether a pod requests a resource whose name `k` passes the given test. By then the API server
 has copied each limit to the requests. */}}
 {{- define "gpuallot.cel.requests" -}}

@@ -61,6 +61,8 @@ spec:
 {{- $hook := dict "helm.sh/hook" "post-delete" }}
 {{ include "gpuallot.leftover" (list . "leftover" (include "gpuallot.nodeAffinity" .Values.agent) $hook "leftover") }}
 {{- include "gpuallot.privilegedAccount" (list . "leftover" (merge (dict "helm.sh/hook-weight" "-1") $hook)) }}
+{{- end }}
+{{- if or $needed .Values.control.enabled }}
 ---
 # It lifts our gates, removes the Nodes' counts, and then goes. Helm would wait for a Job.
 apiVersion: apps/v1

@@ -56,6 +56,26 @@ webhooks:
       {{- include "gpuallot.cel.needsWebhook" $ | nindent 6 }}
 {{- end }}
 
+# For a gang's members that ask for no GPU. The webhook above sees to the others.
+- name: members.gpuallot.io
+  clientConfig: {{ include "gpuallot.clientConfig" (list . "/members") }}
+  admissionReviewVersions: [v1]
+  sideEffects: None
+  reinvocationPolicy: IfNeeded
+  failurePolicy: Fail
+  rules:
+  - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
+  namespaceSelector:
+    matchExpressions:
+    - {key: {{ $optOut.key }}, operator: NotIn, values: [{{ $optOut.value }}]}
+  matchConditions:
+  - name: in-a-gang
+    expression: |-
+      {{- include "gpuallot.cel.mayBeMember" . | nindent 6 }} &&
+      !{{ include "gpuallot.cel.selectsKeptNodes" $settings.peers.keepNodes | indent 6 | trim }} &&
+      !(
+        {{- include "gpuallot.cel.needsWebhook" . | nindent 8 }})
+
 {{- $suspect := printf "k.matches('%s|%s')" $names.suspectPattern $names.injectorPattern }}
 # Warns of a pod, or a workload's template `t`, that seems to ask for GPUs in a way that nothing reads.
 # It comes before the guard, which overwrites a variable that it looks at.

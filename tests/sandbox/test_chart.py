@@ -8,6 +8,7 @@ import time
 import pytest
 
 import harness
+import operators
 from builders import GPU, GRANT, TICKET, card_indices, gpu_node, grant_text, pod, quota, share
 from charted import CHART, LEASE, SYSFS, WEBHOOKS, arrivals, build, name_of, uninstalled
 from gpuallot.control.webhook.issuer import LIFE_SECONDS, issue
@@ -312,9 +313,11 @@ def give_classes_to(cluster, release):
 def test_an_uninstall_leaves_nothing_that_blocks_a_pod(release, cluster):
     cluster.request("DELETE", PODS, params={"gracePeriodSeconds": 1})
     job = cluster.run(pod("survivor", share(2000)))
+    assert cluster.create(operators.ours("member"))["spec"]["schedulingGates"]
     release.helm("uninstall")
     eventually(lambda: not release.pods("agent") and not release.pods("control"), 60)
-    assert not left_behind(cluster)
+    eventually(lambda: left_behind(cluster) == {"serviceaccount/gpuallot-sweeper"})
+    assert "schedulingGates" not in cluster.pod("member")["spec"]
     cluster.run(pod("afterwards"))
     assert cluster.container_id(cluster.running("survivor")) == cluster.container_id(job)
     cluster.request("DELETE", PODS, params={"gracePeriodSeconds": 1})
@@ -341,6 +344,14 @@ def test_a_new_install_brings_simulated_cards_to_a_node_without_any(release, clu
 def test_nvidias_classes_are_served_only_where_they_are_our_own(dra, release, cluster):
     assert owners_of_classes(cluster) == dict.fromkeys(NVIDIAS, "nvidia")
     assert not cluster.get(SLICES)["items"]
+    # The half of NVIDIA's driver that serves ComputeDomains has its API, and none of these classes.
+    cluster.request("DELETE", CLASSES)
+    channels = {"name": "compute-domain-default-channel.nvidia.com"}
+    cluster.request("POST", CLASSES, {"metadata": channels, "spec": {}})
+    domain = operators.thing("resource.nvidia.com/v1beta1", "ComputeDomain", {})
+    cluster.request("POST", operators.CRDS, operators.crd(domain))
+    eventually(lambda: cluster.get("/apis/resource.nvidia.com/v1beta1"))
+    assert release.helm("upgrade", SIMULATED, "--dry-run=server").count("\nkind: DeviceClass") == 3
     for owner, count in (("gpuallot", 3), ("nvidia", 0)):
         give_classes_to(cluster, owner)
         planned = release.helm("upgrade", SIMULATED, "--dry-run=server")

@@ -1,3 +1,10 @@
+{{/* Rules to read the other programs' objects that describe gangs. */}}
+{{- define "gpuallot.groupRules" -}}
+{{- range $group, $kinds := (include "gpuallot.names" . | fromYaml).gangs.kinds }}
+- {apiGroups: [{{ $group }}], resources: {{ toJson $kinds }}, verbs: [get, list, watch]}
+{{- end }}
+{{- end }}
+
 {{/* Each gives a role to a program's account. Takes the context, the role's name and a component's. */}}
 {{- define "gpuallot.clusterRoleBinding" -}}
 apiVersion: rbac.authorization.k8s.io/v1

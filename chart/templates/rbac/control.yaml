@@ -29,6 +29,14 @@ rules:
 - {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates], verbs: [get]}
 # To tell a claim for cards from one for other devices.
 - {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [get, list, watch]}
+{{- include "gpuallot.groupRules" . }}
+{{- with (include "gpuallot.settings" . | fromJson).peers.schedulerNames }}
+# To tell whether another gang scheduler is still installed.
+- {apiGroups: [apps], resources: [deployments], verbs: [list, watch]}
+{{- if has "volcano" . }}
+- {apiGroups: [scheduling.volcano.sh], resources: [podgroups, podgroups/status], verbs: [patch]}
+{{- end }}
+{{- end }}
 ---
 {{ include "gpuallot.clusterRoleBinding" (list . "gpuallot-control" "control") }}
 ---
@@ -40,7 +48,7 @@ metadata:
 rules:
 # Argo CD applies no Lease, so control and its scheduler may have to make their own.
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch, create]}
-- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [patch], resourceNames: [gpuallot-control]}
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, patch], resourceNames: [gpuallot-control]}
 ---
 {{ include "gpuallot.roleBinding" (list . "gpuallot-control" "control") }}
 ---

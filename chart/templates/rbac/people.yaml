@@ -14,6 +14,7 @@ rules:
   resources: [mutatingwebhookconfigurations, validatingadmissionpolicies, validatingadmissionpolicybindings]
   verbs: [get, list]
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list, watch]}
+{{- include "gpuallot.groupRules" . }}
 # For `plan`.
 - {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates, deviceclasses, resourceslices], verbs: [get, list]}
 ---

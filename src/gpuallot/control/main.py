@@ -14,6 +14,7 @@ from gpuallot.control.agent_leases import Liveness
 from gpuallot.control.dra.claim_status import ClaimStatusKeeper
 from gpuallot.control.dra.discovery import DRADiscovery
 from gpuallot.control.dra.tickets import TicketWriter
+from gpuallot.control.groups import GroupWatch
 from gpuallot.control.leader import Leadership
 from gpuallot.control.memory import keep_trimming
 from gpuallot.control.metrics.collector import ControlMetrics, Decisions
@@ -46,6 +47,7 @@ from gpuallot.model.cards import GPUNode
 from gpuallot.model.claims import ResourceClaim
 from gpuallot.model.config import Config
 from gpuallot.model.finding import About
+from gpuallot.model.gang import GangKey
 from gpuallot.model.limit_range import LimitRange
 from gpuallot.model.node import Node
 from gpuallot.model.objects import Lease
@@ -92,6 +94,7 @@ class Control:
         self._liveness = Liveness(self._on_agent)
         self._leadership = Leadership(socket.gethostname() if config.control.leader_lease else None)
         self._queues = QueueWatch(client, self._cache, self._changes)
+        self._groups = GroupWatch(client, peers=config.peers, on_change=self._on_group)
         self._build_informers()
         self._discovery = DRADiscovery(client, config.claims, self._claims)
         self._tickets = TicketWriter(
@@ -209,6 +212,7 @@ class Control:
             config=self._config,
             claiming=self._discovery,
             allocations=self._allocations,
+            groups=self._groups,
             kubelets=self._kubelets,
             ranges=self._ranges,
             node_labels=self._labels_of,
@@ -247,6 +251,7 @@ class Control:
                     *(informer.run() for informer in self._informers),
                     self._discovery.run(),
                     self._queues.run(),
+                    self._groups.run(),
                     self._liveness.run(),
                     self._binder.keep_settling(),
                     self._extender.keep_releasing(),
@@ -296,6 +301,7 @@ class Control:
             await informer.synced.wait()
         await self._discovery.settled.wait()
         await self._queues.synced.wait()
+        await self._groups.synced.wait()
         # Otherwise the first pod would wait for this.
         self._cache.placer().prices()
         if self._config.control.leader_lease:
@@ -326,6 +332,7 @@ class Control:
             self._ungranted.run(),
             self._allocations.resume(),
             self._claim_status.run(),
+            self._groups.keep_enqueuing(),
         ]
 
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
@@ -371,6 +378,11 @@ class Control:
 
     def _on_claim(self, old: ResourceClaim | None, new: ResourceClaim | None) -> None:
         self._cache.on_claim(old, new)
+        self._changes.notify()
+
+    def _on_group(self, key: GangKey) -> None:
+        group = self._groups.groups.get(key)
+        self._cache.set_group_queue(key, (group and group.queue) or None)
         self._changes.notify()
 
     def _on_budget(self, old: Budget | None, new: Budget | None) -> None:

@@ -129,6 +129,7 @@ def _spelling_of(pod: Pod) -> bytes | None:
     # These differ from pod to pod, and are no part of a demand.
     annotations.pop(names.GRANT, None)
     annotations.pop(names.WOKEN, None)
+    annotations.pop(names.PLANNED, None)
     # What KAI's annotations mean depends on the pod's scheduler, labels and status too.
     if kai.amount_key(annotations):
         return None

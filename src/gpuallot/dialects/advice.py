@@ -7,6 +7,7 @@ from typing import Final
 from gpuallot.dialects import BadDemandError, read_demand
 from gpuallot.dialects.classes import with_plain_names
 from gpuallot.dialects.devices import unadvertised
+from gpuallot.dialects.gangs.admission import gang_warnings
 from gpuallot.dialects.injector import stray_keys
 from gpuallot.dialects.nvidia import holds_replicas
 from gpuallot.dialects.routing import opts_out, takes_over
@@ -30,6 +31,7 @@ def advice(pod: Pod, config: Config, offered: Offered, env: Environments) -> Ite
     None is a refusal: a later webhook may yet add the container that an annotation names.
     """
     yield from stray_keys(pod)
+    yield from gang_warnings(pod, config.peers)
     # A bad demand is refused, in words of its own.
     asks = True
     with suppress(BadDemandError):

@@ -32,7 +32,15 @@ ANNOTATIONS: Final = (
 GANG_ANNOTATIONS: Final = (names.GANG_SIZE, names.REQUIRE_DOMAIN, names.PREFER_DOMAIN)
 
 _PREFIX: Final = f"{names.GROUP}/"
-_WRITTEN: Final = (names.GRANT, names.TERMS, names.WOKEN, names.ROOM_FOR)
+_WRITTEN: Final = (
+    names.GRANT,
+    names.TERMS,
+    names.WOKEN,
+    names.ROOM_FOR,
+    names.PLANNED,
+    names.GANG_OF,
+    names.ENDS_WITHIN,
+)
 
 
 def read(limits: Limits, cards: int | None) -> Demand:

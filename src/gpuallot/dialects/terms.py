@@ -142,10 +142,10 @@ def _of_share(given: Mapping[str, str]) -> Iterator[str]:
 
 
 def _as_new(pod: Pod) -> Pod:
-    """The pod without the status, grant and terms that a copy of another pod brings along."""
+    """The pod without the status, grant, terms and plan that a copy of another pod brings along."""
     annotations = pod.metadata.annotations.copy()
-    annotations.pop(names.GRANT, None)
-    annotations.pop(names.TERMS, None)
+    for key in (names.GRANT, names.TERMS, names.PLANNED, names.ROOM_FOR):
+        annotations.pop(key, None)
     metadata = replace(pod.metadata, annotations=annotations)
     return replace(pod, metadata=metadata, status=PodStatus())
 

@@ -11,6 +11,7 @@ from typing import Final, TypeAlias
 
 from gpuallot.dialects import DEMAND_ANNOTATIONS, RESOURCES, hami, is_resource, kai, volcano
 from gpuallot.dialects.fields import annotation_field
+from gpuallot.dialects.native import GANG_ANNOTATIONS
 from gpuallot.dialects.nvidia import is_replica
 from gpuallot.model import names
 from gpuallot.model.claims import CLASS_PREFIX
@@ -48,6 +49,7 @@ _NODE_LABEL: Final = re.compile(r"nvidia\.com/(gpu|cuda|mig|mps)\.")
 # Managers write these on pods, or their own programs carry them, so a copied pod has them.
 _NO_REQUEST: Final = re.compile(
     r"gpuallot\.io/(grant|terms|woken-at|nominated-node|about-control|ticket|agent|configuration)$"
+    r"|gpuallot\.io/(evicting|planned-at|gang-of|ends-within)$"
     r"|(hami\.io|4pd\.io|volcano\.sh)/(bind-|.*(-time|-node|-ids|-ids-new|-index|-allocated|"
     r"-allocate|-allocations)$)|tencent\.com/(predicate-|gpu-assigned)|ALIYUN_COM_GPU_"
     r"|runai-(gpu-group|gpu$|allocated-|podgroup-|total-|current-)|run\.ai/reserve_|runai/shared-"
@@ -56,11 +58,13 @@ _NO_REQUEST: Final = re.compile(
 )
 _ANNOTATIONS: Final = (
     *(key for key in DEMAND_ANNOTATIONS if key != names.TERMS),
+    *GANG_ANNOTATIONS,
     hami.MODE,
     hami.WEIGHTS,
     volcano.MODE,
     volcano.GROUP_POLICY,
 )
+_LABELS: Final = (names.GANG, names.QUEUE)
 _RESOURCES: Final = tuple(name for name in RESOURCES if name != names.TICKET)
 _KAI_ENDINGS: Final = (*kai.SIZES, *kai.COMPUTES, kai.MODE)
 _KAI_KEY: Final = re.compile(r"(?i).*/(containers?[.-])?(?P<name>[^.]+)\.(?P<ending>gpu.*)")
@@ -123,6 +127,11 @@ def left_outside(workload: Metadata, pods: Collection[Pod]) -> Iterator[str]:
                 f"{annotation_field(key)} is on the workload, where it has no effect; "
                 "move it to the pod template's metadata"
             )
+    if names.GANG in workload.labels and any(names.GANG not in p.metadata.labels for p in pods):
+        yield (
+            f"metadata.labels[{names.GANG}] is on the workload, where it has no effect; "
+            "move it to the pod template's metadata"
+        )
 
 
 def is_unread_gpu(resource: str, renamed: Collection[str]) -> bool:
@@ -162,10 +171,10 @@ def _of_resource(name: str, is_offered: bool) -> str | None:
 
 def _of_annotation(key: str, value: str, asks: bool, renamed: Collection[str]) -> str | None:
     if not _is_annotation(key):
-        if key == hami.OPT_OUT[0]:
+        if key in (hami.OPT_OUT[0], *_LABELS):
             return "is not read: it is a label"
         return _of_unknown(key, value, renamed)
-    if asks or value.strip() == "0":
+    if asks or key in GANG_ANNOTATIONS or value.strip() == "0":
         return None
     if key == kai.MEMORY and not re.fullmatch(kai.MIB_PATTERN, value):
         return 'is not read: it takes MiB with no suffix, such as "4096"'
@@ -175,6 +184,10 @@ def _of_annotation(key: str, value: str, asks: bool, renamed: Collection[str]) -
 def _of_label(key: str, value: str, renamed: Collection[str]) -> str | None:
     if _is_annotation(key):
         return "is not read: it is an annotation, not a label"
+    if key in _LABELS:
+        return None
+    if key.startswith(_ONLY_GPUS) and (meant := _meant(key, _LABELS)):
+        return f"is not read; did you mean the label {meant}?"
     # Most labels only tag a pod, whatever their name.
     is_request = key.startswith(_ONLY_GPUS) or _NUMBER.fullmatch(value) or _NODE_LABEL.match(key)
     return _of_unknown(key, value, renamed) if is_request and key != hami.OPT_OUT[0] else None

@@ -17,6 +17,10 @@ MIG_LAYOUTS: Final = (
     "unhealthy cards with the cause"
 )
 
+_QUEUE_NAME: Final = "it chooses the Queue of that name, if that lists the pod's namespace"
+_QUEUES: Final = (
+    "`migrate -o queues` converts them to Queues, which count only GPUs and list their namespaces"
+)
 _SHOWN: Final = "shown by `migrate`, and never written; adoption goes by the container's devices"
 _UNWRITTEN: Final = "neither read nor written: the grant and the GPUNode take their place"
 _NO_REPARTITION: Final = (
@@ -214,7 +218,14 @@ _VOLCANO: Final = (
     Row(_ANNOTATION, "volcano.sh/vgpu-use-gpuuuid volcano.sh/vgpu-nouse-gpuuuid", _SAME),
     Row(_ANNOTATION, "volcano.sh/vgpu-mode", _DIFFERENT, _ONLY_SHARES, usual="hami-core"),
     Row(_ANNOTATION, "volcano.sh/vgpu-podgroup-policy", _UNSUPPORTED,
-        "groups are unknown here; `gpuallot.io/policy: spread` comes nearest"),
+        "a gang's shares may be on one card; `gpuallot.io/policy: spread` comes nearest"),
+    Row(_ANNOTATION, "scheduling.k8s.io/group-name scheduling.volcano.sh/group-name "
+        "volcano.sh/task-spec volcano.sh/task-index", _SAME, "with `volcano` in `peers.schedulerNames`"),
+    Row(_ANNOTATION, "scheduling.volcano.sh/group-min-member", _DIFFERENT,
+        "it is read on a Job, and not on a Deployment or StatefulSet; give those pods "
+        "`gpuallot.io/gang` and `gpuallot.io/gang-size`"),
+    Row(_ANNOTATION, "scheduling.volcano.sh/queue-name", _SAME, _QUEUE_NAME),
+    Row(_LABEL, "volcano.sh/queue-name", _SAME, _QUEUE_NAME),
     Row(_RECORD, "volcano.sh/vgpu-ids-new", _DIFFERENT, _SHOWN),
     Row(_RECORD, "volcano.sh/gpu-index", _DIFFERENT, _SHOWN),
     Row(_NODE, "volcano.sh/node-vgpu-register", _DIFFERENT,
@@ -240,9 +251,12 @@ _VOLCANO: Final = (
         usual="hami-core"),
     Row(_SETTING, "filterdevices", _UNSUPPORTED, _FILTERED),
     Row(_SETTING, "nodeconfig", _UNSUPPORTED, _PER_NODE),
-    Row(_BEHAVIOUR, "gangs and queues", _UNSUPPORTED,
-        "with `volcano` in `peers.schedulerNames`, every GPU pod of Volcano's is placed singly, "
-        "outside its queues; without, those that spell its resources wait"),
+    Row(_BEHAVIOUR, "gangs", _DIFFERENT,
+        "with `volcano` in `peers.schedulerNames`, gpuallot places the gangs that have GPUs, by "
+        "`minMember` and `minTaskMember`, and Volcano keeps the others; a hard `networkTopology` "
+        "needs `gpuallot.io/require-domain` in its place; without that name, pods that spell its "
+        "resources wait"),
+    Row(_BEHAVIOUR, "queues", _DIFFERENT, _QUEUES),
 )
 
 _ALIYUN: Final = (
@@ -281,9 +295,19 @@ _KAI: Final = (
     Row(_VARIABLE, "RUNAI_GPU_MEMORY_LIMIT RUNAI_GPU_PORTION_LIMIT", _UNSUPPORTED, NO_GROWTH),
     Row(_RECORD, "runai-gpu-group run.ai/reserve_for_gpu_index", _DIFFERENT,
         f"{_SHOWN}; a share needs no reservation pod"),
-    Row(_BEHAVIOUR, "gangs and queues", _UNSUPPORTED,
-        "with `kai-scheduler` in `peers.schedulerNames`, every GPU pod of KAI's is placed singly, "
-        "outside its queues; without, KAI and the agent would each choose a card for a fraction"),
+    Row(_ANNOTATION, "pod-group-name kai.scheduler/batch-min-member "
+        "kai.scheduler/topology-required-placement kai.scheduler/topology-preferred-placement", _SAME,
+        "a placement is the key of a node label, and needs no Topology object"),
+    Row(_ANNOTATION, "kai.scheduler/segment-topology-required-placement", _UNSUPPORTED,
+        "a domain is for a whole gang or subgroup"),
+    Row(_LABEL, "kai.scheduler/subgroup-name", _SAME),
+    Row(_LABEL, "kai.scheduler/queue runai/queue", _SAME, _QUEUE_NAME),
+    Row(_BEHAVIOUR, "gangs", _DIFFERENT,
+        "with `kai-scheduler` in `peers.schedulerNames`, gpuallot places the gangs that have GPUs, "
+        "from a PodGroup, Job, JobSet, LeaderWorkerSet, RayCluster or Kubeflow job, and KAI keeps "
+        "the others; `minSubGroup` means the first so many; without that name, KAI and the agent "
+        "would each choose a card for a fraction"),
+    Row(_BEHAVIOUR, "queues", _DIFFERENT, _QUEUES),
 )
 # fmt: on
 

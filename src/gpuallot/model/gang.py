@@ -49,7 +49,7 @@ class Gang(Value, frozen=True):
     # A node label of which all members' nodes have one value, or as few as can be. Empty for none.
     required_domain: str = ""
     preferred_domain: str = ""
-    # Empty where nothing names one.
+    # The one that its object names, if any. A pod's own labels are read by `queue_name`.
     queue: str = ""
 
 
@@ -71,6 +71,23 @@ class Group(Value, frozen=True):
     queue: str = ""
     # Why no gang can be made of it, as `BadGang.cause`.
     problem: str = ""
+    # Set where it requires a domain that no node label stands for. Its pods then have to name one.
+    unread_domain: str = ""
+    # By role, the names of the resources that it says its pods ask for.
+    resources: dict[str, frozenset[str]] = {}
+
+
+class Owner(Group, frozen=True):
+    """A group that makes its pods itself, as a Job or a RayCluster does."""
+
+    # Whether it asks for a gang under any scheduler. KAI makes one unasked.
+    asks: bool = False
+    # Roles whose pods are made only once others run. Each is a gang of its own.
+    stages: tuple[Role, ...] = ()
+    # Its labels that name a queue, which its pods inherit.
+    labels: dict[str, str] = {}
+    # After which it ends its pods.
+    seconds: int | None = None
 
 
 Groups: TypeAlias = Mapping[GangKey, Group]

@@ -34,6 +34,7 @@ RENAMABLE: Final = (
 _NAME: Final = "[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
 _DOMAIN: Final = "[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?"
 _LABEL: Final = re.compile(f"({_DOMAIN}/)?{_NAME}=({_NAME})?")
+_LABEL_KEY: Final = re.compile(f"({_DOMAIN}/)?{_NAME}")
 _RESOURCE: Final = re.compile(f"{_DOMAIN}/{_NAME}")
 _RESERVED: Final = re.compile(rf"{re.escape(names.GROUP)}/|{names.MIG_PREFIX}|.*kubernetes\.io/")
 
@@ -129,6 +130,10 @@ class PeersConfig(Value, frozen=True, forbid_unknown_fields=True):
     def keeps(self, labels: Mapping[str, str]) -> bool:
         """Whether a node with these labels stays with the old manager."""
         return not self.keep_nodes.items().isdisjoint(labels.items())
+
+
+def is_label_key(text: str) -> bool:
+    return _LABEL_KEY.fullmatch(text) is not None
 
 
 def _why_not_renamed(name: str, usual: str) -> str | None:

@@ -94,7 +94,7 @@ def test_the_clusters_own_settings_reach_the_scheduler_and_the_webhooks(tmp_path
         hook["name"].partition(".")[0]: hook["matchConditions"][0]["expression"]
         for hook in objects["MutatingWebhookConfiguration", WEBHOOKS]["webhooks"]
     }
-    for hook in ("demand", "demand-only", "advice", "guard", "route"):
+    for hook in ("demand", "demand-only", "members", "advice", "guard", "route"):
         assert all(f'"{name}"' in conditions[hook] for name in renamed), hook
     assert 'nodeSelector[?"a.io/gpu"] == optional.of("on")' in conditions["demand"]
     assert all('"monitoring"' in conditions[hook] for hook in ("guard", "route"))
@@ -162,7 +162,7 @@ def test_with_plugin_tickets_nvidias_classes_are_left_to_its_driver():
     assert not classes_in(objects)
     hooks = objects["MutatingWebhookConfiguration", "gpuallot"]["webhooks"]
     names = [hook["name"].partition(".")[0] for hook in hooks]
-    assert names == ["demand", "demand-only", "advice", "guard"]
+    assert names == ["demand", "demand-only", "members", "advice", "guard"]
 
 
 @pytest.mark.parametrize("preset", sorted(CHART.glob("presets/*")), ids=lambda path: path.stem)

@@ -18,6 +18,7 @@ from builders import GPU, container, pod, sidecar, typed_node, uuid
 from gpuallot import dialects
 from gpuallot.control.webhook.patches import demand_warnings
 from gpuallot.dialects import BadDemandError, aliyun, hami, kai, records
+from gpuallot.dialects.gangs import spelling
 from gpuallot.migrate.rows import ROWS
 from gpuallot.migrate.table import Kind
 from gpuallot.model.config import Config
@@ -203,7 +204,7 @@ CLAIMS = {
         granted({hami.MEMORY: 9000}, initContainers=[sidecar("s", {hami.MEMORY: 9000})])
         == "1:9000:0"
     ),
-    "gangs and queues": lambda _: (
+    "gangs": lambda _: (
         stored(pod("p", {GPU: 1}, schedulerName="gang"), schedulerNames=["gang"])["spec"][
             "schedulerName"
         ]
@@ -229,6 +230,26 @@ ELSEWHERE = {
         (f"limits.{hami.MEMORY}", f"limits.{hami.CORES}"),
         "test_quota_counts_granted_amounts_times_cards",
     ),
+    **dict.fromkeys(
+        (*spelling.VOLCANO_GROUPS, spelling.VOLCANO_TASK, spelling.VOLCANO_INDEX),
+        "test_each_dialect_makes_one_gang_of_all_its_pods_in_their_order",
+    ),
+    **dict.fromkeys(
+        (spelling.KAI_MINIMUM, spelling.VOLCANO_MINIMUM), "test_a_job_states_its_minimum"
+    ),
+    **dict.fromkeys(
+        (spelling.KAI_GROUP, spelling.KAI_SUBGROUP), "test_kais_tree_of_subgroups_is_flattened"
+    ),
+    **dict.fromkeys(
+        (spelling.KAI_REQUIRED, spelling.KAI_PREFERRED),
+        "test_a_domain_is_the_gangs_or_that_of_the_role_that_asks",
+    ),
+    spelling.KAI_SEGMENT: "test_what_is_asked_in_vain_gets_one_warning",
+    **dict.fromkeys(
+        (*spelling.QUEUE_LABELS, *spelling.QUEUE_ANNOTATIONS),
+        "test_queues_and_ends_are_read_in_each_dialect_and_inherited_from_a_job",
+    ),
+    "queues": "test_queues_are_converted_even_where_no_other_manager_is_found",
     "hami.io/device-cordon": "test_hamis_cordon_closes_a_card",
     "hami.io/node-nvidia-register": "test_each_node_is_put_down_to_its_manager",
 }
@@ -322,7 +343,7 @@ def test_a_record_is_read_unless_it_is_unsupported(manager, row, name):
 
 @pytest.mark.parametrize("name", PLUGIN_NAMES)
 def test_a_setting_of_nvidias_plugin(name):
-    (row,) = (row for manager, row, spelling in NAMED if (manager, spelling) == ("NVIDIA", name))
+    (row,) = (row for manager, row, each in NAMED if (manager, each) == ("NVIDIA", name))
     setting = PLUGIN_NAMES[name]
     value = PLUGIN_SAMPLES.get(setting.variables, "true" if setting.kind is bool else "/sample")
     typed = {"true": True, "0": [0]}.get(value, "v1" if name == "version" else value)

@@ -1,6 +1,6 @@
 """Tidy the cluster once after an uninstall: `python -m gpuallot.agent.uninstall.sweeper NAMESPACE`.
 
-Nothing else would lift our scheduling gate, or take back the counts that agents wrote on their
+Nothing else would lift our scheduling gates, or take back the counts that agents wrote on their
 Nodes. It ends by removing itself, and with that its rights.
 """
 
@@ -21,9 +21,10 @@ from gpuallot.kube.claims import serves_claims
 from gpuallot.kube.client import Client, KubeError
 from gpuallot.kube.informer import Informer
 from gpuallot.kube.pods import lift_gates
+from gpuallot.model import names
 from gpuallot.model.claims import ResourceClaim
 from gpuallot.model.objects import Metadata, Object, Value
-from gpuallot.model.pod import Pod, SchedulingGate
+from gpuallot.model.pod import Pod
 from gpuallot.model.tickets import TICKET_DRIVER, TICKET_GATE
 
 _log = logging.getLogger("gpuallot.agent.uninstall.sweeper")
@@ -31,6 +32,7 @@ _O = TypeVar("_O", bound=Object)
 
 _SELF: Final = "gpuallot-sweeper"
 _LEFTOVER: Final = "gpuallot-leftover"
+_GATES: Final = (TICKET_GATE, *names.GATES)
 _RBAC: Final = "rbac.authorization.k8s.io/v1"
 # The API server takes it from the agent's User-Agent.
 _MANAGER: Final = "gpuallot"
@@ -90,12 +92,11 @@ class Sweeper:
 
     async def _sweep(self) -> bool:
         """Whether there was anything to do."""
-        gate = SchedulingGate(TICKET_GATE)
         unbound = {"fieldSelector": "spec.nodeName="}
-        pods = await self._list(paths.PODS, Pod, lambda p: gate in p.spec.scheduling_gates, unbound)
+        pods = await self._list(paths.PODS, Pod, lambda p: any(map(p.has_gate, _GATES)), unbound)
         for pod in pods:
-            lift = partial(lift_gates, self._client, pod, [TICKET_GATE])
-            await _attempt(f"gate of pod {pod.full_name}", lift)
+            lift = partial(lift_gates, self._client, pod, filter(pod.has_gate, _GATES))
+            await _attempt(f"gates of pod {pod.full_name}", lift)
         nodes = await self._list(paths.NODES, _Node, lambda node: bool(node.own_counts()))
         for node in nodes:
             await _attempt(f"counts of node {node.name}", partial(self._remove_counts, node))

@@ -11,11 +11,13 @@ import msgspec
 from aiohttp import web
 
 from gpuallot.control.dra.discovery import DRADiscovery
+from gpuallot.control.groups import GroupWatch
 from gpuallot.control.metrics.collector import Decisions
 from gpuallot.control.webhook.allocations import Allocations, NotAllocatedError
 from gpuallot.control.webhook.claim_rules import Answer, ClaimRules
 from gpuallot.control.webhook.kubelets import Kubelets
 from gpuallot.control.webhook.limit_ranges import Ranges
+from gpuallot.control.webhook.members import MemberRules
 from gpuallot.control.webhook.patches import (
     Json,
     NodeLabels,
@@ -79,10 +81,11 @@ class _PodRules:
         self._offered = offered
         self._overflow = overflow
 
-    def patch(self, request: _Request, *, carrier: Carrier, opted_out: bool) -> list[Json]:
+    def patch(
+        self, request: _Request, pod: Pod, *, carrier: Carrier, opted_out: bool
+    ) -> list[Json]:
         """Raises BadDemandError for a pod that is refused."""
         raw, peers = request.object, self._config.peers
-        pod = msgspec.convert(raw, Pod)
         is_probe = request.dry_run and ABOUT in pod.metadata.annotations
         patch = route_demand(
             raw,
@@ -124,6 +127,7 @@ def routes(
     config: Config,
     claiming: DRADiscovery,
     allocations: Allocations,
+    groups: GroupWatch,
     kubelets: Kubelets,
     ranges: Ranges,
     node_labels: NodeLabels,
@@ -138,6 +142,7 @@ def routes(
     `ready` is set once control has read the cluster, which decides what a ticket is.
     """
     for_claims = ClaimRules(config, claiming, kubelets, node_labels)
+    for_members = MemberRules(config.peers, groups, node_labels)
     for_pods = _PodRules(
         config=config,
         kubelets=kubelets,
@@ -151,7 +156,13 @@ def routes(
     async def demand(request: _Request, *, opted_out: bool = False) -> list[Json]:
         await ready.wait()
         carrier = kubelets.common if claiming.carries_tickets else Carrier.PLUGIN
-        return for_pods.patch(request, carrier=carrier, opted_out=opted_out)
+        pod = msgspec.convert(request.object, Pod)
+        patch = for_pods.patch(request, pod, carrier=carrier, opted_out=opted_out)
+        return patch + await for_members.patch(pod, patch, opted_out=opted_out)
+
+    async def member(request: _Request) -> list[Json]:
+        await ready.wait()
+        return await for_members.patch(msgspec.convert(request.object, Pod))
 
     async def no_change(_request: _Request) -> list[Json]:
         return []
@@ -185,6 +196,7 @@ def routes(
             partial(demand, opted_out=True),
             warn=partial(for_pods.warnings, opted_out=True),
         ),
+        route("/members", member),
         route("/advice", no_change, warn=for_pods.warnings),
         route("/guard", guard),
         route("/route", plain),
