@@ -10,7 +10,9 @@ from gpuallot.cli.options import Target
 
 def migrate(
     *files: Annotated[Path, Parameter(allow_leading_hyphen=True)],
-    output: Annotated[Literal["text", "json", "config", "values"], Parameter(alias="-o")] = "text",
+    output: Annotated[
+        Literal["text", "json", "config", "values", "queues"], Parameter(alias="-o")
+    ] = "text",
     context: str | None = None,
     kubeconfig: Path | None = None,
 ) -> None:
@@ -23,7 +25,7 @@ def migrate(
         is standard input. Default: read the cluster.
     output
         The form of the result. `config` is the equivalent configuration alone, and `values` the
-        Helm chart's values with it.
+        Helm chart's values with it. `queues` is KAI's and Volcano's Queues as ours.
     context
         Default: the current one.
     kubeconfig
@@ -34,10 +36,11 @@ def migrate(
     from gpuallot.cli.terminal import connected, show
     from gpuallot.migrate.reading import read_dump, read_live
     from gpuallot.migrate.report import make_report
-    from gpuallot.migrate.text import config_lines, lines, values_lines
+    from gpuallot.migrate.text import config_lines, lines, queue_lines, values_lines
 
     form: Literal["text", "json"] = "json" if output == "json" else "text"
     target = Target(output=form, context=context, kubeconfig=kubeconfig)
     report = make_report(read_dump(files) if files else connected(target, read_live))
-    written = {"config": config_lines, "values": values_lines}.get(output, lines)
+    files_of = {"config": config_lines, "values": values_lines, "queues": queue_lines}
+    written = files_of.get(output, lines)
     show(target, report, lambda _: map(Text, written(report)))

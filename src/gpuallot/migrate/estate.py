@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from gpuallot.migrate.queues import PeerQueue
 from gpuallot.model.cards import GPUNode
 from gpuallot.model.node import Node
 from gpuallot.model.objects import Metadata, Object, Value
@@ -118,5 +119,6 @@ class Estate:
     workloads: list[FullWorkload] = field(default_factory=list)
     # By namespace and name.
     config_maps: dict[tuple[str, str], ConfigMap] = field(default_factory=dict)
+    queues: list[PeerQueue] = field(default_factory=list)
     # What couldn't be seen, so that the report can say what it rests on.
     gaps: list[str] = field(default_factory=list)

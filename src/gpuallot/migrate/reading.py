@@ -14,6 +14,7 @@ from gpuallot.files.text import InputError, name_of
 from gpuallot.kube import paths
 from gpuallot.kube.client import Client, KubeError
 from gpuallot.kube.informer import Informer
+from gpuallot.migrate import queues
 from gpuallot.migrate.estate import ConfigMap, Estate, FullPod, FullWorkload
 from gpuallot.migrate.installs import find_installs
 from gpuallot.model.cards import GPUNode
@@ -40,13 +41,12 @@ def read_dump(files: Iterable[Path]) -> Estate:
     estate = Estate()
     pods: dict[str, FullPod] = {}
     workloads: dict[str, FullWorkload] = {}
+    peer_queues: dict[tuple[str, str], queues.PeerQueue] = {}
     others: set[str] = set()
     for document in (document for file in files for document in _objects_of(file)):
         match document.value["kind"]:
             case "Node":
-                node = document.to(Node)
-                if not node.name:
-                    raise document.error("metadata.name is missing")
+                node = _named(document, Node)
                 estate.nodes[node.name] = node
             case "GPUNode":
                 gpu_node = to_gpu_node(document)
@@ -57,6 +57,9 @@ def read_dump(files: Iterable[Path]) -> Estate:
             case "ConfigMap":
                 config_map = document.to(ConfigMap)
                 estate.config_maps[config_map.metadata.namespace, config_map.name] = config_map
+            case "Queue" if queues.is_peer_queue(document.value):
+                queue = _named(document, queues.PeerQueue)
+                peer_queues[queue.api_version, queue.name] = queue
             case kind if kind in _WORKLOADS:
                 workload = document.to(FullWorkload)
                 workloads[workload.title] = workload
@@ -67,11 +70,19 @@ def read_dump(files: Iterable[Path]) -> Estate:
         estate.gaps.append(f"passed over objects of kind {', '.join(map(quoted, sorted(others)))}")
     estate.pods = [pod for pod in pods.values() if not pod.finished]
     estate.workloads = list(workloads.values())
+    estate.queues = list(peer_queues.values())
     plugins = [workload for workload in estate.workloads if workload.kind == "DaemonSet"]
     needed = {"Nodes": estate.nodes, "Pods": pods, "DaemonSets": plugins}
     if missing := [kind for kind, found in needed.items() if not found]:
         estate.gaps.append(f"the input has no {' or '.join(missing)}; a full dump is: {DUMP}")
     return estate
+
+
+def _named(document: Document, kind: type[_O]) -> _O:
+    read = document.to(kind)
+    if not read.name:
+        raise document.error("metadata.name is missing")
+    return read
 
 
 def _objects_of(file: Path) -> Iterator[Document]:
@@ -105,7 +116,17 @@ async def read_live(client: Client) -> Estate:
     estate.pods = await listed(FullPod, paths.PODS, paths.UNFINISHED)
     for kind, path in _WORKLOADS.items():
         estate.workloads += (replace(each, kind=kind) for each in await listed(FullWorkload, path))
+    for path in queues.PATHS:
+        estate.queues += await listed(queues.PeerQueue, path)
     wanted = {key for install in find_installs(estate.workloads) for key in install.config_maps()}
+    estate.config_maps = await _config_maps(client, wanted)
+    return estate
+
+
+async def _config_maps(
+    client: Client, wanted: Iterable[tuple[str, str]]
+) -> dict[tuple[str, str], ConfigMap]:
+    read = {}
     for namespace, name in sorted(wanted):
         path = f"/api/v1/namespaces/{namespace}/configmaps/{quote(name, safe='')}"
         try:
@@ -115,5 +136,5 @@ async def read_live(client: Client) -> Estate:
             if not error.refused:
                 raise
         else:
-            estate.config_maps[namespace, name] = msgspec.json.decode(found, type=ConfigMap)
-    return estate
+            read[namespace, name] = msgspec.json.decode(found, type=ConfigMap)
+    return read

@@ -9,7 +9,7 @@ from msgspec import Struct
 from gpuallot.dialects import aliyun, kai
 from gpuallot.dialects.records import Manager, RecordedCard, reserves
 from gpuallot.dialects.unread import is_unread_gpu
-from gpuallot.migrate import chart, plugin, steps, survey
+from gpuallot.migrate import chart, plugin, queues, steps, survey
 from gpuallot.migrate.draft import Draft
 from gpuallot.migrate.estate import Estate
 from gpuallot.migrate.installs import Install, Role, find_installs
@@ -69,6 +69,9 @@ class Report(Struct, frozen=True):
     gaps: list[str]
     # For the Helm chart.
     values: dict[str, Any] = {}
+    # Ours, in place of KAI's and Volcano's, and what to know before applying them.
+    queues: list[dict[str, Any]] = []
+    queue_notes: list[str] = []
 
 
 def make_report(estate: Estate) -> Report:
@@ -103,6 +106,8 @@ def make_report(estate: Estate) -> Report:
         ReportedDifference(*each, list(places)) for each, places in draft.differences.items()
     ]
     forward = steps.forward(managers, installs, list(served), replicated, draft) if managers else ()
+    templates = (workload.pod for workload in estate.workloads)
+    converted = queues.convert(estate.queues, (*estate.pods, *templates), estate.nodes.values())
     return Report(
         managers=found,
         switched=switched,
@@ -113,6 +118,8 @@ def make_report(estate: Estate) -> Report:
         back=list(steps.back(managers, installs, draft)) if managers else [],
         gaps=[*estate.gaps, *_unseen(managers, installs, estate), *_unknown(estate, draft)],
         values=chart.values(draft),
+        queues=converted.manifests,
+        queue_notes=converted.notes,
     )
 
 

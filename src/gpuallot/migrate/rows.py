@@ -220,7 +220,7 @@ _VOLCANO: Final = (
     Row(_ANNOTATION, "volcano.sh/vgpu-podgroup-policy", _UNSUPPORTED,
         "a gang's shares may be on one card; `gpuallot.io/policy: spread` comes nearest"),
     Row(_ANNOTATION, "scheduling.k8s.io/group-name scheduling.volcano.sh/group-name "
-        "volcano.sh/task-spec volcano.sh/task-index", _SAME, "with `volcano` in `peers.schedulerNames`"),
+        "volcano.sh/task-spec volcano.sh/task-index", _SAME),
     Row(_ANNOTATION, "scheduling.volcano.sh/group-min-member", _DIFFERENT,
         "it is read on a Job, and not on a Deployment or StatefulSet; give those pods "
         "`gpuallot.io/gang` and `gpuallot.io/gang-size`"),
@@ -296,8 +296,8 @@ _KAI: Final = (
     Row(_RECORD, "runai-gpu-group run.ai/reserve_for_gpu_index", _DIFFERENT,
         f"{_SHOWN}; a share needs no reservation pod"),
     Row(_ANNOTATION, "pod-group-name kai.scheduler/batch-min-member "
-        "kai.scheduler/topology-required-placement kai.scheduler/topology-preferred-placement", _SAME,
-        "a placement is the key of a node label, and needs no Topology object"),
+        "kai.scheduler/topology-required-placement kai.scheduler/topology-preferred-placement",
+        _SAME, "a placement is the key of a node label, and needs no Topology object"),
     Row(_ANNOTATION, "kai.scheduler/segment-topology-required-placement", _UNSUPPORTED,
         "a domain is for a whole gang or subgroup"),
     Row(_LABEL, "kai.scheduler/subgroup-name", _SAME),

@@ -13,6 +13,10 @@ from gpuallot.model.text import counted, printable
 
 _WIDTH: Final = 100
 _NAMED: Final = 5
+_NO_QUEUES: Final = (
+    "no Queue of KAI's or Volcano's was found; a dump needs queues.scheduling.run.ai or "
+    "queues.scheduling.volcano.sh"
+)
 
 
 def lines(report: Report) -> Iterator[str]:
@@ -35,6 +39,7 @@ def lines(report: Report) -> Iterator[str]:
         yield "  No other GPU manager."
     for gap in report.gaps:
         yield from _wrapped(f"Note: {gap}", 2)
+    yield from _queues(report)
     if not report.managers:
         return
     yield from ("", "The equivalent configuration")
@@ -48,6 +53,14 @@ def lines(report: Report) -> Iterator[str]:
     yield from ("", "Back, for one node", *_numbered(report.back))
 
 
+def _queues(report: Report) -> Iterator[str]:
+    if report.queues or report.queue_notes:
+        yield from ("", "Queues, which `gpuallot migrate -o queues` prints")
+        yield from _wrapped(_some([each["metadata"]["name"] for each in report.queues]), 2)
+        for note in report.queue_notes:
+            yield from _wrapped(f"Note: {note}", 2)
+
+
 def config_lines(report: Report) -> Iterator[str]:
     """The configuration as a file. Comments say what it rests on, for want of the report."""
     yield from (printable(f"# Note: {gap}") for gap in report.gaps)
@@ -57,6 +70,14 @@ def config_lines(report: Report) -> Iterator[str]:
 def values_lines(report: Report) -> Iterator[str]:
     """The chart's values as a file, with the same comments."""
     return config_lines(replace(report, config=report.values))
+
+
+def queue_lines(report: Report) -> Iterator[str]:
+    """Our Queues as a file to apply, with what to know first as comments."""
+    notes = report.queue_notes if report.queues or report.queue_notes else [_NO_QUEUES]
+    yield from (printable(f"# Note: {note}") for note in (*report.gaps, *notes))
+    for manifest in report.queues:
+        yield from ("---", *_yaml(manifest))
 
 
 def _yaml(value: object) -> Iterator[str]:

@@ -44,7 +44,17 @@ def review(cache, name, *results, dry_run=False, problem=None):
     """The answer to the write of an allocation, and whether the connection stays open."""
     allocations = Allocations(None, cache, {}, None, lambda: problem, Changes())
     unused = dict.fromkeys(
-        ("claiming", "groups", "kubelets", "ranges", "node_labels", "ready", "about", "offered", "overflow")
+        (
+            "claiming",
+            "groups",
+            "kubelets",
+            "ranges",
+            "node_labels",
+            "ready",
+            "about",
+            "offered",
+            "overflow",
+        )
     )
     app = web.Application()
     app.add_routes(

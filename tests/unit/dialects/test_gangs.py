@@ -317,7 +317,10 @@ def test_a_bad_member_is_refused(manifest, words):
         (member("a", labels={"gpuallot.io/qeue": "x"}), "the label gpuallot.io/queue?"),
         (ours("a", schedulerName="other"), 'stays with the scheduler "other"'),
         (ours("a", annotations={"kueue.x-k8s.io/podset-slice-required-topology": RACK}), "whole"),
-        (ours("a", annotations={"kai.scheduler/segment-topology-required-placement": RACK}), "role"),
+        (
+            ours("a", annotations={"kai.scheduler/segment-topology-required-placement": RACK}),
+            "role",
+        ),
     ],
 )
 def test_what_is_asked_in_vain_gets_one_warning(manifest, words):

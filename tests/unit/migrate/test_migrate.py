@@ -16,7 +16,7 @@ from gpuallot.files.config import read_config
 from gpuallot.files.nvidia import variables
 from gpuallot.migrate.reading import read_dump
 from gpuallot.migrate.report import make_report
-from gpuallot.migrate.text import config_lines, lines
+from gpuallot.migrate.text import config_lines, lines, queue_lines
 from gpuallot.model.nvidia import KEPT
 from gpuallot.sandbox.programs import find_helm
 from harness import GPUALLOT
@@ -299,3 +299,17 @@ def test_the_chart_takes_the_values_and_the_commands_of_the_steps(tmp_path, besi
     assert volume["configMap"]["name"] == rest[0]["metadata"]["name"]
     label = report.forward[0].commands[1].split()[-1].partition("=")[0]
     assert label in str(agent["affinity"])
+
+
+def test_queues_are_converted_even_where_no_other_manager_is_found(tmp_path):
+    gpus = {"quota": 2, "limit": -1, "overQuotaWeight": 1}
+    queue = {"apiVersion": "scheduling.run.ai/v2", "kind": "Queue", "metadata": {"name": "vision"}}
+    queue["spec"] = {"resources": {"gpu": gpus, "cpu": {"quota": 4000}}}
+    user = pod("user", namespace="lab")
+    user["metadata"]["labels"] = {"kai.scheduler/queue": "vision"}
+    report = report_of(tmp_path, queue, queue, user)
+    (ours,) = yaml.safe_load_all("\n".join(queue_lines(report)))
+    assert ours["spec"] == {"namespaces": ["lab"], "quota": {"cards": 2}, "weight": 1}
+    for form in (lines, queue_lines):
+        assert "CPU and memory are not carried over" in "\n".join(form(report))
+    assert "no Queue of KAI's" in "\n".join(queue_lines(report_of(tmp_path, user)))
