@@ -27,7 +27,10 @@ def gate_for_room(pod: Pod, namespace: str, patch: list[Json], overflow: Overflo
         return []
     # They hold the settings by which its demand is read.
     annotations = written.get("/metadata/annotations", pod.metadata.annotations)
-    metadata = replace(pod.metadata, namespace=namespace, uid="", annotations=annotations)
+    labels = written.get("/metadata/labels", pod.metadata.labels)
+    metadata = replace(
+        pod.metadata, namespace=namespace, uid="", labels=labels, annotations=annotations
+    )
     if not overflow.holds_back(replace(pod, metadata=metadata), time.monotonic()):
         return []
     return [{"op": "add", "path": _GATES, "value": [*gates, {"name": names.ROOM_GATE}]}]

@@ -71,7 +71,6 @@ class _PodRules:
         node_labels: NodeLabels,
         about: Callable[[], About],
         offered: Offered,
-        overflow: Overflow,
     ) -> None:
         self._config = config
         self._kubelets = kubelets
@@ -79,7 +78,6 @@ class _PodRules:
         self._node_labels = node_labels
         self._about = about
         self._offered = offered
-        self._overflow = overflow
 
     def patch(
         self, request: _Request, pod: Pod, *, carrier: Carrier, opted_out: bool
@@ -101,8 +99,6 @@ class _PodRules:
         refuse_unstartable(pod, request.namespace, self._config, opted_out, labels)
         if pod.spec.node_name:
             _refuse_leftovers(pod, self._kubelets)
-        if not request.dry_run:
-            patch += gate_for_room(pod, request.namespace, patch, self._overflow)
         if is_probe:
             path = f"/metadata/annotations/{ABOUT.replace('/', '~1')}"
             value = msgspec.json.encode(self._about()).decode()
@@ -150,7 +146,6 @@ def routes(
         node_labels=node_labels,
         about=about,
         offered=lambda resource: offered(resource) or for_claims.is_served(resource),
-        overflow=overflow,
     )
 
     async def demand(request: _Request, *, opted_out: bool = False) -> list[Json]:
@@ -158,7 +153,10 @@ def routes(
         carrier = kubelets.common if claiming.carries_tickets else Carrier.PLUGIN
         pod = msgspec.convert(request.object, Pod)
         patch = for_pods.patch(request, pod, carrier=carrier, opted_out=opted_out)
-        return patch + await for_members.patch(pod, patch, opted_out=opted_out)
+        patch += await for_members.patch(pod, patch, opted_out=opted_out)
+        if not request.dry_run:
+            patch += gate_for_room(pod, request.namespace, patch, overflow)
+        return patch
 
     async def member(request: _Request) -> list[Json]:
         await ready.wait()
