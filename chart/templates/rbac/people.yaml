@@ -8,6 +8,7 @@ rules:
 - {apiGroups: [gpuallot.io], resources: [gpunodes, gpureports, queues], verbs: [get, list, watch]}
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch]}
 - {apiGroups: [""], resources: [events], verbs: [get, list]}
+- {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, list]}
 - {apiGroups: [apps], resources: [deployments, replicasets, statefulsets, daemonsets], verbs: [get, list]}
 - {apiGroups: [batch], resources: [jobs, cronjobs], verbs: [get, list]}
 - apiGroups: [admissionregistration.k8s.io]

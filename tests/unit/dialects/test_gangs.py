@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 
 import operators
 from builders import pod
-from gpuallot.control.webhook.patches import demand_warnings, route_demand
+from gpuallot.control.webhook.patches import demand_warnings, route_demand, template_warnings
 from gpuallot.dialects import BadDemandError
 from gpuallot.dialects.gangs import declared_seconds, member_of, queue_name, read_groups, resolve
 from gpuallot.dialects.gangs.admission import admitted, is_plain
+from gpuallot.model.config import Config
 from gpuallot.model.gang import BadGang, Gang, Role
 from gpuallot.model.pod import Pod
 from operators import CARD, CPU, KAI, Made, member, ours
@@ -326,6 +327,23 @@ def test_a_bad_member_is_refused(manifest, words):
 def test_what_is_asked_in_vain_gets_one_warning(manifest, words):
     (warning,) = demand_warnings(manifest)
     assert words in warning
+
+
+@pytest.mark.parametrize(
+    ("kind", "spec", "size", "words"),
+    [
+        ("Job", {"parallelism": 3}, "3", None),
+        ("Job", {"parallelism": 2}, "3", "makes 2 pods at once, and its gang waits for 3"),
+        ("Job", {"parallelism": 3}, "all", "its pods will be refused"),
+        ("StatefulSet", {"replicas": 3}, "3", "set podManagementPolicy to Parallel"),
+        ("StatefulSet", {"replicas": 3, "podManagementPolicy": "Parallel"}, "3", None),
+        ("Deployment", {"replicas": 0}, "3", None),
+    ],
+)
+def test_a_workload_whose_gang_could_never_start_gets_a_warning(kind, spec, size, words):
+    workload = operators.thing("v1", kind, spec | {"template": ours("", size)})
+    warnings = template_warnings(workload, Config(), lambda _: False)
+    assert [words in each for each in warnings] == [True] * bool(words)
 
 
 @pytest.mark.parametrize("limits", [CARD, CPU])

@@ -6,11 +6,13 @@ from functools import cache
 import celpy
 import pytest
 
+import operators
 from builders import GPU, pod
 from gpuallot.control.webhook.patches import route_demand
 from peers import patched
 from rendering import pod_specs, render
 
+PEERS = {"config": {"peers": {"schedulerNames": ["volcano", "kai-scheduler"]}}}
 CLASS = "deviceclass.resource.kubernetes.io/gpu.nvidia.com"
 
 
@@ -22,7 +24,7 @@ def _unlogged(caplog):
 
 @cache
 def condition_of(rule):
-    hooks = render()["MutatingWebhookConfiguration", "gpuallot"]["webhooks"]
+    hooks = render(PEERS)["MutatingWebhookConfiguration", "gpuallot"]["webhooks"]
     (hook,) = (each for each in hooks if each["name"] == f"{rule}.gpuallot.io")
     return hook["matchConditions"][0]["expression"]
 
@@ -41,13 +43,39 @@ def is_called(rule, manifest):
     for container in manifest["spec"]["containers"]:
         container["resources"]["requests"] = container["resources"]["limits"]
     manifest["spec"].setdefault("initContainers", [])
-    return holds(rule, object=manifest)
+    manifest["spec"].setdefault("schedulerName", "default-scheduler")
+    namespace = manifest["metadata"].get("namespace", "default")
+    return holds(rule, object=manifest, request={"namespace": namespace})
 
 
 @pytest.mark.parametrize(("rule", "resource"), [("demand", GPU), ("classes", CLASS)])
 @pytest.mark.parametrize("count", ["0", "1"])
 def test_a_pod_that_asks_for_no_card_never_waits_for_control(rule, resource, count):
     assert is_called(rule, pod("p", {resource: count})) == (count != "0")
+
+
+def launcher(made, **metadata):
+    first = made.pods[0]
+    return first | {"metadata": first["metadata"] | metadata}
+
+
+@pytest.mark.parametrize(
+    ("manifest", "waits"),
+    [
+        (operators.ours("p", limits=operators.CPU, namespace="kube-system"), True),
+        (launcher(operators.volcano()), True),
+        (launcher(operators.ray()), True),
+        (launcher(operators.kubernetes_1_35()), True),
+        (launcher(operators.kubernetes_1_36()), True),
+        (launcher(operators.coscheduling(), namespace="kube-system"), False),
+        (launcher(operators.coscheduling(scheduler="unlisted")), False),
+        (launcher(operators.ray("default-scheduler")), False),
+        (launcher(operators.kueue({"kueue.x-k8s.io/pod-group-fast-admission": "true"})), False),
+        (pod("p", operators.CPU, schedulerName="kai-scheduler"), False),
+    ],
+)
+def test_of_pods_without_gpus_only_the_members_of_gangs_wait_for_control(manifest, waits):
+    assert is_called("members", manifest) == waits
 
 
 def test_a_pods_own_terms_cannot_make_a_demand_of_another_resource():

@@ -140,3 +140,11 @@ def test_text_that_is_not_utf_8_does_not_get_past_the_guard():
 )
 def test_which_runtimes_take_cdi_devices_from_nri(runtime, version, takes):
     assert takes_cdi_names(runtime, version) is takes
+
+
+@pytest.mark.parametrize("granted", [False, True])
+def test_what_a_compute_domain_gives_its_daemon_and_its_users_passes(granted):
+    channel = "/dev/nvidia-caps-imex-channels/channel0"
+    container = view(env=((VISIBLE, "void"),), mounts=("/imexd",), devices=(channel,))
+    assert adjust(container, CONFIG, granted=granted) == Adjustment({VISIBLE: "void"})
+    assert exposure(container, CONFIG, granted=granted) is None

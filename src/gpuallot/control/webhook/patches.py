@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from gpuallot.dialects import BadDemandError, demand_or_none, is_resource, read_demand
 from gpuallot.dialects.advice import advice, scheduler_advice
 from gpuallot.dialects.devices import with_device
+from gpuallot.dialects.gangs.templates import workload_warnings
 from gpuallot.dialects.injector import read_injections
 from gpuallot.dialects.nvidia import holds_replicas
 from gpuallot.dialects.ranger import kept_defaults
@@ -136,7 +137,8 @@ def demand_warnings(
 
 def template_warnings(raw: Json, config: Config, offered: Offered) -> list[str]:
     """For a workload. What is said of its pods goes only to the controller that makes them."""
-    template = raw["spec"].get("jobTemplate", raw)["spec"].get("template", {})
+    spec = raw["spec"].get("jobTemplate", raw)["spec"]
+    template = spec.get("template", {})
     own = msgspec.convert(raw, Object).metadata
     given = template | {"metadata": template.get("metadata", {}) | {"namespace": own.namespace}}
     pod = msgspec.convert(given, Pod)
@@ -147,7 +149,8 @@ def template_warnings(raw: Json, config: Config, offered: Offered) -> list[str]:
         refuse_unstartable(pod, own.namespace, config)
     except BadDemandError as error:
         warnings.insert(0, f"its pods will be refused: {error}")
-    return [*left_outside(own, [pod]), *warnings]
+    of_gang = workload_warnings(raw.get("kind", ""), spec, pod, config.peers)
+    return [*left_outside(own, [pod]), *warnings, *of_gang]
 
 
 def route_plain(raw: Json, namespace: str, config: Config) -> list[Json]:

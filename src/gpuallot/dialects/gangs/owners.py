@@ -5,7 +5,7 @@ which msgspec's errors are a kind.
 """
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Final
 
 from msgspec import Meta, convert
 from msgspec.structs import replace
@@ -19,6 +19,8 @@ from gpuallot.model.pod import Container, Pod, PodClaim, PodSpec
 from gpuallot.model.text import quoted
 from gpuallot.model.workloads import MAX_PODS, Count
 
+# Each may become a role, which a few bytes of a manifest must not make by the million.
+_MOST_JOBS: Final = 10_000
 # What is not a number of pods at once, such as `completions`, can be as large as it likes.
 _Natural = Annotated[int, Meta(ge=0)]
 
@@ -139,8 +141,8 @@ def copy_of(role: str, number: int | str) -> str:
 def read_job_set(metadata: Metadata, spec: Mapping[str, Any]) -> Owner:
     read, stated = convert(spec, _JobSet), _stated_minimum(metadata)
     jobs = read.replicated_jobs
-    if sum(job.replicas for job in jobs) > MAX_PODS:
-        raise ValueError(f"it has more than {MAX_PODS} Jobs")
+    if sum(job.replicas for job in jobs) > _MOST_JOBS:
+        raise ValueError(f"it has more than {_MOST_JOBS} Jobs")
     in_order = read.startup_policy and read.startup_policy.startup_policy_order == "InOrder"
     # For a JobSet, KAI's minimum counts replicated Jobs.
     together = 1 if in_order else stated or len(jobs)
