@@ -48,8 +48,12 @@ def path_of(kind: Kind) -> str:
 
 async def list_groups(
     client: Client, dialects: Collection[str] = KINDS.keys(), namespace: str | None = None
-) -> dict[GangKey, Group]:
-    """The groups of these dialects, as far as the user may read them. Raises KubeError."""
+) -> tuple[dict[GangKey, Group], list[str]]:
+    """The groups of these dialects, and the dialects that the user may not read.
+
+    Raises KubeError.
+    """
+    unread = []
     wanted = [KINDS[dialect] for dialect in KINDS if dialect in dialects]
     versions = await served_versions(client) if wanted else {}
 
@@ -58,7 +62,11 @@ async def list_groups(
         if served is None:
             return []
         path = served.path(namespace) if namespace else path_of(served)
-        return [read_object(kind, each) for each in await listed(client, path, GroupObject) or ()]
+        found = await listed(client, path, GroupObject)
+        if found is None:
+            unread.append(kind.dialect)
+        return [read_object(kind, each) for each in found or ()]
 
     read = await asyncio.gather(*map(objects, wanted))
-    return {key: group for kind in read for each in kind for key, group in each.items()}
+    groups = {key: group for kind in read for each in kind for key, group in each.items()}
+    return groups, sorted(unread)

@@ -24,11 +24,10 @@ def workload_warnings(
     size = spelling.size(pod.metadata.annotations.get(names.GANG_SIZE))
     if size is None or not pod.has_gate(names.JOB_GATE):
         return
+    field = "parallelism" if kind in ("Job", "CronJob") else "replicas"
+    at_once, fix = spec.get(field), f"raise {field}"
     if kind == "StatefulSet" and spec.get("podManagementPolicy") != "Parallel":
         at_once, fix = 1, "set podManagementPolicy to Parallel"
-    else:
-        field = "parallelism" if kind in ("Job", "CronJob") else "replicas"
-        at_once, fix = spec.get(field), f"raise {field}"
     if isinstance(at_once, int) and 0 < at_once < size:
         yield (
             f"it makes {counted(at_once, 'pod')} at once, and its gang waits for {size}; "
