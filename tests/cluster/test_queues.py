@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from builders import GPU, pod, share
-from harness import RefusedError, eventually, grant_of, samples_of
+from harness import PODS, RefusedError, eventually, grant_of, samples_of
 from manual import blocks
 from queueing import QUEUE, QUEUES, labelled_pod, queue
 
@@ -91,8 +91,11 @@ def test_a_limit_holds_however_a_pod_comes_and_lifts_when_it_eases(cluster, add_
     )
     cluster.unbound("more", 'needs 0.1 cards, and queue "mine" has a limit of 0.3 cards with 0.3')
     cluster.held("pinned", 'queue "mine" has a limit of 0.3 cards')
-    cluster.unbound("thief", 'queue "theirs" doesn\'t list the namespace "default"')
-    cluster.unbound("forger", 'queue "mine" has a limit')
+    # Whole cards wait behind a gate, so that no autoscaler buys a node for them.
+    cluster.held("thief", 'queue "theirs" doesn\'t list the namespace "default"')
+    cluster.held("forger", 'queue "mine" has a limit')
+    with pytest.raises(RefusedError, match="queue can't change"):
+        cluster.request("PATCH", f"{PODS}/tenth", {"metadata": {"labels": {QUEUE: "theirs"}}})
     await_status(cluster, "mine", quota=0.1, granted=0.3, borrowed=0.2, waiting=3)
     page = cluster.fetch("127.0.0.1:9395/metrics")
     assert samples_of(page, "gpuallot_queue_borrowed_cards", queue="mine")[0][1] == 0.2

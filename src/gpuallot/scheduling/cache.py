@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from gpuallot.dialects import demand_or_none, read_demand
 from gpuallot.model.cards import GPUNode
-from gpuallot.model.claims import ResourceClaim, has_own_claims
+from gpuallot.model.claims import ResourceClaim
 from gpuallot.model.demand import PodDemand, Policy
 from gpuallot.model.gang import GangKey
 from gpuallot.model.ledger import Holding, Ledger
@@ -150,10 +150,8 @@ class Cache(View):
         if pod is None:
             return False
         info = self.read(new) if new and not new.finished else None
-        if new is None:
-            self._teams.forget_owner(pod.uid)
-        elif has_own_claims(new) and self._teams.note_owner(new):
-            self._count_claims_of(new)
+        if self.claimed.on_pod(pod.uid, info) and info:
+            self._count_claims_of(info)
         was_unbound = self._unbound.pop(pod.uid, None) is not None
         if info and (info.holding or info.demand):
             self._on_gpu_pod(info, is_new=old is None)
@@ -514,14 +512,12 @@ class Cache(View):
                 self._teams.charge(holder, info.spec)
         self._tidy(node)
 
-    def _count_claims_of(self, owner: Pod) -> None:
+    def _count_claims_of(self, owner: PodInfo) -> None:
         """After a restart, claims may be counted before the pod whose queue they are in."""
-        node = owner.spec.node_name
-        for claim, _ in self.claimed.on(node) if self._queues else ():
-            if any(each.uid == owner.uid for each in claim.metadata.owner_references):
-                self.version += 1
-                self._teams.refund(claim.uid, self.version)
-                self._count_claims(node)
+        for claim in self.claimed.owned_by(owner) if self._queues else ():
+            self.version += 1
+            self._teams.refund(claim.pod.uid, self.version)
+            self._teams.charge(claim, self.spec(claim.node))
 
     def _edit(self, name: str) -> NodeInfo:
         node = self._nodes.get(name) or self._nodes.setdefault(name, NodeInfo())

@@ -1,7 +1,7 @@
 """Users' own claims in the cache. Each is one holding, however many pods share it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -9,7 +9,14 @@ from msgspec.structs import replace
 
 from gpuallot.model import names
 from gpuallot.model.cards import GPUNodeSpec
-from gpuallot.model.claims import CARD_DRIVER, ResourceClaim, claim_holding, device_name, own_claims
+from gpuallot.model.claims import (
+    CARD_DRIVER,
+    ResourceClaim,
+    claim_holding,
+    device_name,
+    has_own_claims,
+    own_claims,
+)
 from gpuallot.model.ledger import Holding, Ledger
 from gpuallot.model.partitions import every_card
 from gpuallot.model.pod import Pod
@@ -48,6 +55,8 @@ class Claimed:
         self._accounts = accounts
         self._by_node: defaultdict[str, dict[str, ResourceClaim]] = defaultdict(dict)
         self._holders: dict[str, PodInfo] = {}
+        # By UID, the pods that have claims of their own.
+        self._users: dict[str, PodInfo] = {}
         # By pod UID.
         self.promises: dict[str, Promise] = {}
         # The UIDs of the claims with which a Binding has landed, which the watch shows only later.
@@ -68,6 +77,41 @@ class Claimed:
         claims = self._by_node.get(node, {}).items()
         counted = ((claim, self._holders.get(uid)) for uid, claim in claims)
         return [(claim, info.holding) for claim, info in counted if info and info.holding]
+
+    def on_pod(self, uid: str, info: PodInfo | None) -> bool:
+        """Note any pod, or its end. Returns whether it has claims of its own, and is new."""
+        if info and has_own_claims(info.pod):
+            self._users[uid] = info
+            return self._teams.note_owner(info.pod)
+        if self._users.pop(uid, None):
+            self._teams.forget_owner(uid)
+        return False
+
+    def owner(self, claim: PodInfo) -> PodInfo | None:
+        """The pod that a counted claim was made for, and ends with."""
+        owners = (self._users.get(each.uid) for each in claim.pod.metadata.owner_references)
+        return next(filter(None, owners), None)
+
+    def ending_on(self, node: str, leaving: Collection[str]) -> Iterator[str]:
+        """The UIDs of the node's claims whose pod is among `leaving`, or has gone."""
+        for uid, claim in self._by_node.get(node, {}).items():
+            pods = [each.uid for each in claim.metadata.owner_references if each.kind == "Pod"]
+            users = (*pods, *(each.uid for each in claim.status.reserved_for))
+            if pods and all(user in leaving or user not in self._users for user in users):
+                yield uid
+
+    def owners_on(self, node: str) -> Iterator[Pod]:
+        """The pods that the node's claims end with."""
+        holders = filter(None, map(self._holders.get, self._by_node.get(node, ())))
+        return (owner.pod for owner in map(self.owner, holders) if owner)
+
+    def owned_by(self, owner: PodInfo) -> list[PodInfo]:
+        """The counted claims that end with this pod."""
+        if owner.pod.uid not in self._users:
+            return []
+        there = filter(None, map(self._holders.get, self._by_node.get(owner.node, ())))
+        uid = owner.pod.uid
+        return [c for c in there if any(o.uid == uid for o in c.pod.metadata.owner_references)]
 
     def collision(self, claim: ResourceClaim, others: Ledger) -> Refusal | None:
         """What the claim overbooks, of cards or of quota, whether it is counted yet or not."""

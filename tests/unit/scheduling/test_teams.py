@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from builders import GPU, GRANT, grant_text, share, typed_node, uuid
+from gpuallot.dialects.gangs import member_of
 from gpuallot.model.cards import Card, GPUNodeSpec
 from gpuallot.model.claims import CARD_DRIVER, ResourceClaim, device_name
 from gpuallot.model.demand import Policy
@@ -132,6 +133,9 @@ def test_history_halves_in_its_half_life_however_often_it_is_summed():
         ("a", {QUEUE: "b"}, "a", 'queue "b" doesn\'t list the namespace "a"'),
         ("a", {QUEUE: "typo"}, "a", 'there is no queue "typo"; its namespace may use "a"'),
         ("a", {"kueue.x-k8s.io/managed": "true"}, "a", None),
+        ("shared", {"kai.scheduler/queue": "b"}, "b", None),
+        ("a", {"kai.scheduler/queue": "default-queue"}, "a", None),
+        ("a", {"kai.scheduler/queue": "b"}, "a", "doesn't list"),
         ("other", {}, UNLISTED, None),
         ("other", {QUEUE: "a"}, UNLISTED, "doesn't list"),
         ("other", {"kueue.x-k8s.io/podset": "main"}, None, None),
@@ -297,3 +301,13 @@ def test_a_snapshot_of_a_snapshot_ranks_with_the_changes_of_both():
     assert takers(above) == ["big", "small"]
     above.add(cache.holder("big"))
     assert [takers(view) for view in (above, below, cache)] == [["small"], ["big", "small"], []]
+
+
+def test_a_groups_object_names_the_queue_and_editing_it_moves_no_cards():
+    cache = cluster(*(typed_queue(name, namespaces=["shared"]) for name in "ab"))
+    pod = pod_in("shared", "p", {GPU: 1}, annotations={"scheduling.k8s.io/group-name": "train"})
+    group = member_of(pod).group
+    cache.set_group_queue(group, "b")
+    assert fits(cache, pod)
+    cache.set_group_queue(group, "a")
+    assert (cache.usage("a").total, cache.usage("b").total) == (0, CARD)
