@@ -11,6 +11,7 @@ from gpuallot.files.text import InputError, name_of, within_memory
 from gpuallot.model import names
 from gpuallot.model.cards import Card, GPUNode, GPUNodeSpec, NVLink
 from gpuallot.model.partitions import tiled
+from gpuallot.model.queue import Cards, Queue, QueueSpec
 from gpuallot.model.text import closest, printable, quoted
 from gpuallot.model.topology import Nic, Place
 
@@ -45,11 +46,7 @@ def refuse_misspelt_kind(document: Document, known: Sequence[str]) -> None:
 
 def to_gpu_node(document: Document) -> GPUNode:
     """The document as a GPUNode. Raises InputError, also for a misspelt key."""
-    version = document.value.get("apiVersion", names.API_VERSION)
-    if version != names.API_VERSION:
-        raise document.error(
-            f"apiVersion {quoted(str(version))} is unknown; this release reads {names.API_VERSION}"
-        )
+    _refuse_other_version(document)
     _refuse_misspelling(document, document.value, GPUNode, "")
     spec = document.value.get("spec")
     if isinstance(spec, dict):
@@ -68,6 +65,31 @@ def to_gpu_node(document: Document) -> GPUNode:
     if not (node.spec.closed or node.spec.on_demand or "cards" in (spec or {})):
         raise document.error("spec.cards is missing")
     return msgspec.structs.replace(node, spec=tiled(node.spec))
+
+
+def is_our_queue(document: Document) -> bool:
+    """Whether it is a Queue of gpuallot's. KAI and Volcano have kinds of that name."""
+    version = str(document.value.get("apiVersion", names.API_VERSION))
+    return document.value["kind"] == "Queue" and version.partition("/")[0] == names.GROUP
+
+
+def to_queue(document: Document) -> Queue:
+    """The document as a Queue. Raises InputError, also for a misspelt key."""
+    _refuse_other_version(document)
+    _refuse_misspelling(document, document.value, Queue, "")
+    spec = document.value.get("spec")
+    _refuse_misspelling(document, spec, QueueSpec, "spec.")
+    for key in ("quota", "limit") if isinstance(spec, dict) else ():
+        _refuse_misspelling(document, document.value["spec"].get(key), Cards, f"spec.{key}.")
+    return document.to(Queue)
+
+
+def _refuse_other_version(document: Document) -> None:
+    version = document.value.get("apiVersion", names.API_VERSION)
+    if version != names.API_VERSION:
+        raise document.error(
+            f"apiVersion {quoted(str(version))} is unknown; this release reads {names.API_VERSION}"
+        )
 
 
 def read_gpu_node(path: Path) -> GPUNode:

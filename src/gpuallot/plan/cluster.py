@@ -7,9 +7,12 @@ from typing import Final
 
 from gpuallot.dialects.terms import Environments
 from gpuallot.model.cards import GPUNode
+from gpuallot.model.gang import GangKey, Group
 from gpuallot.model.limit_range import LimitRange
 from gpuallot.model.node import Node
+from gpuallot.model.objects import Metadata
 from gpuallot.model.pod import Pod
+from gpuallot.model.queue import Queue
 from gpuallot.model.quota import ResourceQuota
 from gpuallot.plan.requests import Requests
 
@@ -46,6 +49,9 @@ class Cluster:
     gpu_nodes: dict[str, GPUNode] = field(default_factory=dict)
     nodes: dict[str, Node] = field(default_factory=dict)
     quotas: list[ResourceQuota] = field(default_factory=list)
+    queues: dict[str, Queue] = field(default_factory=dict)
+    # What pod groups and workloads say of gangs.
+    groups: dict[GangKey, Group] = field(default_factory=dict)
     # By namespace and name.
     limit_ranges: dict[tuple[str, str], LimitRange] = field(default_factory=dict)
     # A live cluster's pods, which hold what they have and are not placed.
@@ -55,6 +61,8 @@ class Cluster:
     meant_for: dict[int, str] = field(default_factory=dict)
     # By index too: the pods of a workload's earlier steps, which have ended when this one comes.
     follows: dict[int, list[int]] = field(default_factory=dict)
+    # By index too: what a workload's operator would add to the pod's metadata.
+    marks: dict[int, Metadata] = field(default_factory=dict)
     # By the identity of a pod's spec, which has no room for them.
     variables: dict[int, Environments] = field(default_factory=dict)
     requests: Requests = field(default_factory=Requests)

@@ -80,6 +80,13 @@ class Hosts:
         self._remark_on_selectors(pod, nodes)
         return Filtered(pod, nodes, causes, passed=nodes[causes == FITS])
 
+    def unseen(self, pod: Pod) -> frozenset[str]:
+        """Of the nodes for which no Node is given, those that the pod's selectors rule out."""
+        if not (self._labelled and selected_by(pod)):
+            return frozenset()
+        nodes = np.array([self.positions[name] for name in self._labelled])
+        return frozenset(self.named(nodes[self._by_selectors(pod, nodes) != FITS]))
+
     def why_none(
         self,
         filtered: Filtered,

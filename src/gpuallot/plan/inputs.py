@@ -8,10 +8,17 @@ from typing import Any, Final, TypeVar
 import msgspec
 from msgspec.structs import replace
 
+from gpuallot.dialects.gangs import read_groups
 from gpuallot.dialects.terms import environments
 from gpuallot.dialects.unread import left_outside
 from gpuallot.files.documents import Document
-from gpuallot.files.manifests import read_objects, refuse_misspelt_kind, to_gpu_node
+from gpuallot.files.manifests import (
+    is_our_queue,
+    read_objects,
+    refuse_misspelt_kind,
+    to_gpu_node,
+    to_queue,
+)
 from gpuallot.model.ledger import Holding
 from gpuallot.model.limit_range import LimitRange
 from gpuallot.model.node import Node
@@ -25,6 +32,7 @@ from gpuallot.model.workloads import MAX_PODS
 from gpuallot.placement.hosts import host_requests, host_room
 from gpuallot.plan import requests
 from gpuallot.plan.cluster import Cluster
+from gpuallot.plan.operators import Operator
 from gpuallot.plan.unread import gpu_request_in
 from gpuallot.workloads import (
     BUILDS_ON,
@@ -45,7 +53,7 @@ _RUNTIMES: Final = {kind for kinds in BUILDS_ON.values() for kind in kinds} - {
     kind.name for kind in KINDS
 }
 _NOT_PODS: Final = (*_SETTINGS, *requests.KINDS, *sorted(_RUNTIMES))
-_KINDS: Final = (*_NOT_PODS, "Pod", *(kind.name for kind in KINDS))
+_KINDS: Final = (*_NOT_PODS, "Pod", "Queue", *(kind.name for kind in KINDS))
 
 
 def read_cluster(paths: Iterable[Path]) -> Cluster:
@@ -96,7 +104,9 @@ def fill(cluster: Cluster, documents: list[Document], known: Sequence[Document] 
             arrivals.add_pod(document)
         elif kind := kind_of(document.value):
             arrivals.add_workload(document, kind)
-        elif document.value["kind"] not in _NOT_PODS:
+        elif groups := read_groups(document.value):
+            cluster.groups |= groups
+        elif document.value["kind"] not in _NOT_PODS and not is_our_queue(document):
             arrivals.pass_over(document)
         if len(cluster.pods) > MAX_PODS:
             raise document.error(f"more than the limit of {MAX_PODS} pods")
@@ -117,6 +127,8 @@ def _read_settings(cluster: Cluster, documents: list[Document]) -> None:
                 # For the ValueError of a figure that is no quantity.
                 host_room(node)
                 _add(document, given.nodes, node)
+            elif is_our_queue(document):
+                _add(document, given.queues, to_queue(document))
             elif kind == "LimitRange":
                 source = document.to(LimitRange)
                 cluster.limit_ranges[source.metadata.namespace, source.name] = source
@@ -129,6 +141,7 @@ def _read_settings(cluster: Cluster, documents: list[Document]) -> None:
             raise document.error(str(error)) from None
     cluster.gpu_nodes |= given.gpu_nodes
     cluster.nodes |= given.nodes
+    cluster.queues |= given.queues
     replaced = {(each.metadata.namespace, each.name) for each in given.quotas}
     kept = (each for each in cluster.quotas if (each.metadata.namespace, each.name) not in replaced)
     cluster.quotas = [*kept, *given.quotas]
@@ -182,6 +195,9 @@ class _Arrivals:
             reading = read_workload(kind, document.value, self._by_kind)
         except WorkloadError as error:
             raise document.error(str(error)) from None
+        operator = Operator(kind, reading)
+        for each_object in operator.objects():
+            self._cluster.groups |= read_groups(each_object)
         if own.uid and self._has_made(kind, reading):
             self._remark_unless_made(
                 "what it has made is given too, and counts instead", title, own
@@ -190,7 +206,7 @@ class _Arrivals:
         for note in reading.notes:
             self._remark_unless_made(note, title, own)
         self._added[kind].add((own.namespace, own.name))
-        self._add_pods(document, reading)
+        self._add_pods(document, reading, operator)
         for text in left_outside(own, [each.sample(own) for each in reading.sets]):
             self._remark_unless_made(text, title, own)
         if not any(_asks(each.sample(own)) for each in reading.sets):
@@ -214,13 +230,16 @@ class _Arrivals:
         alike = (m for m in self._made if m.namespace == own.namespace and m.uid != own.uid)
         return bool(labels) and any(labels <= each.labels.items() for each in alike)
 
-    def _add_pods(self, document: Document, reading: Reading) -> None:
+    def _add_pods(self, document: Document, reading: Reading, operator: Operator) -> None:
         cluster, steps = self._cluster, defaultdict[str, list[int]](list)
         for each in reading.sets:
             start, nodes = len(cluster.pods), cluster.node_names() if each.count is None else []
             self._keep_variables(document, _checked(document, each.sample(reading.metadata)))
             cluster.pods += each.pods(reading.metadata, len(nodes))
             cluster.meant_for.update(enumerate(nodes, start))
+            for number in range(each.count or 0):
+                if marks := operator.marks(each, each.first + number):
+                    cluster.marks[start + number] = marks
             if ended := [index for step in each.after for index in steps.pop(step, ())]:
                 cluster.follows.setdefault(start, []).extend(ended)
             steps[each.step] += range(start, len(cluster.pods))

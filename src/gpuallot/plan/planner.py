@@ -1,8 +1,8 @@
-"""Place an imagined cluster's pods one after another, in a scheduler cache of their own."""
+"""Place an imagined cluster's pods and gangs in turn, in a scheduler cache of their own."""
 
 from collections import defaultdict
 from itertools import count
-from typing import Final, Literal
+from typing import Final, Literal, NamedTuple
 
 import numpy as np
 from msgspec import Struct
@@ -15,6 +15,7 @@ from gpuallot.model.cards import Decider
 from gpuallot.model.claims import ResourceClaim, claim_holding
 from gpuallot.model.config import Config
 from gpuallot.model.demand import PodDemand
+from gpuallot.model.gang import GangKey
 from gpuallot.model.grant import GRANT_VERSION, Grant
 from gpuallot.model.ledger import Holding
 from gpuallot.model.pod import Pod
@@ -28,12 +29,18 @@ from gpuallot.placement.refusal import Cause, Refusal, Unavailable
 from gpuallot.plan.admission import Admission
 from gpuallot.plan.claims import Allocated, Claims, Needs, NoClaimError, cards_by_container
 from gpuallot.plan.cluster import Cluster
+from gpuallot.plan.gangs import Gangs, with_its_claims
 from gpuallot.plan.hosts import Filtered, Hosts
 from gpuallot.plan.replicas import Replicas
 from gpuallot.scheduling.cache import Cache
+from gpuallot.scheduling.gang_plan import Placed
 from gpuallot.scheduling.holdings import PodInfo
 
 _BY_KUBELET: Final = "its kubelet chooses the cards"
+_NO_NODES: Final = (
+    "there are no nodes; add a file with a GPUNode, such as `gpuallot topology -o gpunode` prints, "
+    "or give --cluster"
+)
 
 
 class Outcome(Struct, frozen=True):
@@ -49,29 +56,50 @@ class Outcome(Struct, frozen=True):
 
 def plan(cluster: Cluster, config: Config) -> list[Outcome]:
     """One outcome for each pod that is neither a resident nor finished, in order."""
-    planner = _Planner(cluster, config)
+    planner, pods = _Planner(cluster, config), list(cluster.pods)
+    outcomes: dict[int, Outcome] = {}
+    # Each turn is of one pod, or of a whole gang where its first member stands.
+    turns: dict[int | GangKey, list[int]] = {}
+    for index in _arrivals(cluster, planner):
+        try:
+            pods[index], key = planner.gangs.admit(pods[index], cluster.marks.get(index))
+        except BadDemandError as error:
+            outcomes[index] = _refused(pods[index], str(error))
+        else:
+            turns.setdefault(key or index, []).append(index)
+    for turn, indices in turns.items():
+        for ended in (each for index in indices for each in cluster.follows.get(index, ())):
+            planner.release(pods[ended])
+        if isinstance(turn, GangKey):
+            members = [(pods[index], cluster.meant_for.get(index, "")) for index in indices]
+            outcomes.update(zip(indices, planner.place_gang(turn, members), strict=True))
+        else:
+            target = cluster.meant_for.get(turn) or pods[turn].spec.node_name
+            outcomes[turn] = planner.place(pods[turn], target)
+    return [outcomes[index] for index in sorted(outcomes)]
+
+
+def _arrivals(cluster: Cluster, planner: "_Planner") -> list[int]:
+    """Count the pods that are there already, and return the indices of those to be placed."""
     for pod in cluster.residents:
         planner.admit(pod)
-    arrivals = {}
+    arrivals = []
     for index, pod in enumerate(cluster.pods):
         target = cluster.meant_for.get(index)
+        if pod.finished:
+            planner.gangs.note(pod)
         if pod.finished or (target and planner.hosts.refusal_by_selectors(pod, target)):
             continue
         running_without_gpus = pod.status.phase == "Running" and not demand_or_none(pod)
         if pod.spec.node_name and (pod.grant_text is not None or running_without_gpus):
             planner.admit(pod)
         else:
-            arrivals[index] = pod, target or pod.spec.node_name
-    outcomes = []
-    for index, (pod, target) in arrivals.items():
-        for ended in cluster.follows.get(index, ()):
-            planner.release(cluster.pods[ended])
-        outcomes.append(planner.place(pod, target))
-    return outcomes
+            arrivals.append(index)
+    return arrivals
 
 
 def _cache_of(cluster: Cluster, config: Config) -> Cache:
-    """The cluster's nodes and quotas, with no pods yet."""
+    """The cluster's nodes, quotas and queues, with no pods yet."""
     cache = Cache(config.policy)
     for host in cluster.nodes.values():
         cache.on_node(None, host)
@@ -83,7 +111,28 @@ def _cache_of(cluster: Cluster, config: Config) -> Cache:
         cache.on_agent(node.name, alive=True)
         # One by one, so that the arrays have the same order, and the same sums, in every run.
         cache.placer()
+    cache.set_queues(cluster.queues.values())
+    for key, group in cluster.groups.items():
+        cache.set_group_queue(key, group.queue)
+    for name, problem in cache.queues.problems(cache.capacity()).items():
+        cluster.remarks.add(problem.message, f"Queue {name}")
     return cache
+
+
+class _Asking(NamedTuple):
+    """A pod that has passed admission."""
+
+    pod: Pod
+    demand: PodDemand | None
+    needs: Needs
+    # With the tolerations that admission gives it.
+    admitted: Pod
+    # The one node that it is for, or empty.
+    target: str
+
+    @property
+    def has_claims(self) -> bool:
+        return bool(self.needs.open or self.needs.allocated)
 
 
 class _Planner:
@@ -97,11 +146,12 @@ class _Planner:
         self._admission = Admission(cluster, config, self.hosts.advertised)
         self._claims = Claims(cluster, config)
         self._cache = _cache_of(cluster, config)
+        self.gangs = Gangs(cluster, config, self._cache)
         # For each of the hosts' nodes, its row in the placer's arrays.
         self._rows = self._cache.placer().fleet.rows(self.hosts.names)
         # Manifests have no UIDs, and two may have one name. So the cache gets made-up UIDs.
         self._uids = map(str, count())
-        # By the pod's identity: what the cache counts for it, and the claims that end with it.
+        # By the pod's identity: what the cache counts for it, and the claims that it was given.
         self._placed: dict[int, PodInfo] = {}
         self._own_claims: defaultdict[int, list[tuple[ResourceClaim, PodInfo]]] = defaultdict(list)
         for claim in cluster.requests.allocated.values():
@@ -110,6 +160,7 @@ class _Planner:
 
     def admit(self, resident: Pod) -> None:
         """Count a pod that is there already."""
+        self.gangs.note(resident)
         node, holding = resident.spec.node_name, Holding.of_pod(resident)
         if demand := demand_or_none(resident):
             self._cache.placer().on_arrival(demand, host_of(resident))
@@ -122,19 +173,88 @@ class _Planner:
             self._settle(resident, node, holding)
             self._claims.remark_on_unseen(resident)
 
-    def release(self, pod: Pod) -> None:
+    def release(self, pod: Pod, *, with_shared_claims: bool = False) -> None:
         """Free what a pod held, now that it has ended. One that was never placed held nothing."""
         placed = self._placed.pop(id(pod), None)
         if placed is None:
             return
         self.hosts.remove(pod, placed.node)
+        shared = {entry.claim_name for entry in pod.spec.resource_claims}
         for claim, counted in self._own_claims.pop(id(pod), ()):
-            self._claims.free(claim)
-            self._remove(counted)
+            if with_shared_claims or claim.name not in shared:
+                self._claims.free(claim)
+                self._remove(counted)
         self._remove(placed)
 
     def place(self, pod: Pod, target: str) -> Outcome:
         """Place a new pod: on `target` if that names a node, and else on the best."""
+        asking = self._ask(pod, target)
+        if isinstance(asking, Outcome):
+            return asking
+        filtered = self.hosts.filter(asking.admitted, only=target)
+        if asking.has_claims:
+            return self._place_with_claims(pod, asking.demand, asking.needs, filtered)
+        if asking.demand:
+            return self._place_with_cards(pod, asking.demand, filtered)
+        return self._place_without_cards(pod, filtered)
+
+    def place_gang(self, key: GangKey, members: list[tuple[Pod, str]]) -> list[Outcome]:
+        """Place the gang's minimum or none of it. Each member comes with its `target`."""
+        asked = [self._ask(pod, target) for pod, target in members]
+        outcomes = {at: each for at, each in enumerate(asked) if isinstance(each, Outcome)}
+        passed = [(at, each) for at, each in enumerate(asked) if isinstance(each, _Asking)]
+        infos = [self._as_member(asking) for _, asking in passed]
+        by_uid = {info.pod.uid: entry for info, entry in zip(infos, passed, strict=True)}
+
+        def take(member: Placed) -> bool:
+            at, asking = by_uid[member.info.pod.uid]
+            if outcome := self._settle_member(asking, member):
+                outcomes[at] = outcome
+            return outcome is not None
+
+        refused = {uid: self._shut_to(asking) for uid, (_, asking) in by_uid.items()}
+        why = self.gangs.settle(key, infos, refused=refused, take=take) if infos else ""
+        verdict = f"waits: {why}" if why else "has its minimum, and there is no room for more"
+        for at, asking in passed:
+            if why:
+                self.release(asking.pod, with_shared_claims=True)
+            if why or at not in outcomes:
+                outcomes[at] = _waits(asking.pod, f"its gang {quoted(key.name)} {verdict}")
+        return [outcomes[at] for at in range(len(asked))]
+
+    def _as_member(self, asking: _Asking) -> PodInfo:
+        demand = with_its_claims(asking.pod, asking.demand, asking.needs, self._config)
+        return PodInfo(self.gangs.as_member(asking.admitted), "", None, host_of(asking.pod), demand)
+
+    def _shut_to(self, asking: _Asking) -> frozenset[str]:
+        """The nodes that are ruled out by what the planner can't see."""
+        only = asking.needs.nodes | ({asking.target} - {""})
+        others = self.hosts.positions.keys() - only if only else ()
+        unseen = self.hosts.unseen(asking.admitted)
+        return unseen.union(others) if others else unseen
+
+    def _settle_member(self, asking: _Asking, member: Placed) -> Outcome | None:
+        """Count it on its planned node, unless the stock filters or its claims refuse that."""
+        pod, node, offer = asking.pod, member.info.node, member.offer
+        if not self.hosts.filter(asking.admitted, only=node).passed.size:
+            return None
+        if asking.has_claims:
+            # An earlier member may have been given a claim that they share.
+            needs = self._claims.needs(with_plain_names(pod, self._config.claims))
+            found = self._try_claims(pod, asking.demand, needs, node)
+            return (
+                None
+                if isinstance(found, Refusal)
+                else self._settle_with_claims(pod, needs, node, *found)
+            )
+        if offer is None:
+            self._settle(pod, node, None)
+            return _placed(pod, node, reason=_BY_KUBELET if self._replicas.asked(pod) else None)
+        self._cache.placer().on_arrival(asking.demand, member.info.host)
+        return self._settle_with_cards(pod, offer)
+
+    def _ask(self, pod: Pod, target: str) -> _Asking | Outcome:
+        """Take the pod through admission, which may be the end of it."""
         if self._admission.leaves_to_old_manager(pod, target):
             return _waits(pod, "peers.keepNodes leaves it to the old manager")
         self._admission.warn(pod)
@@ -151,13 +271,10 @@ class _Planner:
             return _waits(pod, f"its nodeName, {quoted(target)}, is not among the nodes")
         if unserved := self._admission.unserved(needs.pod):
             return _waits(pod, unserved)
+        if not self.hosts.names:
+            return _waits(pod, _NO_NODES)
         admitted = self._admission.with_tolerations(pod, has_cards=demand is not None)
-        filtered = self.hosts.filter(admitted, only=target)
-        if needs.open or needs.allocated:
-            return self._place_with_claims(pod, demand, needs, filtered)
-        if demand:
-            return self._place_with_cards(pod, demand, filtered)
-        return self._place_without_cards(pod, filtered)
+        return _Asking(pod, demand, needs, admitted, target)
 
     def _place_with_cards(self, pod: Pod, demand: PodDemand, filtered: Filtered) -> Outcome:
         placer, allowed, host = self._cache.placer(), self._cache.allowed(pod), host_of(pod)
@@ -167,16 +284,19 @@ class _Planner:
         for node in ranking.best():
             offer = placer.offer(demand, node, allowed)
             if isinstance(offer, Offer):
-                self._settle(pod, node, offer.placement.holding)
-                if offer.by_kubelet:
-                    return _placed(pod, node, reason=_BY_KUBELET)
-                return _placed(pod, node, grant=offer.placement.grant)
+                return self._settle_with_cards(pod, offer)
         # Only the nearest nodes are worded, so the arrays' causes will do for most of the others.
         exact = placer.exact_causes(demand, rows, ranking, allowed)
         tried, further = ranking.nearest(among=exact)
         tried += self.hosts.named(filtered.passed[~exact])
         refusals = self._cache.try_out(demand, tried, allowed).refusals
         return _waits(pod, self.hosts.why_none(filtered, refusals, further))
+
+    def _settle_with_cards(self, pod: Pod, offer: Offer) -> Outcome:
+        self._settle(pod, offer.node, offer.placement.holding)
+        if offer.by_kubelet:
+            return _placed(pod, offer.node, reason=_BY_KUBELET)
+        return _placed(pod, offer.node, grant=offer.placement.grant)
 
     def _place_without_cards(self, pod: Pod, filtered: Filtered) -> Outcome:
         if not filtered.passed.size:
@@ -235,11 +355,8 @@ class _Planner:
     def _settle_with_claims(
         self, pod: Pod, needs: Needs, node: str, made: Allocated, offer: Offer | None
     ) -> Outcome:
-        shared = {entry.claim_name for entry in pod.spec.resource_claims}
         for claim, holding in made.claims:
-            counted = self._hold(claim, holding)
-            if claim.name not in shared:
-                self._own_claims[id(pod)].append((claim, counted))
+            self._own_claims[id(pod)].append((claim, self._hold(claim, holding)))
         self._settle(pod, node, offer.placement.holding if offer else Holding())
         for doubt in made.doubts:
             self._cluster.remarks.add(doubt, pod.full_name)

@@ -114,6 +114,8 @@ class Requests:
 
     claims: dict[str, Wanted] = field(default_factory=dict)
     templates: dict[str, Wanted] = field(default_factory=dict)
+    # Those of the templates that a ComputeDomain makes.
+    channels: set[str] = field(default_factory=set)
     # The claims that have their devices already.
     allocated: dict[str, ResourceClaim] = field(default_factory=dict)
     classes: dict[str, DeviceClass] = field(default_factory=dict)
@@ -146,7 +148,9 @@ class Requests:
             case "ComputeDomain":
                 # NVIDIA's controller makes this template, for an IMEX channel and no card.
                 made = document.to(_ComputeDomain).spec.channel.resource_claim_template
-                self.templates[f"{own.namespace or 'default'}/{made.name}"] = Wanted()
+                name = f"{own.namespace or 'default'}/{made.name}"
+                self.templates[name] = Wanted()
+                self.channels.add(name)
             case "DeviceClass":
                 self.classes[own.name] = found = document.to(DeviceClass)
                 resource = found.spec.extended_resource_name

@@ -104,6 +104,7 @@ class _Policy(Value, frozen=True):
 class _RuntimeSpec(Value, frozen=True):
     template: JobSet
     ml_policy: _Policy = _Policy()
+    pod_group_policy: dict[str, Any] = {}
 
 
 class _Runtime(Object, frozen=True, kw_only=True):
@@ -205,7 +206,12 @@ def read_train_job(reading: Reading) -> Iterator[PodSet]:
         )
     runtime = found[0].spec if found else _USUAL_RUNTIME
     jobs = (_as_run(job, spec, runtime.ml_policy) for job in runtime.template.spec.replicated_jobs)
-    yield from of_job_set(JobSetSpec(tuple(jobs)))
+    made = JobSetSpec(tuple(jobs))
+    reading.jobs, reading.pod_group = (
+        made.replicated_jobs,
+        min(runtime.pod_group_policy, default=""),
+    )
+    yield from of_job_set(made)
 
 
 def _as_run(job: ReplicatedJob, spec: _TrainJobSpec, policy: _Policy) -> ReplicatedJob:

@@ -191,7 +191,9 @@ def of_job_set(spec: JobSetSpec) -> Iterator[PodSet]:
         if not job.replicas:
             yield PodSet(template, 0, job.name)
         for index in range(job.replicas):
-            yield PodSet(template, count, f"{job.name}-{index}", step=job.name, after=after)
+            yield PodSet(
+                template, count, f"{job.name}-{index}", step=job.name, after=after, copy=index
+            )
 
 
 class _Group(Value, frozen=True):
@@ -225,7 +227,7 @@ def of_groups(
     for group in range(groups):
         yield PodSet(leader, 1, role, first=group)
         if size > 1:
-            yield PodSet(worker, size - 1, f"{role}-{group}".lstrip("-"), first=1)
+            yield PodSet(worker, size - 1, f"{role}-{group}".lstrip("-"), first=1, copy=group)
 
 
 class _KnativeSpec(Value, frozen=True):

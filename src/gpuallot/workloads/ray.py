@@ -60,7 +60,9 @@ def _of_cluster(reading: Reading, spec: _ClusterSpec, *beside_head: Container) -
     if scales:
         beside_head = (Container("autoscaler", spec.autoscaler_options.resources), *beside_head)
     containers = (*head.spec.containers, *beside_head)
-    yield PodSet(replace(head, spec=replace(head.spec, containers=containers)), 1, "head")
+    yield PodSet(
+        replace(head, spec=replace(head.spec, containers=containers)), 1, "head", part="headgroup"
+    )
     for group in spec.worker_group_specs:
         title = f"its group {quoted(group.group_name)}"
         replicas = max(0, min(max(group.replicas, group.min_replicas), group.max_replicas))
@@ -68,7 +70,12 @@ def _of_cluster(reading: Reading, spec: _ClusterSpec, *beside_head: Container) -
             reading.note(f"{title} is suspended, and is taken as it will be once resumed")
         if scales and group.max_replicas < _NO_MOST:
             note_growth(reading, title, replicas, group.max_replicas)
-        yield PodSet(group.template, replicas * group.num_of_hosts, f"{group.group_name}-worker")
+        yield PodSet(
+            group.template,
+            replicas * group.num_of_hosts,
+            f"{group.group_name}-worker",
+            part=group.group_name,
+        )
 
 
 class _JobSpec(Value, frozen=True):

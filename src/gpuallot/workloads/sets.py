@@ -35,6 +35,9 @@ class PodSet(Value, frozen=True):
     # Of a workload that runs in steps: this one's name, and those that end before it starts.
     step: str = ""
     after: tuple[str, ...] = ()
+    # Ray's name for their group, and the number of their JobSet's Job or LeaderWorkerSet's group.
+    part: str = ""
+    copy: int | None = None
 
     def pods(self, workload: Metadata, nodes: int = 1) -> Iterator[Pod]:
         stem = workload.name or workload.generate_name.rstrip("-")
@@ -64,6 +67,9 @@ class Reading:
     sets: list[PodSet] = field(default_factory=list)
     # Sentences whose subject is the workload, as in "it is suspended".
     notes: list[str] = field(default_factory=list)
+    # Of a TrainJob: the jobs of the JobSet that it makes, and its runtime's `podGroupPolicy`.
+    jobs: tuple[Value, ...] = ()
+    pod_group: str = ""
 
     def to(self, kind: type[_T]) -> _T:
         return convert(self.raw, kind)
