@@ -15,6 +15,7 @@ from gpuallot.control.dra.claim_status import ClaimStatusKeeper
 from gpuallot.control.dra.discovery import DRADiscovery
 from gpuallot.control.dra.tickets import TicketWriter
 from gpuallot.control.groups import GroupWatch
+from gpuallot.control.jobs.service import JobService
 from gpuallot.control.leader import Leadership
 from gpuallot.control.memory import keep_trimming
 from gpuallot.control.metrics.collector import ControlMetrics, Decisions
@@ -37,6 +38,7 @@ from gpuallot.control.webhook.issuer import Issuer
 from gpuallot.control.webhook.kubelets import Kubelets
 from gpuallot.control.webhook.limit_ranges import Ranges
 from gpuallot.daemon import Changes, run_until_signalled, start_logging
+from gpuallot.dialects.gangs import member_of
 from gpuallot.http_server import liveness, probe_call, readiness, serving, serving_calls
 from gpuallot.kube import paths
 from gpuallot.kube.client import Client
@@ -56,6 +58,7 @@ from gpuallot.model.quota import ResourceQuota
 from gpuallot.model.tickets import TICKET_LABEL, awaits_claim
 from gpuallot.placement.quota import limits_gpus
 from gpuallot.scheduling.cache import Cache, concerns_gpus
+from gpuallot.scheduling.enlisting import Enlister
 from gpuallot.scheduling.jobs import Jobs
 from gpuallot.scheduling.overflow import Overflow
 from gpuallot.scheduling.preferences import Preferences
@@ -84,7 +87,6 @@ class Control:
         # The cache's version when a pod's event last woke the loops.
         self._told_version = 0
         self._waiting = Waiting(self._cache)
-        self._jobs = Jobs(self._cache)
         self._overflow = Overflow(self._cache, self._waiting)
         self._reasons = Reasons(self._cache, self._waiting)
         self._preferences = Preferences()
@@ -95,6 +97,7 @@ class Control:
         self._leadership = Leadership(socket.gethostname() if config.control.leader_lease else None)
         self._queues = QueueWatch(client, self._cache, self._changes)
         self._groups = GroupWatch(client, peers=config.peers, on_change=self._on_group)
+        self._jobs = Jobs(self._cache, self._groups.groups)
         self._build_informers()
         self._discovery = DRADiscovery(client, config.claims, self._claims)
         self._tickets = TicketWriter(
@@ -140,6 +143,15 @@ class Control:
             self._hosts,
             follow(paths.LIMIT_RANGES, LimitRange, self._ranges.on_range),
             follow(paths.BUDGETS, Budget, self._on_budget),
+            # A gang's member that has succeeded still counts, so that a replacement goes alone.
+            follow(
+                paths.PODS,
+                Pod,
+                self._on_succeeded,
+                selectors={"fieldSelector": paths.OURS_SUCCEEDED},
+                keep=lambda pod: member_of(pod) is not None,
+                slim=slim_pod,
+            ),
         ]
         if config.control.leader_lease:
             own = {"fieldSelector": f"metadata.name={config.control.leader_lease}"}
@@ -147,10 +159,17 @@ class Control:
 
     def _build_scheduling(self) -> None:
         client, cache, changes = self._client, self._cache, self._changes
+        enlister = Enlister(
+            cache=cache,
+            jobs=self._jobs,
+            waiting=self._waiting,
+            hold_after_seconds=self._config.control.hold_after_seconds,
+        )
         self._preemptor = Preemptor(
             client=client,
             cache=cache,
             waiting=self._waiting,
+            enlister=enlister,
             pods=self._pods.items,
             changes=changes,
             decisions=self._decisions,
@@ -164,6 +183,21 @@ class Control:
             claim_checker=claim_checker,
             tickets=self._tickets,
             leadership=self._leadership,
+            not_ready=self._may_not_place,
+            changes=changes,
+        )
+        self._job_service = JobService(
+            client=client,
+            config=self._config,
+            cache=cache,
+            jobs=self._jobs,
+            waiting=self._waiting,
+            enlister=enlister,
+            pods=self._pods.items,
+            binder=self._binder,
+            claim_checker=claim_checker,
+            preemptor=self._preemptor,
+            decisions=self._decisions,
             not_ready=self._may_not_place,
             changes=changes,
         )
@@ -184,6 +218,7 @@ class Control:
             binder=self._binder,
             claim_checker=claim_checker,
             preemptor=self._preemptor,
+            jobs=self._job_service,
             leadership=self._leadership,
             not_ready=self._may_not_place,
             decisions=self._decisions,
@@ -307,6 +342,8 @@ class Control:
         if self._config.control.leader_lease:
             # A follower is ready too: it serves the webhook.
             self._ready.set()
+        else:
+            await self._job_service.record.load()
         await self._leadership.run(self._catch_up, self._take_over)
 
     async def _catch_up(self) -> None:
@@ -314,10 +351,12 @@ class Control:
         await self._pods.catch_up()
         if self._discovery.served:
             await self._claims.catch_up()
+        await self._job_service.record.load()
 
     def _take_over(self) -> list[Coroutine[Any, Any, None]]:
         """What only the leader does."""
         self._preemptor.resume()
+        for_jobs = self._job_service.take_over()
         self._ready.set()
         client, cache, changes = self._client, self._cache, self._changes
         return [
@@ -326,6 +365,7 @@ class Control:
             keep_quotas_current(client, cache, self._quotas.items, changes),
             StatusKeeper(client, cache, self._queues).run(),
             self._preemptor.run(),
+            *for_jobs,
             self._reasons.run(),
             self._gatekeeper.run(),
             self._tickets.run(),
@@ -340,13 +380,21 @@ class Control:
         self._tickets.on_pod(old, new)
         self._ungranted.on_pod(old, new)
         self._claim_status.on_pod(old, new)
-        if self._cache.on_pod(old, new):
-            self._waiting.on_pod(old, new)
+        has_gpus = self._cache.on_pod(old, new)
+        self._jobs.on_pod(old, new)
+        if has_gpus:
+            # A gang's member is neither woken nor preempted for alone.
+            self._waiting.on_pod(old, None if new and self._jobs.is_member(new.uid) else new)
             # Its bind may have freed room too, by going elsewhere than its hold.
             if self._cache.version != self._told_version or (new and self._leaves_work(new)):
                 self._told_version = self._cache.version
                 self._changes.notify()
         self._gatekeeper.on_pod(old, new)
+        self._job_service.on_pod(old, new)
+
+    def _on_succeeded(self, old: Pod | None, new: Pod | None) -> None:
+        self._jobs.on_succeeded(old, new)
+        self._job_service.on_jobs()
 
     def _leaves_work(self, pod: Pod) -> bool:
         """Whether some loop has to act on it. None has for a pod that is simply made and bound."""
@@ -361,6 +409,7 @@ class Control:
         if new:
             # The scheduler may hear of it later than we do.
             asyncio.get_running_loop().call_later(_LAG_SECONDS, self._reconsider, new.name)
+            self._job_service.on_node(new.name)
         self._waiting.on_node(old, new)
         self._changes.notify()
 
@@ -383,6 +432,7 @@ class Control:
     def _on_group(self, key: GangKey) -> None:
         group = self._groups.groups.get(key)
         self._cache.set_group_queue(key, (group and group.queue) or None)
+        self._jobs.on_group(key)
         self._changes.notify()
 
     def _on_budget(self, old: Budget | None, new: Budget | None) -> None:

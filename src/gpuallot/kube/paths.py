@@ -22,6 +22,7 @@ ADMISSION: Final = "/apis/admissionregistration.k8s.io/v1"
 
 # A pod that finishes leaves a watch with this selector, just as a deleted one does.
 UNFINISHED: Final = "status.phase!=Succeeded,status.phase!=Failed"
+OURS_SUCCEEDED: Final = f"status.phase=Succeeded,spec.schedulerName={names.SCHEDULER}"
 
 
 def is_name(text: str) -> bool:

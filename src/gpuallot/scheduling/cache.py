@@ -400,7 +400,7 @@ class Cache(View):
         if pod.spec.node_name and not self.reservation(pod.uid, State.BINDING):
             offer = _only(self.try_out(demand, [node], self.allowed(pod)), node)
         else:
-            offer = self._still_held(pod, node) or self.offer(pod, demand, node)
+            offer = self.still_held(pod, node) or self.offer(pod, demand, node)
         if isinstance(offer, Refusal):
             return offer
         self._take(pod, offer, State.BINDING, settled_at)
@@ -439,7 +439,7 @@ class Cache(View):
         self.reservations[pod.uid] = Reservation(pod, offer, state, until, spec)
         self.add(PodInfo(pod, offer.node, offer.placement.holding, host_of(pod)))
 
-    def _still_held(self, pod: Pod, node: str) -> Offer | None:
+    def still_held(self, pod: Pod, node: str) -> Offer | None:
         """The cards that the filter chose a moment ago, if they are as good as they were."""
         hold, ledger = self.reservation(pod.uid, State.HELD), self.ledger(node)
         if not (hold and hold.node == node and ledger and hold.still_fits(ledger)):

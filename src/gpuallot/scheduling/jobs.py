@@ -17,8 +17,6 @@ from gpuallot.model.timestamps import epoch_seconds
 from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.holdings import PodInfo
 
-# On the members that a gang first starts with, the same on each: the time of that plan.
-PLANNED: Final = f"{names.GROUP}/planned-at"
 # How long a gang that `is_torn` has to be completed, before its bound members are evicted.
 TORN_SECONDS: Final = 60.0
 
@@ -177,19 +175,19 @@ class Jobs:
                 del done[pod.uid]
             if not done:
                 del self._succeeded[key]
-            self._touch(key)
+            self.touch(key)
 
     def on_group(self, group: GangKey) -> None:
         """Note that the object of that name has come, changed or gone."""
         for key in self._described.get(group, ()):
-            self._touch(key)
+            self.touch(key)
 
     def on_claims(self, pod: Pod, together: PodDemand) -> None:
         """Plan a waiting pod by this demand, which includes its own claims."""
         key = self.key_of(pod.uid)
         if key:
             self._together[pod.uid] = together
-            self._touch(key)
+            self.touch(key)
 
     def enlist(self, pod: Pod) -> None:
         """Make a job of a single pod, until it is bound or gone."""
@@ -200,13 +198,13 @@ class Jobs:
         else:
             since = self._ages.pop(_controller(pod), created(pod))
         self._singles[pod.uid] = self._cache.read(pod), since
-        self._touch(pod.uid)
+        self.touch(pod.uid)
 
     def dismiss(self, uid: str) -> None:
         """Undo `enlist`."""
         if self._singles.pop(uid, None):
             self._refused.pop(uid, None)
-            self._touch(uid)
+            self.touch(uid)
 
     def refuse(self, uid: str, nodes: Iterable[str]) -> None:
         """Keep a waiting pod off these nodes too, until `forgive`."""
@@ -214,12 +212,12 @@ class Jobs:
         if key:
             refused = self._refused.setdefault(key, {})
             refused[uid] = refused.get(uid, frozenset()).union(nodes)
-            self._touch(key)
+            self.touch(key)
 
     def forgive(self, key: str) -> None:
         """Forget which nodes the stock filters refused the job's members."""
         if self._refused.pop(key, None):
-            self._touch(key)
+            self.touch(key)
 
     def refused_on(self, node: str) -> list[str]:
         """The keys of the jobs of which some member is kept off the node."""
@@ -267,10 +265,23 @@ class Jobs:
         jobs = filter(None, map(self.get, [*self._gangs, *self._singles]))
         return [job for job in jobs if job.waiting or job.gated]
 
+    def exists(self, key: str) -> bool:
+        return key in self._gangs or key in self._singles
+
+    @property
+    def has_changed(self) -> bool:
+        return bool(self._changed)
+
     def take_changed(self) -> list[str]:
         """The keys of the jobs that have come, changed or gone since the last call."""
         changed, self._changed = self._changed, {}
         return list(changed)
+
+    def touch(self, key: str) -> None:
+        """Have `take_changed` give this key."""
+        self.version += 1
+        self._built.pop(key, None)
+        self._changed[key] = None
 
     def touch_all(self) -> None:
         """Have `take_changed` give every job."""
@@ -286,7 +297,7 @@ class Jobs:
         self._keys[pod.uid] = key
         if member.group:
             self._described[member.group].add(key)
-        self._touch(key)
+        self.touch(key)
 
     def _leave(self, key: str, uid: str) -> None:
         members = self._gangs[key]
@@ -298,15 +309,10 @@ class Jobs:
             self._described[group].discard(key)
             if not self._described[group]:
                 del self._described[group]
-        self._touch(key)
+        self.touch(key)
         if not members.pods:
             del self._gangs[key]
             self._refused.pop(key, None)
-
-    def _touch(self, key: str) -> None:
-        self.version += 1
-        self._built.pop(key, None)
-        self._changed[key] = None
 
     def _as_planned(self, info: PodInfo) -> PodInfo:
         together = self._together.get(info.pod.uid)
@@ -377,7 +383,7 @@ def _controller(pod: Pod) -> str:
 
 
 def _plans(infos: Iterable[PodInfo]) -> set[str]:
-    return {info.pod.metadata.annotations.get(PLANNED, "") for info in infos} - {""}
+    return {info.pod.metadata.annotations.get(names.PLANNED, "") for info in infos} - {""}
 
 
 def _roles(pods: Iterable[Pod]) -> Counter[str]:
@@ -394,7 +400,7 @@ def _of_this_run(succeeded: Collection[Pod], members: Collection[PodInfo]) -> li
         pod
         for pod in succeeded
         if pod.uid not in live
-        and (_controller(pod) in owners or pod.metadata.annotations.get(PLANNED) in plans)
+        and (_controller(pod) in owners or pod.metadata.annotations.get(names.PLANNED) in plans)
     ]
 
 

@@ -25,6 +25,8 @@ from gpuallot.model.quota import ResourceQuota
 from gpuallot.placement.cards import Placement, choose_cards
 from gpuallot.placement.victims import Candidate, choose_victims
 from gpuallot.scheduling.cache import Cache
+from gpuallot.scheduling.enlisting import Enlister
+from gpuallot.scheduling.jobs import Jobs
 from gpuallot.scheduling.preemption import Preemption
 from gpuallot.scheduling.queue import Round, Waiting
 
@@ -281,6 +283,7 @@ def amended(pods, going, budgets=(), refused_on=()):
         client=None,
         cache=cache,
         waiting=waiting,
+        enlister=Enlister(cache=cache, jobs=Jobs(cache), waiting=waiting, hold_after_seconds=60),
         pods=known,
         changes=Changes(),
         decisions=Decisions(),

@@ -32,6 +32,7 @@ _log = logging.getLogger(__name__)
 # By now the API server has either made a write or given it up.
 _SETTLE_SECONDS: Final = TIMEOUT_SECONDS + 5
 _WATCH_LAG_SECONDS: Final = 2.0
+_CHECKS_AT_ONCE: Final = 16
 
 
 class Choice(NamedTuple):
@@ -96,61 +97,74 @@ class Binder:
         self._not_ready = not_ready
         self._changes = changes
 
-    async def bind(self, choices: Sequence[Choice]) -> None:
-        """Bind all the pods, or none unless all fit.
+    async def bind(self, choice: Choice, *, has_ticket: bool = False) -> None:
+        """`has_ticket` is for a pod that has been through `write_ticket`.
 
         Raises NotBoundError, BadDemandError or KubeError.
         """
+        pod = choice.pod
         try:
-            for pod, _ in choices:
-                if pod.spec.node_name:
-                    if problem := await self._claim_checker.unready(pod):
-                        raise UnclaimedError(problem)
-                elif problem := await self._claim_checker.problem(pod):
-                    raise NotBoundError(problem)
-            # Again, since the lead may have passed meanwhile. The next leader may be binding them.
-            if problem := self._not_ready():
-                raise NotLeadingError(problem)
-            writes = self._reserve(choices)
+            await self.check(pod)
+            self._check_lead()
+            write = self._reserve(choice)
         except NotBoundError:
-            for pod, _ in choices:
-                await self._let_go(pod)
+            await self._let_go(pod)
             raise
-        if len(writes) == 1:
-            # A task of its own would cost two more turns of the event loop.
-            await self._send(writes[0])
-            return
-        sent = await asyncio.gather(*map(self._send, writes), return_exceptions=True)
-        for error in filter(None, sent):
-            raise error
+        await self._send(write, has_ticket=has_ticket)
 
-    def _reserve(self, choices: Sequence[Choice]) -> list[_Write]:
+    async def check(self, pod: Pod) -> None:
+        """See that its own claims are as they must be. Raises NotBoundError or KubeError."""
+        if pod.spec.node_name:
+            if problem := await self._claim_checker.unready(pod):
+                raise UnclaimedError(problem)
+        elif problem := await self._claim_checker.problem(pod):
+            raise NotBoundError(problem)
+
+    async def check_all(self, choices: Sequence[Choice]) -> None:
+        """See that each of these pods, which have holds, could be bound now. Raises as `bind`."""
+        with_claims = [pod for pod, _ in choices if has_own_claims(pod)]
+        for start in range(0, len(with_claims), _CHECKS_AT_ONCE):
+            await asyncio.gather(*map(self.check, with_claims[start : start + _CHECKS_AT_ONCE]))
+        self._check_lead()
+        cache = self._cache
+        for pod, node in choices:
+            demand = cache.demand_of(pod)
+            if demand is None or cache.still_held(pod, node):
+                continue
+            offer = cache.offer(pod, demand, node)
+            if isinstance(offer, Refusal):
+                raise NotBoundError(f"{node} no longer fits pod {pod.name}: {offer}")
+            cache.hold(pod, offer, time.monotonic())
+
+    def _check_lead(self) -> None:
+        """The lead may have passed meanwhile, and the next leader may be binding the pod."""
+        if problem := self._not_ready():
+            raise NotLeadingError(problem)
+
+    def _reserve(self, choice: Choice) -> _Write:
         """It never waits, so no other pod comes between."""
-        cache, settled_at = self._cache, time.monotonic() + _SETTLE_SECONDS
-        demands = [cache.demand_of(pod) for pod, _ in choices]
-        writes: list[_Write] = []
-        for (pod, node), demand in zip(choices, demands, strict=True):
-            sent = cache.reservation(pod.uid, State.BINDING)
-            is_repeat = sent is not None or pod.uid in cache.claimed.promises
-            outcome = cache.reserve(pod, demand, node, settled_at) if demand else None
-            if isinstance(outcome, Refusal):
-                for earlier in writes:
-                    self._unreserve(earlier)
-                where = "" if pod.spec.node_name else f"{node} no longer fits: "
-                beside = "beside what its claims have, " if has_own_claims(pod) else ""
-                raise NotBoundError(f"{where}{beside}{outcome}")
-            reservation = cache.reservations[pod.uid] if demand else None
-            promise = None if pod.spec.node_name else cache.claimed.promise(pod, node, settled_at)
-            writes.append(_Write(pod, node, reservation, promise, is_repeat))
-        return writes
+        (pod, node), cache, settled_at = choice, self._cache, time.monotonic() + _SETTLE_SECONDS
+        demand = cache.demand_of(pod)
+        sent = cache.reservation(pod.uid, State.BINDING)
+        is_repeat = sent is not None or pod.uid in cache.claimed.promises
+        outcome = cache.reserve(pod, demand, node, settled_at) if demand else None
+        if isinstance(outcome, Refusal):
+            where = "" if pod.spec.node_name else f"{node} no longer fits: "
+            beside = "beside what its claims have, " if has_own_claims(pod) else ""
+            raise NotBoundError(f"{where}{beside}{outcome}")
+        reservation = cache.reservations[pod.uid] if demand else None
+        promise = None if pod.spec.node_name else cache.claimed.promise(pod, node, settled_at)
+        return _Write(pod, node, reservation, promise, is_repeat)
 
-    async def _send(self, write: _Write) -> None:
+    async def _send(self, write: _Write, *, has_ticket: bool) -> None:
         pod, node, grant = write.pod, write.node, write.grant
         try:
             if pod.spec.node_name:
                 await add_annotations(self._client, pod, self._stamped(grant))
             else:
-                await self._send_binding(write)
+                if grant and not has_ticket:
+                    await self._write_ticket(pod, node)
+                await bind(self._client, pod, node, self._stamped(grant) if grant else {})
         except NotBoundError:
             self._unreserve(write)
             raise
@@ -165,17 +179,20 @@ class Binder:
         if write.reservation:
             _log.info("bound pod=%s node=%s grant=%s", pod.full_name, node, grant or "none")
 
-    async def _send_binding(self, write: _Write) -> None:
-        pod, node, grant = write.pod, write.node, write.grant
-        if grant:
-            # Well within the time after which the reservation is asked after.
-            try:
-                async with asyncio.timeout(_SETTLE_SECONDS - TIMEOUT_SECONDS - 1):
-                    await self._tickets.write_for_bind(pod, node)
-            except (KubeError, TimeoutError) as error:
-                cause = str(error) or "the API server is slow"
-                raise NotBoundError(f"the pod's claim can't be written: {cause}") from error
-        await bind(self._client, pod, node, self._stamped(grant) if grant else {})
+    async def write_ticket(self, choice: Choice) -> None:
+        """For a pod with a hold, ahead of its bind. Raises NotBoundError."""
+        hold = self._cache.held(choice.pod.uid)
+        if hold and not hold.offer.by_kubelet:
+            await self._write_ticket(*choice)
+
+    async def _write_ticket(self, pod: Pod, node: str) -> None:
+        # Well within the time after which a reservation is asked after.
+        try:
+            async with asyncio.timeout(_SETTLE_SECONDS - TIMEOUT_SECONDS - 1):
+                await self._tickets.write_for_bind(pod, node)
+        except (KubeError, TimeoutError) as error:
+            cause = str(error) or "the API server is slow"
+            raise NotBoundError(f"the pod's claim can't be written: {cause}") from error
 
     def _stamped(self, grant: str) -> dict[str, str]:
         return {names.GRANT: grant, **self._leadership.stamp}
@@ -200,6 +217,11 @@ class Binder:
         if not pod.spec.node_name and not self._not_ready():
             self._cache.release(pod.uid)
             self._changes.notify()
+            await self._claim_checker.deallocate(pod)
+
+    async def give_claims_back(self, pod: Pod) -> None:
+        """Free the cards that the scheduler has allocated to an unbound pod's claims."""
+        if not self._not_ready():
             await self._claim_checker.deallocate(pod)
 
     def _cancel(self, reservation: Reservation) -> None:

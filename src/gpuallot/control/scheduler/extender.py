@@ -9,6 +9,9 @@ from typing import Any, Final, NamedTuple, TypeVar
 
 import msgspec
 
+from gpuallot.control.jobs.barrier import NoSeatError
+from gpuallot.control.jobs.service import JobService
+from gpuallot.control.jobs.singles import Shut
 from gpuallot.control.leader import Leadership
 from gpuallot.control.metrics.collector import Decisions
 from gpuallot.control.scheduler.binder import Binder, Choice, NotBoundError
@@ -101,6 +104,7 @@ class Extender:
         binder: Binder,
         claim_checker: ClaimChecker,
         preemptor: Preemptor,
+        jobs: JobService,
         leadership: Leadership,
         not_ready: Callable[[], str | None],
         decisions: Decisions,
@@ -115,6 +119,9 @@ class Extender:
         self._binder = binder
         self._claim_checker = claim_checker
         self._preemptor = preemptor
+        self._barrier = jobs.barrier
+        self._singles = jobs.singles
+        self._launcher = jobs.launcher
         self._leadership = leadership
         self._not_ready = not_ready
         self._decisions = decisions
@@ -154,11 +161,39 @@ class Extender:
     async def _choose(self, candidates: _Candidates) -> dict[str, Any]:
         """Answer with the best node alone, unless the scheduler's scores might favour another."""
         pod = candidates.pod
-        narrow = not self._preferences.sway(pod)
-        node = self._best_of_fleet(pod, bytes(candidates.nodes)) if narrow else None
-        return {"NodeNames": [node]} if node else await self._filter(candidates, narrow=narrow)
+        self._launcher.asked_at = time.monotonic()
+        if self._barrier.holds_back(pod):
+            return await self._pin(candidates)
+        shut, narrow = await self._singles.shut_to(pod), not self._preferences.sway(pod)
+        if narrow and (node := self._best_of_fleet(pod, bytes(candidates.nodes), shut)):
+            return {"NodeNames": [node]}
+        return await self._filter_single(candidates, shut, narrow=narrow)
 
-    def _best_of_fleet(self, pod: Pod, listed: bytes) -> str | None:
+    async def _filter(self, candidates: _Candidates, *, narrow: bool = False) -> dict[str, Any]:
+        """Answer with the nodes that fit, or why none does, and hold room on the best."""
+        if self._barrier.holds_back(candidates.pod):
+            return await self._pin(candidates)
+        shut = await self._singles.shut_to(candidates.pod)
+        return await self._filter_single(candidates, shut, narrow=narrow)
+
+    async def _pin(self, candidates: _Candidates) -> dict[str, Any]:
+        """Answer for a member of a gang with the node of its plan."""
+        pod, listed = candidates.pod, bytes(candidates.nodes)
+        try:
+            nodes = [self._barrier.planned_node(pod)]
+            if msgspec.json.encode(nodes[0]) not in listed or self._kubelets.too_old(pod, nodes):
+                nodes = _NAMES.decode(listed)
+                too_old = self._kubelets.too_old(pod, nodes)
+                nodes = [node for node in nodes if node not in too_old]
+            return {"NodeNames": [self._barrier.pin(pod, nodes)]}
+        except NoSeatError as error:
+            reasons = dict.fromkeys(_NAMES.decode(listed), str(error))
+        # A bind that never reached us leaves the pod's claims on one node.
+        if len(reasons) == 1:
+            await self._binder.give_claims_back(pod)
+        return {"NodeNames": [], "FailedAndUnresolvableNodes": reasons}
+
+    def _best_of_fleet(self, pod: Pod, listed: bytes, shut: Shut | None) -> str | None:
         """Hold the best of the `listed` nodes without decoding them, or leave that to `_filter`.
 
         The stock filters let most nodes through for most pods. The best of all nodes, if it is in
@@ -167,6 +202,8 @@ class Extender:
         cache = self._cache
         demand = cache.read(pod).demand
         if not demand or has_own_claims(pod) or cache.is_placed(pod.uid):
+            return None
+        if shut and shut.nodes is None:
             return None
         # The scheduler lists zones in turn, so its order must break ties. Names sort by zone.
         if demand.policy is Policy.SPREAD:
@@ -178,7 +215,7 @@ class Extender:
         ranking = cache.rank_all(pod, demand)
         for few in (1, _LOOKED_FOR):
             for node in ranking.best(few):
-                if msgspec.json.encode(node) not in listed:
+                if msgspec.json.encode(node) not in listed or (shut and shut.has(node)):
                     continue
                 if self._has_drawback(pod, node):
                     return None
@@ -200,16 +237,21 @@ class Extender:
             wait = _EXPECTED_WITH_CLAIMS_SECONDS if has_own_claims(pod) else _EXPECTED_SECONDS
             self._cache.hold(pod, offer, time.monotonic() + wait)
 
-    async def _filter(self, candidates: _Candidates, *, narrow: bool = False) -> dict[str, Any]:
-        """Answer with the nodes that fit, or why none does, and hold room on the best."""
+    async def _filter_single(
+        self, candidates: _Candidates, shut: Shut | None, *, narrow: bool
+    ) -> dict[str, Any]:
         pod, nodes = candidates.pod, _NAMES.decode(candidates.nodes)
         too_small = await self._claim_checker.too_small(pod, nodes)
         try:
-            fitting, scores, reasons = self._shortlist(pod, nodes, too_small, narrow=narrow)
+            fitting, scores, reasons = self._shortlist(pod, nodes, too_small, shut, narrow=narrow)
+            if shut and not fitting:
+                reasons = dict.fromkeys(nodes, shut.why) | reasons
             if too_small and not fitting:
                 reasons |= reasons_by_node(too_small.refusals)
         except BadDemandError as error:
             fitting, scores, reasons = [], [], dict.fromkeys(nodes, str(error))
+        if not fitting:
+            self._singles.refused(pod, nodes)
         # A bind that never reached us, as at a failover, leaves the pod's claims on one node too.
         may_be_tied = len(nodes) == 1 and not fitting and not pod.turned_down
         if (
@@ -233,11 +275,18 @@ class Extender:
         return {"NodeNames": passed, "FailedNodes": soon, "FailedAndUnresolvableNodes": reasons}
 
     def _shortlist(
-        self, pod: Pod, nodes: list[str], too_small: TooSmall | None, *, narrow: bool
+        self,
+        pod: Pod,
+        nodes: list[str],
+        too_small: TooSmall | None,
+        shut: Shut | None,
+        *,
+        narrow: bool,
     ) -> _Shortlist:
         cache, demand = self._cache, self._cache.demand_of(pod)
-        if too_small:
-            nodes = [node for node in nodes if node not in too_small.refusals]
+        passed_over = {*(too_small.refusals if too_small else ()), *((shut and shut.nodes) or ())}
+        if passed_over:
+            nodes = [node for node in nodes if node not in passed_over]
         if demand and cache.is_placed(pod.uid):
             decision = cache.decide(pod, demand, nodes)
             booked = [offer.node for offer in decision.offers]
@@ -251,10 +300,10 @@ class Extender:
         if len(preferred) < len(nodes) and not ranking.best():
             ranking = cache.rank(pod, demand, nodes)
         best = ranking.best(1 if narrow else len(_SCORES))
-        if demand and not best:
+        if demand and (not best or (shut and shut.nodes is None)):
             self._waiting.tried(pod.uid, nodes, too_small)
             self._changes.notify()
-            reasons = ranking.reasons(partial(cache.offer, pod, demand))
+            reasons = {} if best else ranking.reasons(partial(cache.offer, pod, demand))
             return _Shortlist([], [], reasons | too_old)
         if demand:
             self._hold(pod, demand, best[0])
@@ -277,8 +326,6 @@ class Extender:
     async def _preempt(self, proposal: _Preemption) -> dict[str, Any]:
         """Stock preemption can't see cards, so veto the evictions that would free no usable one."""
         pod, demand = proposal.pod, demand_or_none(proposal.pod, self._cache.policy)
-        if demand is None:
-            return {"NodeNameToMetaVictims": proposal.victims}
         proposed = {
             node: Proposal([victim.UID for victim in victims.Pods or ()], victims.NumPDBViolations)
             for node, victims in proposal.victims.items()
@@ -296,7 +343,8 @@ class Extender:
                 pod = await get_pod(self._client, request.namespace, request.name, request.uid)
             if pod is None or pod.spec.node_name:
                 raise NotBoundError("the pod is already bound" if pod else "the pod is gone")
-            await self._binder.bind([Choice(pod, request.node)])
+            binder = self._barrier if self._barrier.holds_back(pod) else self._binder
+            await binder.bind(Choice(pod, request.node))
         except (NotBoundError, KubeError, BadDemandError) as error:
             # A pod that was deleted or bound meanwhile is no failure of ours.
             failed = isinstance(error, KubeError) and error.status not in (404, 409)

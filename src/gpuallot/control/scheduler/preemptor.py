@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Hashable, Mapping
+from collections.abc import AsyncIterator, Hashable, Iterable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Final, NamedTuple
@@ -13,6 +13,7 @@ import msgspec
 from gpuallot.control.metrics.collector import Decisions
 from gpuallot.control.scheduler.wake import wake
 from gpuallot.daemon import Changes, reconcile
+from gpuallot.dialects.gangs import member_of
 from gpuallot.kube.client import Client, KubeError
 from gpuallot.kube.pods import (
     CONTROL,
@@ -28,6 +29,7 @@ from gpuallot.model.pod import Pod
 from gpuallot.placement.hosts import host_of
 from gpuallot.placement.victims import harm
 from gpuallot.scheduling.cache import Cache
+from gpuallot.scheduling.enlisting import Enlister
 from gpuallot.scheduling.preemption import Preemption, PreemptionPlan
 from gpuallot.scheduling.queue import Waiter, Waiting
 from gpuallot.scheduling.reservations import State
@@ -39,7 +41,7 @@ _COMPARED: Final = 256
 # How long the room stays held once it is free, and how long an eviction may take to show.
 _GRACE_SECONDS: Final = 30.0
 # A pod that hangs in the driver never ends. This long after its grace period, we look elsewhere.
-_STUCK: Final = timedelta(minutes=2)
+STUCK: Final = timedelta(minutes=2)
 # How long a pod is passed over once its eviction was refused, as an admission policy may.
 _SPARED_SECONDS: Final = 120.0
 # Once some victims have gone for a pod, the rest are tried again this often, for this long.
@@ -68,6 +70,7 @@ class Preemptor:
         client: Client,
         cache: Cache,
         waiting: Waiting,
+        enlister: Enlister,
         pods: Mapping[str, Pod],
         changes: Changes,
         decisions: Decisions,
@@ -76,22 +79,54 @@ class Preemptor:
         self._client = client
         self._cache = cache
         self._waiting = waiting
+        self._enlister = enlister
         self._pods = pods
         self._changes = changes
         self._decisions = decisions
         self._enabled = enabled
-        self._preemption = Preemption(cache)
+        self.preemption = Preemption(cache, enlister.jobs)
         self._look_again_at = 0.0
         self._reviewed_at = 0.0
         # The pods for which only some victims have gone, by UID, and when to give their room up.
         self._unfinished: dict[str, float] = {}
 
     def on_budget(self, old: Budget | None, new: Budget | None) -> None:
-        if self._preemption.on_budget(old, new):
+        if self.preemption.on_budget(old, new):
             self._look_again_at = 0.0
             self._changes.notify()
 
     async def amend(
+        self, pod: Pod, demand: PodDemand | None, proposals: Mapping[str, Proposal]
+    ) -> dict[str, list[str]]:
+        """The scheduler's proposals that may be carried out, each with all its victims."""
+        hold = self._cache.held(pod.uid)
+        # A member alone would evict for a placement that may never be complete.
+        if member_of(pod) or (hold and hold.is_planned):
+            return {}
+        left = {node: each for node, each in proposals.items() if not self._is_the_lines(pod, each)}
+        if demand is None:
+            return {node: each.victims for node, each in left.items()}
+        chosen = await self._least_harmful_of(pod, demand, left)
+        victims = (info.pod for node in proposals for info in self._cache.tenants_on(node))
+        if not chosen and (len(left) < len(proposals) or self._has_member(victims)):
+            self._leave_to_the_line(pod)
+        return chosen
+
+    def _is_the_lines(self, pod: Pod, proposal: Proposal) -> bool:
+        """Only the line evicts a gang whole, and knows whether a queue has cards to reclaim."""
+        if any(map(self._enlister.jobs.is_member, proposal.victims)):
+            return True
+        return bool(self._cache.queue_of(pod)) and any(map(self._cache.holder, proposal.victims))
+
+    def _has_member(self, pods: Iterable[Pod]) -> bool:
+        return any(self._enlister.jobs.is_member(pod.uid) for pod in pods)
+
+    def _leave_to_the_line(self, pod: Pod) -> None:
+        if self._enabled:
+            self._enlister.insist(pod.uid)
+            self._changes.notify()
+
+    async def _least_harmful_of(
         self, pod: Pod, demand: PodDemand, proposals: Mapping[str, Proposal]
     ) -> dict[str, list[str]]:
         """The one proposal that does least harm once it frees cards too, or none that would."""
@@ -117,7 +152,7 @@ class Preemptor:
         self._hold(pod, found)
         self._decisions.preemptions.inc(len(found.victims))
         for victim in victims:
-            self._preemption.note_evicted(victim, time.monotonic() + _GRACE_SECONDS)
+            self.preemption.note_evicted(victim, time.monotonic() + _GRACE_SECONDS)
         return {node: [*proposals[node].victims, *(victim.uid for victim in found.victims)]}
 
     def _amended(
@@ -128,10 +163,43 @@ class Preemptor:
         if hold and hold.node != node:
             return None
         going = list(filter(None, map(self._pods.get, proposal.victims)))
-        found = self._preemption.clear(pod, demand, node, going)
-        if found is None or (found.victims and not self._enabled):
+        found = self.preemption.clear(pod, demand, node, going)
+        if (
+            found is None
+            or (found.victims and not self._enabled)
+            or self._has_member(found.victims)
+        ):
             return None
         return found, [*going, *found.victims]
+
+    def expect(self, victims: Iterable[Pod]) -> None:
+        """Count the line's victims as leaving, so that no other plan has them too."""
+        for victim in victims:
+            self.preemption.note_evicted(victim, time.monotonic() + _GRACE_SECONDS)
+
+    def forget(self, victims: Iterable[Pod]) -> None:
+        """Undo `expect`."""
+        for victim in victims:
+            self.preemption.note_evicted(victim, 0.0)
+        self._tell_time()
+
+    async def rehearse(self, victim: Pod) -> None:
+        """Raises KubeError for a pod that can't be evicted, and spares it for a while."""
+        try:
+            await evict_if_there(self._client, victim, dry_run=True)
+        except KubeError as error:
+            if error.status:
+                self.preemption.spare(victim, time.monotonic() + _SPARED_SECONDS)
+            raise
+
+    async def evict(self, victim: Pod, why: str) -> bool:
+        """Evict the pod and tell it why. False if it had gone; raises KubeError if it stays."""
+        evicted = await evict_if_there(self._client, victim, dry_run=False)
+        self.expect([victim])
+        if evicted:
+            self._decisions.preemptions.inc()
+            await self._tell_why(victim, why)
+        return evicted
 
     def resume(self) -> None:
         """After a restart: hold again the room that victims are leaving for a nominated pod."""
@@ -139,7 +207,7 @@ class Preemptor:
         for waiter in sorted(self._waiting.all(), key=lambda waiter: -waiter.pod.spec.priority):
             pod = waiter.pod
             node = nominated_node(pod)
-            leaving = self._preemption.leaving(node)
+            leaving = self.preemption.leaving(node)
             offer = self._cache.offer_without(pod, waiter.demand, node, leaving) if node else None
             if offer:
                 self._hold(pod, PreemptionPlan(offer, [], []))
@@ -189,8 +257,10 @@ class Preemptor:
             or self._cache.rank(pod, demand, list(waiter.nodes or ())).best()
         ):
             return
-        found = self._preemption.clear(pod, demand, node)
-        if not (found and await self._carry_out(pod, found)):
+        found = self.preemption.clear(pod, demand, node)
+        if found and self._has_member(found.victims):
+            self._leave_to_the_line(pod)
+        elif not (found and await self._carry_out(pod, found)):
             # Other victims may do. The scheduler's back-off sets the pace of these tries.
             await wake(self._client, pod)
 
@@ -203,7 +273,7 @@ class Preemptor:
             elif now > until:
                 del self._unfinished[uid]
                 await self._give_up(waiter.pod)
-            elif found := self._preemption.clear(waiter.pod, waiter.demand, hold.node):
+            elif found := self.preemption.clear(waiter.pod, waiter.demand, hold.node):
                 await self._carry_out(waiter.pod, found)
 
     async def _carry_out(self, pod: Pod, plan: PreemptionPlan) -> bool:
@@ -231,10 +301,10 @@ class Preemptor:
         return True
 
     def _may_preempt(self, waiter: Waiter) -> bool:
-        pod, cache, preemption = waiter.pod, self._cache, self._preemption
+        pod, cache, preemption = waiter.pod, self._cache, self.preemption
         if not (self._enabled and waiter.nodes and preemption.outranks_any(pod)):
             return False
-        if cache.held(pod.uid) or cache.is_placed(pod.uid):
+        if cache.held(pod.uid) or cache.is_placed(pod.uid) or self._waiting.is_apart(pod.uid):
             return False
         return self._is_wanted(pod) and not cache.exceeds_quota(pod, waiter.demand)
 
@@ -247,7 +317,7 @@ class Preemptor:
         pod, nodes, best, compared = waiter.pod, list(waiter.nodes or ()), None, 0
         promising: list[tuple[float, str]] = []
         for start in range(0, len(nodes), _NODES_AT_A_TIME):
-            promising += self._preemption.promising(pod, nodes[start : start + _NODES_AT_A_TIME])
+            promising += self.preemption.promising(pod, nodes[start : start + _NODES_AT_A_TIME])
             await asyncio.sleep(0)
         for lowest, node in sorted(promising):
             # No later node can do with less than one pod of its lowest priority.
@@ -255,7 +325,7 @@ class Preemptor:
                 best.harm[:2] <= (lowest, 1) or (compared >= _COMPARED and best.harm[0] <= lowest)
             ):
                 break
-            if found := self._preemption.clear(pod, waiter.demand, node):
+            if found := self.preemption.clear(pod, waiter.demand, node):
                 best, compared = min(best or found, found, key=lambda c: c.harm), compared + 1
             await asyncio.sleep(0)
         return best
@@ -295,12 +365,12 @@ class Preemptor:
             evicted = await evict_if_there(self._client, victim, dry_run=dry_run)
         except KubeError as error:
             if pod.uid in self._unfinished:
-                self._preemption.spare(victim, time.monotonic() + _RETRY_SECONDS)
+                self.preemption.spare(victim, time.monotonic() + _RETRY_SECONDS)
             elif error.status:
-                self._preemption.spare(victim, time.monotonic() + _SPARED_SECONDS)
+                self.preemption.spare(victim, time.monotonic() + _SPARED_SECONDS)
             raise
         if not (dry_run and evicted):
-            self._preemption.note_evicted(victim, time.monotonic() + _GRACE_SECONDS)
+            self.preemption.note_evicted(victim, time.monotonic() + _GRACE_SECONDS)
         return evicted
 
     async def _tell(self, victim: Pod, pod: Pod, node: str) -> None:
@@ -308,13 +378,16 @@ class Preemptor:
             f"Evicted from its cards on {node} for pod {pod.full_name}, whose priority is "
             f"{pod.spec.priority}; this pod's is {victim.spec.priority}."
         )
-        await tell(self._client, victim, node, "Preempted", why, False, CONTROL)
+        await self._tell_why(victim, why)
+
+    async def _tell_why(self, victim: Pod, why: str) -> None:
+        await tell(self._client, victim, victim.spec.node_name, "Preempted", why, False, CONTROL)
         # It may be gone already.
         with suppress(KubeError):
             await mark_preempted(self._client, victim, why)
 
     def _tell_time(self) -> None:
-        self._preemption.on_time(time.monotonic(), f"{datetime.now(UTC) - _STUCK:%FT%TZ}")
+        self.preemption.on_time(time.monotonic(), f"{datetime.now(UTC) - STUCK:%FT%TZ}")
 
     async def _review_holds(self) -> None:
         """A nomination lasts while its victims are on their way out, and a little longer."""
@@ -324,11 +397,11 @@ class Preemptor:
         self._tell_time()
         for uid in list(cache.reservations):
             hold = cache.reservation(uid, State.NOMINATED)
-            if hold is None:
+            if hold is None or hold.is_planned:
                 continue
             pod, node = hold.pod, hold.node
             waiter = self._waiting.get(uid) if self._is_wanted(pod) else None
-            leaving = self._preemption.leaving(node)
+            leaving = self.preemption.leaving(node)
             unfinished = uid in self._unfinished
             if not (
                 waiter and (unfinished or cache.offer_without(pod, waiter.demand, node, leaving))

@@ -95,7 +95,7 @@ class Ungranted:
         if pod.uid not in self._pods:
             return True
         try:
-            await self._binder.bind([Choice(pod, pod.spec.node_name)])
+            await self._binder.bind(Choice(pod, pod.spec.node_name))
         except NotLeadingError:
             return False
         except NotBoundError as error:

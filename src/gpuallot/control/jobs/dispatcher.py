@@ -1,0 +1,263 @@
+"""Keep the line in step with the jobs, run its pass when that may start one, and begin those."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from math import inf
+from typing import Final
+
+from gpuallot.control.jobs.attempts import Attempts
+from gpuallot.control.jobs.evictor import Evictor
+from gpuallot.control.jobs.own_claims import OwnClaims
+from gpuallot.daemon import Changes, reconcile
+from gpuallot.model import names
+from gpuallot.placement.hosts import host_of
+from gpuallot.scheduling.cache import Cache
+from gpuallot.scheduling.enlisting import Enlister
+from gpuallot.scheduling.gang_plan import JobPlan
+from gpuallot.scheduling.gang_planner import Planner
+from gpuallot.scheduling.jobs import TORN_SECONDS, Job, Jobs
+from gpuallot.scheduling.line import Line
+from gpuallot.scheduling.line_cluster import ViewCluster
+from gpuallot.scheduling.line_types import Cause, Start
+from gpuallot.scheduling.queue import Waiting
+
+_ROUND_SECONDS: Final = 1.0
+_GATHER_SECONDS: Final = 0.005
+# Victims also appear with no sign: a budget eases, or a spared pod's time is up.
+_LOOK_AGAIN_SECONDS: Final = 10.0
+# Work that started nothing is followed by a rest this many times as long, so that a long line
+# doesn't slow the binding of other pods.
+_REST: Final = 29
+_MAX_REST_SECONDS: Final = 2.0
+# The scheduler and the webhook wait at most about this long for a pass to pause.
+_SLICE_SECONDS: Final = 0.001
+
+
+class Dispatcher:
+    """The one place where a job is given room."""
+
+    def __init__(
+        self,
+        *,
+        cache: Cache,
+        jobs: Jobs,
+        waiting: Waiting,
+        line: Line,
+        cluster: Callable[[], ViewCluster],
+        planner: Planner,
+        attempts: Attempts,
+        evictor: Evictor,
+        enlister: Enlister,
+        own_claims: OwnClaims,
+        changes: Changes,
+    ) -> None:
+        self._cache = cache
+        self._jobs = jobs
+        self._waiting = waiting
+        self._line = line
+        self._cluster = cluster
+        self._planner = planner
+        self._attempts = attempts
+        self._evictor = evictor
+        self._enlister = enlister
+        self._own_claims = own_claims
+        self._changes = changes
+        self.woken = asyncio.Event()
+        # Tells of the end of each pass.
+        self.passes = Changes()
+        # The cache's version when the last pass that has ended began, and how long that worked.
+        self.passed_version = 0
+        self.pass_seconds = 0.0
+        # By key: why each job that is neither in line nor under way waits.
+        self.aside: dict[str, str] = {}
+        # Those of them for which time alone may change that, and since when each gang is torn.
+        self._timed: set[str] = set()
+        self._torn: dict[str, float] = {}
+        self._timed_at = 0.0
+        self._pass_at = 0.0
+        self._kept: frozenset[str] = frozenset()
+        self._queues: object = None
+        self._specs_version = 0
+        self._card_kinds: set[tuple[str, int]] = set()
+
+    def resume(self) -> None:
+        """What must have its room before any other pod is placed in a new term."""
+        for earlier in list(self._line):
+            self._line.drop(earlier.key)
+        self._torn.clear()
+        self._attempts.setbacks.clear()
+        self._enlister.refresh(time.time())
+        self._evictor.resume()
+        for job in self._jobs.gangs():
+            if job.is_torn and not self._attempts.get(job.key):
+                self._complete(job)
+        self._jobs.touch_all()
+        self.passed_version = 0
+
+    async def run(self) -> None:
+        with self._changes.setting(self.woken), self._attempts.news.setting(self.woken):
+            await reconcile(self._step, on=self.woken, gather=_GATHER_SECONDS)
+
+    async def _step(self) -> float:
+        pace = _Pace()
+        self._enlister.refresh(time.time())
+        cluster, has_news = self._cluster(), False
+        for key in self._keys_to_feed():
+            has_news |= self._feed(key, cluster)
+            await pace.step()
+        has_news |= self._cache.version != self.passed_version or time.time() >= self._pass_at
+        if has_news:
+            await self._pass(pace)
+        self._reopen_nodes()
+        if pace.wasted > _SLICE_SECONDS:
+            await asyncio.sleep(min(_REST * pace.wasted, _MAX_REST_SECONDS))
+        return min(max(self._pass_at - time.time(), 0), _ROUND_SECONDS)
+
+    def _keys_to_feed(self) -> list[str]:
+        cache, now = self._cache, time.monotonic()
+        if cache.queues is not self._queues:
+            self._queues = cache.queues
+            self._jobs.touch_all()
+        if now < self._timed_at + _ROUND_SECONDS / 2:
+            return self._jobs.take_changed()
+        self._timed_at = now
+        # The least that a job can count as depends on the cards.
+        if self._line and cache.specs_version != self._specs_version and self._has_new_cards():
+            self._jobs.touch_all()
+        for key, setback in list(self._attempts.setbacks.items()):
+            if now >= setback.forgive_at:
+                self._jobs.forgive(key)
+        return list(dict.fromkeys([*self._timed, *self._jobs.take_changed()]))
+
+    def _has_new_cards(self) -> bool:
+        cache = self._cache
+        self._specs_version = cache.specs_version
+        specs = filter(None, map(cache.spec, cache.nodes()))
+        kinds = {(card.model, card.memory_mib) for spec in specs for card in spec.cards}
+        kinds, self._card_kinds = self._card_kinds, kinds
+        return kinds != self._card_kinds
+
+    def _feed(self, key: str, cluster: ViewCluster) -> bool:
+        """Put the job in line or take it out. Returns whether it is in."""
+        self._timed.discard(key)
+        self.aside.pop(key, None)
+        if self._attempts.get(key):
+            self._line.drop(key)
+            return False
+        job = self._jobs.get(key)
+        if job and job.is_torn:
+            self._line.drop(key)
+            self._complete(job)
+            return False
+        self._torn.pop(key, None)
+        if job is None or not (job.waiting or job.gated):
+            self._attempts.setbacks.pop(key, None)
+        elif why := self._why_aside(job):
+            self.aside[key] = why
+        else:
+            self._line.put(cluster.waiting(job))
+            return True
+        self._line.drop(key)
+        return False
+
+    def _why_aside(self, job: Job) -> str:
+        if job.problem:
+            return job.problem
+        setback = self._attempts.setbacks.get(job.key)
+        if setback and time.monotonic() < setback.retry_at:
+            why = f"{setback.why}, so it is tried again after a pause"
+        elif self._is_busy(job):
+            why = "the API server has yet to show what became of its last try"
+        else:
+            why = self._own_claims.lack(job)
+        if why:
+            self._timed.add(job.key)
+        return why
+
+    def _is_busy(self, job: Job) -> bool:
+        is_sent = any(self._cache.is_placed(info.pod.uid) for info in job.waiting)
+        return is_sent or self._evictor.is_rolling_back(job.key)
+
+    def _complete(self, job: Job) -> None:
+        """A gang that is bound in part goes before the line, since its cards stand idle."""
+        key, now = job.key, time.monotonic()
+        since = self._torn.setdefault(key, now)
+        self._timed.add(key)
+        self.aside[key] = f"only {len(job.bound)} of its members were bound at its start"
+        if self._is_busy(job):
+            return
+        if now > since + TORN_SECONDS:
+            self._evictor.roll_back(job)
+        elif not (job.problem or self._own_claims.lack(job)):
+            plan = self._planner.plan_job(self._cache, job)
+            if isinstance(plan, JobPlan):
+                del self.aside[key]
+                self._evictor.begin(job, plan, Cause.ROOM)
+
+    async def _pass(self, pace: "_Pace") -> None:
+        version, began = self._cache.version, pace.worked
+        if self._line:
+            for step in self._line.run(self._cluster(), now=time.time()):
+                if isinstance(step, Start):
+                    self._start(step)
+                await pace.step(is_useful=isinstance(step, Start))
+            await pace.step()
+        due = self._line.due if self._line else None
+        self._pass_at = min(due or inf, time.time() + _LOOK_AGAIN_SECONDS)
+        self.passed_version, self.pass_seconds = version, pace.worked - began
+        self.passes.notify()
+
+    def _start(self, start: Start[JobPlan]) -> None:
+        plan, key = start.room.plan, start.job.key
+        job = self._jobs.get(key)
+        if job is None or self._is_busy(job) or self._is_in_vain(job, plan):
+            self._jobs.touch(key)
+            self.woken.set()
+        else:
+            self._evictor.begin(job, plan, start.cause)
+
+    def _is_in_vain(self, job: Job, plan: JobPlan) -> bool:
+        """Whether the stock filters dropped a single pod's node for what no eviction mends."""
+        waiter, cache = self._waiting.get(job.key), self._cache
+        if not (plan.victims and waiter) or waiter.nodes is None or waiter.is_guessed:
+            return False
+        pod, (node,) = waiter.pod, plan.nodes
+        if node in waiter.nodes or self._waiting.has_changed(node, waiter):
+            return False
+        left = cache.room(node) - host_of(pod)
+        is_counted = any(n == names.NVIDIA_GPU or names.is_mig(n) for n in pod.resources_asked())
+        if is_counted or min(left.cpu_milli, left.ram_mib) < 0:
+            return False
+        self._jobs.refuse(pod.uid, [node])
+        self._attempts.note_refusal(job.key)
+        return True
+
+    def _reopen_nodes(self) -> None:
+        """Pods that were kept off nodes have to be woken, since no room has come free there."""
+        kept = self._line.kept.nodes if self._line.kept else frozenset()
+        reopened, self._kept = self._kept - kept, kept
+        for node in reopened:
+            self._waiting.reconsider(node)
+        if reopened:
+            self._changes.notify()
+
+
+class _Pace:
+    """Lets the event loop have a turn now and then, and sums the time between those."""
+
+    def __init__(self) -> None:
+        self.worked = 0.0
+        # Of that, what started no job.
+        self.wasted = 0.0
+        self._at = self._resumed_at = time.perf_counter()
+
+    async def step(self, *, is_useful: bool = False) -> None:
+        now = time.perf_counter()
+        self.worked += now - self._at
+        if not is_useful:
+            self.wasted += now - self._at
+        self._at = now
+        if now > self._resumed_at + _SLICE_SECONDS:
+            await asyncio.sleep(0)
+            self._at = self._resumed_at = time.perf_counter()

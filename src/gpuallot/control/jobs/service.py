@@ -1,0 +1,154 @@
+"""Put the parts that start jobs together, for control's main."""
+
+import time
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any
+
+from gpuallot.control.jobs.announcer import Announcer
+from gpuallot.control.jobs.attempts import Attempts
+from gpuallot.control.jobs.barrier import Barrier
+from gpuallot.control.jobs.dispatcher import Dispatcher
+from gpuallot.control.jobs.evictor import Evictor
+from gpuallot.control.jobs.launcher import Launcher
+from gpuallot.control.jobs.own_claims import OwnClaims
+from gpuallot.control.jobs.record import Record
+from gpuallot.control.jobs.singles import Singles
+from gpuallot.control.metrics.collector import Decisions
+from gpuallot.control.scheduler.binder import Binder
+from gpuallot.control.scheduler.claim_checks import ClaimChecker
+from gpuallot.control.scheduler.preemptor import Preemptor
+from gpuallot.daemon import Changes
+from gpuallot.kube.client import Client
+from gpuallot.model import names
+from gpuallot.model.config import Config
+from gpuallot.model.pod import Pod
+from gpuallot.scheduling.cache import Cache
+from gpuallot.scheduling.enlisting import Enlister
+from gpuallot.scheduling.gang_planner import Planner
+from gpuallot.scheduling.jobs import Jobs
+from gpuallot.scheduling.line import Line
+from gpuallot.scheduling.line_cluster import ViewCluster
+from gpuallot.scheduling.queue import Waiting
+
+
+class JobService:
+    """A job goes from the dispatcher to the evictor, then the launcher, then the barrier."""
+
+    def __init__(
+        self,
+        *,
+        client: Client,
+        config: Config,
+        cache: Cache,
+        jobs: Jobs,
+        waiting: Waiting,
+        enlister: Enlister,
+        pods: Mapping[str, Pod],
+        binder: Binder,
+        claim_checker: ClaimChecker,
+        preemptor: Preemptor,
+        decisions: Decisions,
+        not_ready: Callable[[], str | None],
+        changes: Changes,
+    ) -> None:
+        settings, preemption = config.control, preemptor.preemption
+        line = Line(hold_after_seconds=settings.hold_after_seconds)
+        planner = Planner(cache, preemption)
+
+        def cluster() -> ViewCluster:
+            return ViewCluster(
+                cache,
+                cache=cache,
+                jobs=jobs,
+                planner=planner,
+                preemption=preemption,
+                history=cache.history,
+                preempt=settings.preempt,
+            )
+
+        self._jobs = jobs
+        self._attempts = attempts = Attempts(cache=cache, jobs=jobs, changes=changes)
+        self.record = Record(
+            client=client, namespace=config.namespace, attempts=attempts, kept=lambda: line.kept
+        )
+        self._evictor = Evictor(
+            cache=cache,
+            jobs=jobs,
+            pods=pods,
+            attempts=attempts,
+            preemptor=preemptor,
+            record=self.record,
+            decisions=decisions,
+            not_ready=not_ready,
+        )
+        self._enlister = enlister
+        self._own_claims = OwnClaims(
+            cache=cache,
+            jobs=jobs,
+            checker=claim_checker,
+            channels=planner.channels,
+            news=attempts.news,
+        )
+        self._dispatcher = dispatcher = Dispatcher(
+            cache=cache,
+            jobs=jobs,
+            waiting=waiting,
+            line=line,
+            cluster=cluster,
+            planner=planner,
+            attempts=attempts,
+            evictor=self._evictor,
+            enlister=self._enlister,
+            own_claims=self._own_claims,
+            changes=changes,
+        )
+        self._announcer = Announcer(
+            client=client,
+            cache=cache,
+            jobs=jobs,
+            line=line,
+            planner=planner,
+            attempts=attempts,
+            dispatcher=dispatcher,
+        )
+        self.launcher = Launcher(client=client, cache=cache, attempts=attempts)
+        self.barrier = Barrier(
+            cache=cache, jobs=jobs, attempts=attempts, planner=planner, binder=binder
+        )
+        self.singles = Singles(
+            cache=cache,
+            jobs=jobs,
+            line=line,
+            cluster=cluster,
+            attempts=attempts,
+            dispatcher=dispatcher,
+        )
+
+    def on_pod(self, old: Pod | None, new: Pod | None) -> None:
+        """Call this after the cache, the jobs and the waiting pods have heard of it."""
+        self._enlister.on_pod(old, new, now=time.time())
+        self._attempts.on_pod(old, new)
+        self._own_claims.on_pod(old, new)
+        is_stray = new and new.has_gate(names.JOB_GATE) and not self._jobs.is_member(new.uid)
+        if new and is_stray and not new.metadata.deletion_timestamp:
+            self.launcher.strays[new.uid] = new
+        elif old:
+            self.launcher.strays.pop(old.uid, None)
+        self.on_jobs()
+
+    def on_node(self, name: str) -> None:
+        """What the stock filters had against a node may be over once it changes."""
+        for key in self._jobs.refused_on(name):
+            self._jobs.forgive(key)
+
+    def on_jobs(self) -> None:
+        """Call this after telling the jobs anything."""
+        if self._jobs.has_changed:
+            self._dispatcher.woken.set()
+
+    def take_over(self) -> list[Coroutine[Any, Any, None]]:
+        """What only the leader does. Load the record first."""
+        self._own_claims.forget()
+        self._dispatcher.resume()
+        parts = self._dispatcher, self._evictor, self.launcher, self._own_claims, self._announcer
+        return [*(part.run() for part in parts), self.record.run()]
