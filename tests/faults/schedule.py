@@ -5,7 +5,7 @@ from itertools import cycle, islice
 from math import inf
 from typing import NamedTuple
 
-from faults.workload import BUSY_CARD, KINDS
+from faults.workload import BUSY_CARD, GANGS, KINDS
 
 DAEMONS = ("agent", "control")
 # The kubelet starts again while the agent is away, and admits every pod anew.
@@ -62,10 +62,16 @@ def make_schedule(seed, pods, faults, cards, longest=inf):
     """Arrivals and faults, in order. No fault is given more than `longest` seconds."""
     rng = random.Random(seed)
     steps = []
-    for number, kind in enumerate(islice(_dealt(rng, KINDS), pods)):
-        manifest = KINDS[kind](f"p{number}-{kind}", rng)
-        going = rng.uniform(0, 4), rng.random() < 0.08, rng.random() < 0.25
-        steps.append((number, Arrival(manifest, *going)))
+    kinds = _dealt(rng, KINDS | GANGS)
+    while len(steps) < pods:
+        kind = next(kinds)
+        name = f"p{len(steps)}-{kind}"
+        manifests = GANGS[kind](name, rng) if kind in GANGS else [KINDS[kind](name, rng)]
+        # A gang that had lost a member before its start would wait for ever.
+        impatient = rng.random() < 0.08 and kind not in GANGS
+        going = rng.uniform(0, 4), impatient, rng.random() < 0.25
+        if len(steps) + len(manifests) <= pods:
+            steps += enumerate((Arrival(each, *going) for each in manifests), len(steps))
     common = [fault for fault in FAULTS if fault not in _RARE]
     early = _dealt(rng, FAULTS, common)
     late = (fault for fault in _dealt(rng, FAULTS, common) if fault not in _KILLS_OF_DAEMONS)

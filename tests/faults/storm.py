@@ -15,6 +15,7 @@ import httpx2
 from builders import gpu_node
 from faults import workload
 from faults.checker import Checker
+from faults.checker.jobs import GANG, GANG_SIZE
 from faults.footprint import Footprint
 from faults.harm import Harm, exposed
 from faults.schedule import DAEMONS, Arrival, Fault
@@ -28,7 +29,7 @@ _MOST_PODS = 100
 _STUCK_SECONDS = 200
 _HURRIED_SECONDS = 10
 _CLAIMS = "/apis/resource.k8s.io/v1/resourceclaims"
-_AWAY = (RefusedError, httpx2.HTTPError, json.JSONDecodeError)
+AWAY = (RefusedError, httpx2.HTTPError, json.JSONDecodeError)
 
 
 @contextmanager
@@ -47,16 +48,29 @@ def stormy_cluster(folder, cards, **settings):
         yield cluster, relays
 
 
-def checker_of(cluster, note=print):
+def checker_of(cluster, note=print, other_cards=(), **of_jobs):
     socket = cluster.path("/run/cluster/api.sock")
-    return Checker(cluster.path(""), socket, cluster.node["spec"]["cards"], note)
+    cards = [*cluster.node["spec"]["cards"], *other_cards]
+    return Checker(cluster.path(""), socket, cards, note, **of_jobs)
+
+
+def noting_to(log):
+    def note(words):
+        print(f"{datetime.now().astimezone():%T.%f} {words}\n", end="", file=log, flush=True)
+
+    return note
+
+
+def report_crashes(cluster, checker):
+    for daemon in DAEMONS:
+        log = cluster.log(daemon)
+        if found := re.search(rf"^ *(\+ .*)?Traceback|{ENDING}", log, re.MULTILINE):
+            checker.report("crash", f"{daemon}'s log", log[found.start() :][:3000])
 
 
 class Storm:
     def __init__(self, cluster, relays, log=None):
-        def note(words):
-            print(f"{datetime.now().astimezone():%T.%f} {words}\n", end="", file=log, flush=True)
-
+        note = noting_to(log)
         self._cluster = cluster
         self._hurried = False
         self._note = note
@@ -86,10 +100,7 @@ class Storm:
                 self._settle()
             with checker.surviving():
                 footprint = self._footprint.conclude(checker.report)
-        for daemon in DAEMONS:
-            log = self._cluster.log(daemon)
-            if found := re.search(rf"^ *(\+ .*)?Traceback|{ENDING}", log, re.MULTILINE):
-                checker.report("crash", f"{daemon}'s log", log[found.start() :][:3000])
+        report_crashes(self._cluster, checker)
         seen = [pod for pod in checker.pods.all() if pod.name in self._arrived]
         figures = {
             "seconds": round(time.monotonic() - began),
@@ -140,7 +151,7 @@ class Storm:
     def _create(self, arrival):
         try:
             self._cluster.create(arrival.manifest)
-        except _AWAY as error:
+        except AWAY as error:
             self._refusal = str(error)
             if "already exists" not in self._refusal:
                 return False
@@ -174,7 +185,7 @@ class Storm:
                 self._due[name] = now + arrival.seconds
                 self._waits += [now - made_at] * (not pod.failure and arrival.seconds < inf)
                 self._note(f"{name} {pod.failure or 'has run'}")
-            due = made_at + arrival.seconds if arrival.impatient else self._due.get(name, inf)
+            due = made_at + arrival.seconds if arrival.impatient else self._due_of(arrival)
             if pod.gone_at < inf:
                 del self._present[name]
                 self._progress_at = now
@@ -184,15 +195,23 @@ class Storm:
             elif now > due and name not in self._deleted:
                 self._delete(name, forced=arrival.forced)
 
+    def _due_of(self, arrival):
+        """A gang's members leave together, once all have run."""
+        metadata = arrival.manifest["metadata"]
+        if not (gang := metadata.get("labels", {}).get(GANG)):
+            return self._due.get(arrival.name, inf)
+        ranks = range(int(metadata["annotations"][GANG_SIZE]))
+        return max(self._due.get(f"{gang}-{rank}", inf) for rank in ranks)
+
     def _nudge(self):
         for name in self._present.keys() - self._due.keys():
             if (pod := self._checker.pods.named(name)) and "nodeName" in pod.latest["spec"]:
-                with suppress(*_AWAY):
+                with suppress(*AWAY):
                     self._cluster.nudge(name)
 
     def _delete(self, name, *, forced):
         self._checker.pods.dismiss(name)
-        with suppress(*_AWAY):
+        with suppress(*AWAY):
             self._cluster.delete(name, **({"gracePeriodSeconds": 0} if forced else {}))
             self._deleted.add(name)
 
@@ -205,7 +224,7 @@ class Storm:
             try:
                 if check():
                     return
-            except (AssertionError, *_AWAY) as error:
+            except (AssertionError, *AWAY) as error:
                 problem = str(error)
         self._checker.report(kind, f"not true that {what}", problem)
 

@@ -19,6 +19,11 @@ _PROMISES = {
     "Rejected pods": ("rejected pod",),
     "Lost jobs": ("lost job",),
 }
+_PROMISES_TO_GANGS = {
+    "Gangs left partly bound": "partly bound",
+    "Jobs evicted for nothing": "evicted for nothing",
+    "Queues past their limits": "past its limit",
+}
 
 
 def table(figures, violations):
@@ -43,6 +48,30 @@ def table(figures, violations):
     if excused := sum(figures["failed under the known exception"].values()):
         rows["Pods rejected for want of the plugin"] = excused
     rows["Seconds"] = f"{figures['seconds']:,}"
+    return _drawn(rows)
+
+
+def gang_table(figures, violations):
+    kinds = Counter(kind for kind, _ in violations)
+    rows = {
+        "Gangs; those bound whole": _in_turn(figures, "gangs", "gangs bound whole"),
+        "Kills of the leader: at a step of a gang; at random": _in_turn(
+            figures, "kills at a step", "kills at random"
+        ),
+        "Jobs evicted for others; gangs rolled back": _in_turn(
+            figures, "jobs evicted", "gangs rolled back"
+        ),
+        "Longest that a gang was bound in part, in seconds": _in_turn(
+            figures, "most seconds that a gang was bound in part"
+        ),
+    }
+    rows |= {row: kinds.pop(kind, 0) for row, kind in _PROMISES_TO_GANGS.items()}
+    rows["Other violations"] = kinds.total()
+    rows["Seconds"] = f"{figures['seconds']:,}"
+    return _drawn(rows)
+
+
+def _drawn(rows):
     lines = (f"| {row} | {value} |" for row, value in rows.items())
     return "\n".join(["| | count |", "|---|---|", *lines])
 

@@ -1,17 +1,23 @@
 """The checker stands alone and excuses little, and a seed gives one schedule."""
 
+import json
 import subprocess
 import sys
+import time
+from fractions import Fraction
 from math import inf
 from pathlib import Path
 
 import pytest
 
-from builders import container, gpu_node, pod, sidecar, uuid
+from builders import container, gpu_node, pod, share, sidecar, uuid
 from faults.checker import rules
-from faults.checker.pods import Pod, Pods
+from faults.checker.jobs import Queue
+from faults.checker.pods import EVICTABLE, GRANT, Pod, Pods
 from faults.footprint import Footprint, Sample
 from faults.schedule import BOTH, DAEMONS, SPARED, Arrival, Fault, make_schedule
+from faults.teams import Step, make_script
+from faults.workload import make_gang
 
 NO_PLUGIN = "UnexpectedAdmissionError", "Allocate failed due to no healthy devices present"
 TOO_FEW = "UnexpectedAdmissionError", "requested number of devices unavailable"
@@ -140,3 +146,103 @@ def test_a_seed_gives_one_schedule_whose_end_spares_the_daemons():
     assert not [
         fault for fault in late if fault.verb == "kill" and fault.target in (*DAEMONS, BOTH)
     ]
+
+
+def test_a_seed_gives_one_script_which_kills_in_both_ways_at_every_step():
+    script = make_script(7, 2 * len(Step), 40)
+    assert script == make_script(7, 2 * len(Step), 40) != make_script(8, 2 * len(Step), 40)
+    assert len({(trial.step, trial.whole_pod) for trial in script.trials}) == 2 * len(Step)
+
+
+class Watch:
+    """Tells the checker of gangs whose members each ask for half of a card."""
+
+    def __init__(self):
+        self.found = set()
+        queues = [
+            Queue("a", ("a",), quota=Fraction(1), limit=Fraction(3, 2)),
+            Queue("b", ("b",), quota=Fraction(1), limit=None),
+        ]
+        cards = gpu_node(*[1000] * 4)["spec"]["cards"]
+        self.pods = Pods(cards, lambda kind, subject, _: self.found.add((kind, subject)), queues)
+
+    def gang(self, name, namespace, size=2, priority=0):
+        members = make_gang(
+            name,
+            [(share(500), [1, 500, 0])] * size,
+            annotations={EVICTABLE: "true"},
+            namespace=namespace,
+            priority=priority,
+        )
+        for each in members:
+            made = {"uid": each["metadata"]["name"], "creationTimestamp": "1970-01-01T00:00:01Z"}
+            each["metadata"] |= made
+            each["status"] = {"phase": "Pending"}
+            self.pods.see(each, gone=False)
+        return members
+
+    def bind(self, members, card):
+        grant = {"containers": {"main": [{"uuid": uuid(card), "memoryMiB": 500, "compute": 0}]}}
+        for each in members:
+            each["metadata"]["annotations"][GRANT] = json.dumps(grant)
+            each["spec"]["nodeName"] = "node1"
+            self.pods.see(each, gone=False)
+        return members
+
+    def evict(self, members):
+        for each in members:
+            each["metadata"]["deletionTimestamp"] = "1970-01-01T00:00:02Z"
+            for gone in (False, True):
+                self.pods.see(each, gone)
+
+    def verdict(self):
+        self.pods.jobs.conclude()
+        return self.found
+
+
+def test_a_gang_may_be_bound_in_part_only_for_a_while():
+    watch = Watch()
+    late, stuck, undone = (watch.gang(name, "b") for name in ("late", "stuck", "undone"))
+    for card, gang in enumerate((late, stuck, undone)):
+        watch.bind(gang[:1], card)
+    watch.pods.jobs.look(time.time())
+    watch.bind(late[1:], 0)
+    watch.evict(undone[:1])
+    assert watch.found == set()
+    watch.pods.jobs.look(time.time() + 1000)
+    assert watch.found == watch.verdict() == {("partly bound", "b/stuck")}
+
+
+@pytest.mark.parametrize(
+    ("namespace", "priority", "borrows", "card", "evicted", "violation"),
+    [
+        ("b", 1, False, 0, 2, None),
+        ("a", 0, True, 0, 2, None),
+        ("b", 1, False, 0, 1, "partly bound"),
+        ("b", 0, True, 0, 2, "evicted for nothing"),
+        ("a", 1, False, 0, 2, "evicted for nothing"),
+        ("b", 1, False, None, 2, "evicted for nothing"),
+        ("b", 1, False, 2, 2, "evicted for nothing"),
+    ],
+)
+def test_a_victim_goes_whole_for_a_job_that_may_evict_it_and_takes_its_cards(
+    namespace, priority, borrows, card, evicted, violation
+):
+    watch = Watch()
+    victim = watch.bind(watch.gang("victim", "b"), 0)
+    if borrows:
+        watch.bind(watch.gang("other", "b"), 1)
+    taker = watch.gang("taker", namespace, size=evicted, priority=priority)
+    watch.evict(victim[:evicted])
+    if card is not None:
+        watch.bind(taker, card)
+    assert watch.verdict() == ({(violation, "b/victim")} if violation else set())
+
+
+def test_a_queue_may_reach_its_limit_and_not_pass_it():
+    watch = Watch()
+    watch.bind(watch.gang("first", "a"), 0)
+    watch.bind(watch.gang("second", "a", size=1), 1)
+    assert watch.found == set()
+    watch.bind(watch.gang("third", "a", size=1), 1)
+    assert watch.found == {("past its limit", "queue a")}

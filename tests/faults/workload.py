@@ -4,6 +4,7 @@ import json
 
 from builders import GPU, container, pod, share, uuid
 from faults.checker.containers import ENDS
+from faults.checker.jobs import GANG, GANG_SIZE
 from faults.checker.pods import ASKS
 
 # A profile of the stock scheduler, which knows nothing of cards.
@@ -11,15 +12,16 @@ OTHER_SCHEDULER = "other"
 # A program has this card open throughout, so it can't be reset.
 BUSY_CARD = 1
 CHURNER = "resident-churner"
+# The demand of a container with no GPU.
+NOTHING = {}, None
 
 _GLIBC = {"image": "localhost/glibc:1"}
 _ENDS = {"env": [{"name": ENDS, "value": "1"}]}
 _BRIEF = _ENDS | {"command": ["sleep", "1"]}
-_NOTHING = {}, None
 _NEVER = {"restartPolicy": "Never"}
 
 
-def _whole(cards):
+def whole(cards):
     return {GPU: cards}, [cards, None, 100]
 
 
@@ -55,7 +57,7 @@ def pinned(name, card, mib, **keywords):
 
 
 def all_cards(name, count):
-    return make_pod(name, _whole(count))
+    return make_pod(name, whole(count))
 
 
 def residents():
@@ -63,10 +65,10 @@ def residents():
     steps = "churn plain 3000 0 take plain 5000 sleep"
     first = {"nvidia.com/use-gpuuuid": uuid(0)}
     return [
-        make_pod("resident-whole", _whole(1), annotations=first),
+        make_pod("resident-whole", whole(1), annotations=first),
         pinned(CHURNER, BUSY_CARD, 4096, fields=_GLIBC | {"command": ["cuda-try", *steps.split()]}),
         pinned("resident-share", BUSY_CARD, 2048),
-        make_pod("resident-plain", _NOTHING),
+        make_pod("resident-plain", NOTHING),
     ]
 
 
@@ -94,7 +96,7 @@ def _restarting(name, rng):
 
 
 def _either(rng):
-    return _whole(1) if rng.random() < 0.3 else _share(rng)
+    return whole(1) if rng.random() < 0.3 else _share(rng)
 
 
 def _dialect(dialect):
@@ -103,7 +105,7 @@ def _dialect(dialect):
 
 # No pod has a controller, so one that fails or is evicted is lost.
 KINDS = {
-    "whole": lambda name, rng: make_pod(name, _whole(rng.choice((1, 1, 2))), **_perhaps_never(rng)),
+    "whole": lambda name, rng: make_pod(name, whole(rng.choice((1, 1, 2))), **_perhaps_never(rng)),
     **{
         each: _dialect(each) for each in ("ours", "memory", "hami", "tkestack", "volcano", "aliyun")
     },
@@ -114,7 +116,7 @@ KINDS = {
         name, _either(rng), init=[("init", _either(rng), _BRIEF)], **_perhaps_never(rng)
     ),
     "sidecar": lambda name, rng: make_pod(
-        name, _NOTHING, init=[("side", _share(rng), {"restartPolicy": "Always"})]
+        name, NOTHING, init=[("side", _share(rng), {"restartPolicy": "Always"})]
     ),
     "job": lambda name, rng: make_pod(
         name, _either(rng), fields=_BRIEF, restartPolicy=rng.choice(("OnFailure", "Never"))
@@ -130,10 +132,29 @@ KINDS = {
         name, _share(rng, "memory"), schedulerName=OTHER_SCHEDULER, **_perhaps_never(rng)
     ),
     # What the same faults do to pods that owe us nothing.
-    "no-gpu": lambda name, _: make_pod(name, _NOTHING, **_NEVER),
+    "no-gpu": lambda name, _: make_pod(name, NOTHING, **_NEVER),
     "no-gpu-init": lambda name, rng: make_pod(
-        name, _NOTHING, init=[("init", _NOTHING, _BRIEF)], **_perhaps_never(rng)
+        name, NOTHING, init=[("init", NOTHING, _BRIEF)], **_perhaps_never(rng)
     ),
+}
+
+
+def make_gang(name, demands, *, annotations=None, **keywords):
+    """A member for each demand, named NAME-0 and so on."""
+    sized = {GANG_SIZE: str(len(demands)), **(annotations or {})}
+    members = [
+        make_pod(f"{name}-{rank}", demand, annotations=sized, **keywords)
+        for rank, demand in enumerate(demands)
+    ]
+    for member in members:
+        member["metadata"]["labels"] = {GANG: name}
+    return members
+
+
+GANGS = {
+    "whole-gang": lambda name, rng: make_gang(name, [whole(1)] * rng.choice((2, 3))),
+    "share-gang": lambda name, rng: make_gang(name, [_share(rng)] * rng.choice((2, 4))),
+    "launcher-gang": lambda name, rng: make_gang(name, [NOTHING, _either(rng), _either(rng)]),
 }
 
 

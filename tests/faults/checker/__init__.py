@@ -23,9 +23,12 @@ _LEAK_SECONDS = 180
 
 
 class Checker:
-    def __init__(self, root: Path, api_socket: Path, cards: list[dict], note=print):
-        """`root` is the node's file system. Card N of `cards` is /dev/nvidiaN."""
-        self.pods = Pods(cards, self.report)
+    def __init__(self, root: Path, api_socket: Path, cards: list[dict], note=print, **of_jobs):
+        """`root` is the node's file system. Card N of `cards` is /dev/nvidiaN.
+
+        `of_jobs` are the `queues` and `partial_seconds` of `Pods`.
+        """
+        self.pods = Pods(cards, self.report, **of_jobs)
         self.readings = 0
         # By (kind, subject), so that what lasts is told once.
         self.violations = {}
@@ -99,6 +102,7 @@ class Checker:
             "failed under the known exception": dict(excused),
             "pods that may not restart": dict(exposed),
             "of those, failed by a cancelled start": dict(cancelled),
+            **self.pods.jobs.conclude(),
         }
 
     def _keep_scanning(self):
@@ -108,6 +112,7 @@ class Checker:
                 if again := time.monotonic() > due:
                     due = time.monotonic() + _AGAIN_SECONDS
                     self._look_for_leaks()
+                    self.pods.jobs.look(time.time())
                 self._scan(again)
 
     def _keep_following(self):

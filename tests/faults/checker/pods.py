@@ -6,10 +6,15 @@ from dataclasses import dataclass, field
 from math import inf
 
 from . import rules
+from .jobs import Jobs
 
 GRANT = "gpuallot.io/grant"
 # The test's own word of what a pod asks for, as container: [cards, MiB or null, compute].
 ASKS = "example.com/asks"
+# On a pod that may be evicted for another. Any other is lost if it is.
+EVICTABLE = "example.com/evictable"
+# The most that the long form's faults and the barrier can take together.
+PARTIAL_SECONDS = 180
 
 
 @dataclass
@@ -27,9 +32,11 @@ class Pod:
     ending: tuple[str, dict] | None = None
     # Times by this machine's clock. It reached its node no sooner than `unbound_at`.
     unbound_at: float = 0
+    bound_at: float = inf
     admitted_at: float = inf
     failed_at: float = inf
     dismissed_at: float = inf
+    evicted_at: float = inf
     gone_at: float = inf
 
     @property
@@ -38,7 +45,8 @@ class Pod:
 
 
 class Pods:
-    def __init__(self, cards, report):
+    def __init__(self, cards, report, queues=(), partial_seconds=PARTIAL_SECONDS):
+        self.jobs = Jobs(cards, queues, report, partial_seconds=partial_seconds)
         self._cards = cards
         self._report = report
         self._by_uid = {}
@@ -79,8 +87,15 @@ class Pods:
     def _forget(self, pod):
         pod.gone_at = time.time()
         self._holdings.pop(pod.uid, None)
-        if pod.dismissed_at == inf:
+        self._note_leaving(pod, pod.gone_at)
+        self.jobs.see(pod, pod.gone_at)
+        if pod.dismissed_at == pod.evicted_at == inf:
             self._report("lost job", pod.name, "the pod was deleted unasked")
+
+    def _note_leaving(self, pod, now):
+        evictable = EVICTABLE in pod.latest["metadata"].get("annotations", {})
+        if evictable and pod.bound_at < inf and pod.dismissed_at == inf:
+            pod.evicted_at = min(pod.evicted_at, now)
 
     def _add(self, body):
         metadata = body["metadata"]
@@ -114,6 +129,11 @@ class Pods:
             self._holdings.pop(pod.uid, None)
         elif pod.grant and pod.uid not in self._holdings:
             self._holdings[pod.uid] = rules.peak_of(body, pod.grant, self._cards)
+        if "nodeName" in body["spec"]:
+            pod.bound_at = min(pod.bound_at, now)
+        if "deletionTimestamp" in metadata:
+            self._note_leaving(pod, now)
+        self.jobs.see(pod, now)
         return pod
 
     def _note_starts(self, pod, statuses):
@@ -137,6 +157,7 @@ class Pods:
     def _add_up(self):
         for card, words in rules.overbooked(self._cards, self._holdings.values()):
             self._report("overbooking", f"the grants of card {card}", words)
+        self.jobs.add_up()
 
 
 def _first_failure(statuses):
