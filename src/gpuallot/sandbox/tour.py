@@ -15,6 +15,7 @@ from gpuallot.model.cards import Decider, GPUNode, GPUNodeSpec
 from gpuallot.model.grant import read_grant
 from gpuallot.model.nvidia import devices_of
 from gpuallot.model.text import printable
+from gpuallot.model.tickets import TICKET_GATE
 from gpuallot.sandbox import examples
 from gpuallot.sandbox.gpudirect import tour_lines
 from gpuallot.sandbox.images import BUSYBOX
@@ -23,6 +24,8 @@ from gpuallot.sandbox.settings import NODE
 from gpuallot.sandbox.shell import get, run, until
 
 _CUDA: Final = Path("/usr/local/cuda-10.1")
+_GANG: Final = "ddp"
+_GANG_SIZE: Final = 2
 
 _console = Console(markup=False, highlight=False, emoji=False)
 
@@ -41,7 +44,8 @@ def run_tour() -> None:
         _shares(indices)
         _no_request()
         _memory_limit()
-        _heading("4. GPUDirect without hostNetwork or privilege (examples/gpudirect.yaml)")
+        _gang(node, indices)
+        _heading("5. GPUDirect without hostNetwork or privilege (examples/gpudirect.yaml)")
         for line in tour_lines():
             _console.print(printable(line))
     _console.print("\nTo look around yourself: gpuallot demo -- bash")
@@ -99,13 +103,50 @@ def _memory_limit() -> None:
         _console.print(f"  {printable(line)}")
 
 
+def _gang(node: GPUNodeSpec, indices: dict[str, int]) -> None:
+    _heading("4. A job starts whole or not at all (examples/gang.yaml)")
+    if sum(card.healthy and not card.mig for card in node.cards) < _GANG_SIZE:
+        _console.print(f"This needs {_GANG_SIZE} whole cards, which the node doesn't have.")
+        return
+    first, *others = _holders() or [""]
+    if others:
+        run("kubectl", "delete", "pods", *others)
+    beside = f", while {first} keeps its share" if first else ""
+    _console.print(f"The {_GANG_SIZE} pods of a Job each ask for a whole card{beside}.")
+    run("kubectl", "create", "-f", str(examples() / "gang.yaml"))
+    members = until(_GANG, _members)
+    _console.print(f"\n$ gpuallot explain job/{_GANG}")
+    _console.print(run("gpuallot", "explain", f"job/{_GANG}").rstrip(), soft_wrap=True)
+    if first:
+        _console.print(f"\nNow {first} ends.")
+        run("kubectl", "delete", "pod", first)
+    _show_grants([_settled(name, may_wait=False) for name in members], indices)
+    run("kubectl", "delete", "job", _GANG)
+
+
+def _holders() -> list[str]:
+    """The pods that hold cards, the oldest first, and then those that wait for some."""
+    pods = [pod for pod in get("pods")["items"] if _grant_text(pod) or not _runs(pod)]
+    pods.sort(key=lambda pod: (not _runs(pod), pod["metadata"]["creationTimestamp"]))
+    return [pod["metadata"]["name"] for pod in pods]
+
+
+def _members() -> list[str] | None:
+    """The gang's pods, once all exist and have their tickets."""
+    pods = get("pods", "--selector", f"{names.GANG}={_GANG}")["items"]
+    ready = [p for p in pods if {"name": TICKET_GATE} not in p["spec"].get("schedulingGates", ())]
+    return sorted(pod["metadata"]["name"] for pod in ready) if len(ready) == _GANG_SIZE else None
+
+
+def _grant_text(pod: Any) -> str | None:
+    text: str | None = pod["metadata"].get("annotations", {}).get(names.GRANT)
+    return text
+
+
 def _show_grants(pods: Sequence[Any], indices: dict[str, int]) -> None:
     rows = []
     for pod in pods:
-        name, grant = (
-            pod["metadata"]["name"],
-            pod["metadata"].get("annotations", {}).get(names.GRANT),
-        )
+        name, grant = pod["metadata"]["name"], _grant_text(pod)
         if grant is None:
             rows.append([name, "waits, unbound", "", ""])
             continue
