@@ -16,8 +16,8 @@ from builders import GPU, pod, share, uuid
 from extending import extender
 from gpuallot.sandbox.driver import STANDARD_LAYOUT
 from gpuallot.sandbox.settings import DRIVER_ROOT
-from harness import GPUALLOT, eventually, grant_of
-from manual import run_by
+from harness import EVENTS, GPUALLOT, eventually, grant_of
+from manual import ROOT, run_by
 from queueing import QUEUES, queue
 
 BUSY = "cuda-try take plain 3000 busy 0 600 1000000 4 & cuda-try take plain 19000 sleep"
@@ -163,6 +163,29 @@ def test_a_tenant_sees_its_own_and_a_viewer_sees_all(cluster):
     checks = json.loads(run("viewer", "doctor -o json").stdout)["checks"]
     results = {check["name"]: check["result"] for check in checks}
     assert (results["install"], results["nri"], results["webhook"]) == ("ok", "ok", "skipped")
+
+
+def test_a_gang_is_explained_to_an_operator_and_to_its_tenant(cluster):
+    """After the test that makes the tenant, who may read pods and no Job."""
+    cluster.sh(f"""set -e
+        kubectl create role listener --verb list --resource events
+        kubectl create rolebinding listener --role listener --serviceaccount default:tenant
+        kubectl create -f {ROOT}/examples/gang.yaml
+    """)
+    try:
+        eventually(lambda: cluster.get(EVENTS, fieldSelector="reason=JobWaiting")["items"])
+        command, _, shown = run_by(__file__, "docs/training.md").partition("\n")
+        printed = cluster.sh(f"COLUMNS=100 {command.removeprefix('$ ')}")
+        assert re.match("(?s:.*)".join(map(re.escape, shown.split("...\n"))), printed), printed
+        (gang,) = ask(cluster, "top gangs")["gangs"]
+        assert (gang["name"], gang["state"], gang["pods"], gang["cards"]) == ("ddp", "waits", 2, 0)
+        assert cluster.sh("kubectl_complete-gpuallot explain gang/").split()[0] == "gang/ddp"
+        as_tenant = "KUBECONFIG=$CLUSTER/people:$KUBECONFIG gpuallot explain --context tenant"
+        (gang,) = json.loads(cluster.sh(f"{as_tenant} job/ddp -o json"))["gangs"]
+        assert (gang["members"]["exist"], gang["inTheWay"]) == (2, [])
+        assert "The gang default/ddp waits" in gang["said"]
+    finally:
+        cluster.sh("kubectl delete job ddp")
 
 
 @pytest.fixture

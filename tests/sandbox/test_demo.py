@@ -62,6 +62,8 @@ def test_the_tour_shows_who_got_which_card(tidy):
     assert re.search(r"train-3 waits: .*4619 MiB and 40 percent compute free", output)
     assert re.findall(r"(\S+-request) +void +no card", output) == ["no-request", "zero-request"]
     assert re.findall(r"3000 MiB: (.*)", output) == ["allocated", "out of memory"]
+    assert re.search(r"waits +gang ddp: (?s:.*)In its way\n +default/train-2 on node1", output)
+    assert re.findall(r"ddp-(\d)-\w+ +Running +card \d \(whole\)", output) == ["0", "1"]
     assert "CUDA: 794 of 4096 MiB free" in output
     assert re.findall(r"8 GPUs served: (\d) pairs", output) == ["8", "7"]
 

@@ -45,8 +45,8 @@ def plan(
     Parameters
     ----------
     files
-        GPUNodes, Nodes, ResourceQuotas, pods, workloads and claims, as YAML or JSON. `-` is
-        standard input.
+        GPUNodes, Nodes, ResourceQuotas, Queues, pods, workloads, pod groups and claims, as YAML or
+        JSON. `-` is standard input.
     output
         The form of the result.
     namespace

@@ -14,7 +14,7 @@ _Card = Annotated[str, Parameter(completer=live("cards"))]
 
 
 def top(
-    view: Literal["all", "nodes", "cards", "pods", "quotas"] = "all",
+    view: Literal["all", "nodes", "cards", "pods", "quotas", "gangs", "queues"] = "all",
     /,
     *,
     once: bool = False,
@@ -24,7 +24,7 @@ def top(
     all_namespaces: Annotated[bool, Parameter(alias="-A")] = False,
     target: Target | None = None,
 ) -> None:
-    """Show what is granted against what is used, by model, node, card, pod and quota.
+    """Show what is granted against what is used, by model, node, card, pod, quota and queue.
 
     Parameters
     ----------
@@ -56,12 +56,13 @@ def explain(
     *,
     target: Target | None = None,
 ) -> None:
-    """Say why a pod or a workload waits and what would fit, or why it has its cards.
+    """Say why a pod, a workload or a gang waits and what would fit, or why it has its cards.
 
     Parameters
     ----------
     what
-        A pod's name, or KIND/NAME as in `deploy/serve`. NAMESPACE/ may come before either.
+        A pod's name, or KIND/NAME as in `deploy/serve` or `gang/train`. NAMESPACE/ may come before
+        either.
     name
         The name, where WHAT is only a kind.
     """

@@ -21,7 +21,7 @@ from gpuallot.views import cordons, doctor, explain, families, pages, top, workl
 from gpuallot.views.bars import Drawing, Order, View
 from gpuallot.views.explanation import Explanation
 from gpuallot.views.live import Screen
-from gpuallot.views.members import Member
+from gpuallot.views.members import Family, Member
 from gpuallot.views.pod_events import Words
 from gpuallot.views.reading import NOT_INSTALLED, Extra, Reader
 
@@ -70,14 +70,15 @@ def show_top(
 
 
 def show_explanation(target: Target, spelled: str) -> None:
-    """`gpuallot explain`, for a pod or a workload."""
+    """`gpuallot explain`, for a pod, a workload or a gang."""
     given = given_config(target)
 
     async def run(client: Client) -> Explanation | workload.Summary:
         await client.server_time()
-        root = await find_subject(client, spelled, target.namespace)
+        subject = await find_subject(client, spelled, target.namespace)
+        root = subject.root if isinstance(subject, Family) else subject
         reader = Reader(client, root.metadata.namespace, given)
-        extras = [Extra.QUOTAS, Extra.NODES, Extra.EVERY_POD]
+        extras = [Extra.QUOTAS, Extra.NODES, Extra.EVERY_POD, Extra.BUDGETS, Extra.JOB_EVENTS]
         if root.kind != "Pod":
             extras.append(Extra.LIMIT_RANGES)
         if root.kind != "Pod" or root.read(Pod).spec.node_name:
@@ -87,8 +88,11 @@ def show_explanation(target: Target, spelled: str) -> None:
             raise KubeError(404, NOT_INSTALLED)
         if root.kind == "Pod":
             return explain.explain(root.read(Pod), await _last_word(client, root), cluster)
-        family, gaps = await families.read_family(client, root)
-        cluster.gaps += gaps
+        if isinstance(subject, Family):
+            family = subject
+        else:
+            family, gaps = await families.read_family(client, root)
+            cluster.gaps += gaps
         alike = workload.alike_pods(family)
         firsts = (pods[0] for pods in alike[: workload.MOST_EXPLAINED])
         said = {pod.name: await _last_word(client, pod) for pod in firsts}
@@ -115,7 +119,7 @@ def show_diagnosis(target: Target) -> int:
         namespace = target.namespace or client.namespace
         reader = Reader(client, namespace, given)
         extras = [Extra.REPORTS, Extra.NODES, Extra.ALL_QUOTAS, Extra.LIMIT_RANGES, Extra.WORDS]
-        cluster = await reader.read(extras)
+        cluster = await reader.read([*extras, Extra.BUDGETS, Extra.EVERY_POD])
         cluster.failures = await families.read_failures(client)
         probe = Probe(client, namespace, cluster.now)
         await probe.run(installed=reader.installed, needs_control=cluster.needs_control)

@@ -9,13 +9,17 @@ from rich.text import Text
 
 from gpuallot.model.text import counted, printable
 from gpuallot.scheduling.census import State
+from gpuallot.views.gangs import GangRow
 from gpuallot.views.pages import wrapped
+from gpuallot.views.queue_row import QueueRow
 from gpuallot.views.quotas import QuotaRow
+from gpuallot.views.state import age_text
 from gpuallot.views.top import Amounts, CardRow, GroupRow, PodRow, Row, Top
 
-View: TypeAlias = Literal["all", "nodes", "cards", "pods", "quotas"]
+View: TypeAlias = Literal["all", "nodes", "cards", "pods", "quotas", "gangs", "queues"]
 Order: TypeAlias = Literal["name", "granted", "used", "idle"]
 _R = TypeVar("_R", bound=Row)
+_T = TypeVar("_T")
 
 _OVERVIEW_ROWS: Final = 10
 _OVERVIEW_CARDS: Final = 16
@@ -30,6 +34,13 @@ class _Line(NamedTuple):
 
     cells: tuple[str, ...]
     row: Row
+
+
+class _Cells(NamedTuple):
+    """A row of a table that has no bars."""
+
+    texts: tuple[str, ...]
+    note: str | None = None
 
 
 @dataclass
@@ -59,26 +70,42 @@ class Drawing:
         if self.view in ("all", "pods"):
             yield from self._table("POD ON", top.pods, _pod_cells, window)
         if self.view in ("all", "quotas"):
-            yield from self._quotas(top.quotas, window)
+            quotas = sorted(top.quotas, key=lambda row: not row.note)
+            yield from self._list("quotas", "QUOTA KEY GRANTED/LIMIT", quotas, _quota_cells, window)
+        if self.view in ("all", "gangs"):
+            gangs = sorted(top.gangs, key=lambda row: not row.note)
+            titles = "GANG STATE BOUND/PODS/MIN CARDS NODES AGE"
+            yield from self._list("gangs", titles, gangs, _gang_cells, window)
+        if self.view in ("all", "queues"):
+            titles = "QUEUE QUOTA LIMIT GRANTED BORROWED WAITING"
+            yield from self._list("queues", titles, top.queues, _queue_cells, window)
 
-    def _quotas(self, rows: Sequence[QuotaRow], window: slice) -> Iterator[Text]:
-        shown = sorted(rows, key=lambda row: not row.note)[window]
+    def _list(
+        self,
+        view: View,
+        heading: str,
+        rows: Sequence[_T],
+        cells: Callable[[_T], list[_Cells]],
+        window: slice,
+    ) -> Iterator[Text]:
+        """Draw a table with no bars."""
+        titles, shown = heading.split(), rows[window]
         if not shown:
+            if self.view == view and not rows:
+                yield from (Text(), Text(f"no {view}", "dim"))
             return
-        cells = [
-            (printable(f"{r.namespace}/{r.name}"), printable(r.key), _of_limit(r)) for r in shown
-        ]
-        titles = ("QUOTA", "KEY", "GRANTED/LIMIT")
-        widths = [max(map(cell_len, column)) for column in zip(titles, *cells, strict=True)]
-        while sum(widths) + 2 * len(widths) > max(self.width, 30):
+        lines = [(list(map(printable, texts)), note) for row in shown for texts, note in cells(row)]
+        columns = zip(titles, *(texts for texts, _ in lines), strict=True)
+        widths = [max(map(cell_len, column)) for column in columns]
+        while sum(widths) + 2 * len(widths) > max(self.width, 4 * len(widths), 30):
             widths[widths.index(max(widths))] -= 1
         yield from (Text(), Text("  ".join(map(self._fitted, titles, widths)).rstrip(), "bold"))
-        for row, texts in zip(shown, cells, strict=True):
+        for texts, note in lines:
             yield Text("  ".join(map(self._fitted, texts, widths)).rstrip())
-            yield from self._note(row.note)
+            yield from self._note(note)
         more = len(rows) - len(shown)
         if self.view == "all" and more:
-            yield Text(f"and {more} more: gpuallot top quotas", "dim")
+            yield Text(f"and {more} more: gpuallot top {view}", "dim")
 
     def _note(self, note: str | None) -> Iterator[Text]:
         return (Text(line.plain, "yellow") for line in wrapped(note or "", self.width, "  ! "))
@@ -189,6 +216,31 @@ def _compute_figures(row: Row) -> str:
     figures = _figures(row.compute, 1, total=False, of_total=not isinstance(row, PodRow))
     uncapped = row.compute.granted == 0 and row.memory.granted
     return f"{figures.removesuffix('/0')}/any" if uncapped else figures
+
+
+def _quota_cells(row: QuotaRow) -> list[_Cells]:
+    return [_Cells((f"{row.namespace}/{row.name}", row.key, _of_limit(row)), row.note)]
+
+
+def _gang_cells(row: GangRow) -> list[_Cells]:
+    members = f"{row.bound}/{row.pods}/{row.minimum or '-'}"
+    figures = members, _cards(row.cards), str(len(row.nodes)), age_text(row.age_seconds)
+    return [_Cells((f"{row.namespace}/{row.name}", row.state, *figures), row.note)]
+
+
+def _queue_cells(row: QueueRow) -> list[_Cells]:
+    """Indented by its depth, with a line below it for each model that it names."""
+    indent = "  " * row.depth
+    figures = map(_cards, (row.quota, row.limit, row.granted, row.borrowed))
+    lines = [_Cells((f"{indent}{row.name}", *figures, str(row.waiting)), row.note)]
+    for each in row.models:
+        figures = map(_cards, (each.quota, each.limit, each.granted))
+        lines.append(_Cells((f"{indent}  of {each.model}", *figures, "", "")))
+    return lines
+
+
+def _cards(cards: float | None) -> str:
+    return "-" if cards is None else f"{cards:.3f}".rstrip("0").rstrip(".")
 
 
 def _of_limit(row: QuotaRow) -> str:

@@ -17,6 +17,8 @@ from gpuallot.model.text import counted
 from gpuallot.model.tickets import awaits_claim, is_counted
 from gpuallot.views import ranges
 from gpuallot.views.claims import NO_TICKETS_YET
+from gpuallot.views.job_checks import job_findings
+from gpuallot.views.lineup import Lineup
 from gpuallot.views.members import refusal_of
 from gpuallot.views.obstacles import (
     CONTROL_IS_DOWN,
@@ -25,6 +27,7 @@ from gpuallot.views.obstacles import (
     of_idle_scheduler,
     of_other_scheduler,
 )
+from gpuallot.views.queues import queue_findings
 from gpuallot.views.quotas import findings_of
 from gpuallot.views.state import ClusterState
 from gpuallot.views.workload import is_for_gpus
@@ -43,10 +46,12 @@ CHECKS: Final = (
     "leftovers",
     "wiring",
     "quota",
+    "queues",
+    "jobs",
     "workloads",
 )
 _FROM_AGENTS: Final = ("driver", "cdi", "nri", "runtime", "leftovers")
-_FROM_GPU_NODES: Final = ("agents", "cards", "wiring", *_FROM_AGENTS)
+_FROM_GPU_NODES: Final = ("agents", "cards", "wiring", "queues", "jobs", *_FROM_AGENTS)
 _GPU_LABELS: Final = (
     "nvidia.com/gpu.present",
     "cloud.google.com/gke-accelerator",
@@ -104,10 +109,13 @@ def diagnose(
     `probed` is about admission, and `unprobed` says which of its checks couldn't be made.
     """
     places: defaultdict[Finding, list[str]] = defaultdict(list, {found: [] for found in probed})
+    lineup = Lineup(cluster)
     for place, found in (
         *_of_nodes(cluster),
         *_of_pods(cluster),
         *_of_quotas(cluster),
+        *queue_findings(cluster, lineup.cache),
+        *job_findings(lineup),
         *_of_workloads(cluster),
     ):
         places[found].append(place)
@@ -138,9 +146,13 @@ def diagnose(
 
 
 def _unseen(cluster: ClusterState) -> dict[str, str]:
-    skipped = {}
+    skipped: dict[str, str] = {}
     if not cluster.all_pods:
-        skipped["scheduler"] = "other namespaces' pods can't be read"
+        skipped |= dict.fromkeys(("scheduler", "jobs"), "other namespaces' pods can't be read")
+    elif not cluster.all_groups:
+        skipped["jobs"] = "some gangs' objects can't be read"
+    if cluster.queues is None:
+        skipped["queues"] = "Queues can't be read"
     if cluster.failures is None:
         skipped["workloads"] = "other namespaces' events can't be read"
     if cluster.quotas is None or not cluster.all_quotas:

@@ -6,9 +6,11 @@ from msgspec import Struct, field
 
 from gpuallot.model.grant import Grant
 from gpuallot.views.fit_report import Choice
+from gpuallot.views.queue_row import QueueRow
 from gpuallot.views.suggestions import Alternative
 
 Outcome: TypeAlias = Literal["placed", "held", "waits", "fits", "refused", "finished", "no-gpu"]
+JobState: TypeAlias = Literal["runs", "starts", "evicts", "waits", "partial", "bad"]
 
 
 class Obstacle(Struct, frozen=True):
@@ -44,6 +46,57 @@ class HeldCard(Struct, frozen=True, rename="camel"):
     neighbours: list[str] = []
 
 
+class Members(Struct, frozen=True):
+    """A job's pods in numbers. Those that have succeeded count as existing and bound."""
+
+    # How many must be bound together. None is not known.
+    minimum: int | None
+    exist: int
+    bound: int
+
+
+class InLine(Struct, frozen=True):
+    """Where a job stands among those that wait, counted from 1."""
+
+    place: int
+    of: int
+    # Why it is passed over.
+    why: str
+
+
+class Occupant(Struct, frozen=True):
+    """A pod that has room which a job needs."""
+
+    # As `namespace/name`.
+    pod: str
+    node: str
+    cards: float
+    priority: int
+    queue: str | None
+    gang: str | None
+
+
+class JobReport(Struct, frozen=True, rename="camel"):
+    """Where a gang stands, or a single pod that is in the line."""
+
+    kind: Literal["gang", "pod"]
+    name: str
+    state: JobState
+    reason: str
+    members: Members
+    waited_seconds: int | None = None
+    line: InLine | None = None
+    # What it lacks of room.
+    missing: str | None = None
+    # The fewest whose end would let it start; or those that are evicted, or waited for.
+    in_the_way: list[Occupant] = []
+    # The nodes that are left to empty for it.
+    kept: list[str] = []
+    obstacles: list[Obstacle] = []
+    # Control's last event about it.
+    said: str | None = None
+
+
 class Explanation(Struct, frozen=True):
     """Where a pod stands, why, and what would change that."""
 
@@ -64,3 +117,6 @@ class Explanation(Struct, frozen=True):
     gaps: list[str] = []
     # For the `fit` policy: the granted cards first, then the best other choices.
     strands: list[Choice] = []
+    job: JobReport | None = None
+    # Its queue comes last, after those above it.
+    queues: list[QueueRow] = []

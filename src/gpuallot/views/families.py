@@ -6,9 +6,11 @@ from typing import Final
 import msgspec
 from msgspec.structs import replace
 
+from gpuallot.dialects.gangs import member_of
 from gpuallot.kube import paths
 from gpuallot.kube.client import Client, KubeError
 from gpuallot.kube.kinds import MAKERS, POD, USUAL_VERSIONS, Kind, kind_in, listed
+from gpuallot.model.pod import Pod
 from gpuallot.views.members import Event, Family, Member, Owner, latest_failures
 
 _OF_WORKLOADS: Final = "type=Warning,involvedObject.kind!=Pod,involvedObject.kind!=Node"
@@ -18,6 +20,17 @@ _MOST_SUBJECTS: Final = 200
 async def get_member(client: Client, kind: Kind, namespace: str, name: str) -> Member | None:
     body = await client.find(f"{kind.path(namespace)}/{name}")
     return msgspec.json.decode(body, type=Member) if body else None
+
+
+async def find_gang(client: Client, namespace: str, name: str) -> Family | None:
+    """The pods of the gang of that name, as if it were a workload that had made them."""
+
+    def is_in(member: Member) -> bool:
+        found = member_of(member.read(Pod))
+        return found is not None and found.key.name == name
+
+    pods = await listed(client, POD.path(namespace), Member, keep=is_in)
+    return Family.of_gang(namespace, name, pods) if pods else None
 
 
 async def _kind_of(client: Client, owner: Owner) -> Kind | None:

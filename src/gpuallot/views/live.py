@@ -20,7 +20,8 @@ from gpuallot.daemon import wait_for
 from gpuallot.views.bars import Drawing, Order, View
 from gpuallot.views.top import Top
 
-_VIEWS: Final[dict[str, View]] = dict(zip("ancpu", get_args(View), strict=True))
+_VIEWS: Final[dict[str, View]] = dict(zip("ancpugt", get_args(View), strict=True))
+_VIEW_KEYS: Final = "  ".join(f"{key} {view}" for key, view in _VIEWS.items())
 _ORDERS: Final[tuple[Order, ...]] = get_args(Order)
 _KEY: Final = re.compile(r"\x1b[\[O]\d*[A-Z~]|.", re.DOTALL)
 _ROWS: Final = {"j": 1, "\x1b[B": 1, "\x1bOB": 1, "k": -1, "\x1b[A": -1, "\x1bOA": -1}
@@ -59,21 +60,22 @@ class Screen:
     def _frame(self, top: Top) -> list[Text]:
         drawing = self._drawing
         drawing.width, height = self._console.size
+        # The keys take the last two lines.
+        height -= 2
         count = 0 if drawing.view == "all" else len(getattr(top, drawing.view))
         # The overview is short, and scrolls by lines. A long table scrolls by rows.
         lines = list(drawing.lines(top)) if not count else []
-        last = count - 1 if count else len(lines) - height + 1
+        last = count - 1 if count else len(lines) - height
         first = self._first_row = max(0, min(self._first_row, last))
         if count:
             lines = list(islice(drawing.lines(top, slice(first, first + height)), height))
-        lines = lines[0 if count else first :][: height - 1]
+        lines = lines[0 if count else first :][:height]
         # A row with a note takes more than a line, and paging must not skip any.
         self._page = max(1, sum(not line.plain.startswith(" ") for line in lines) - 6)
         place = f"  {first + 1}/{count}" if count else ""
-        views = "a all  n nodes  c cards  p pods  u quotas"
-        keys = f"{views}  s {drawing.order}  j k scroll  q quit{place}"
-        blank_lines = [Text()] * (height - 1 - len(lines))
-        lines += [*blank_lines, Text(keys, "reverse")]
+        keys = f"s {drawing.order}  j k scroll  q quit{place}"
+        blank_lines = [Text()] * (height - len(lines))
+        lines += [*blank_lines, Text(_VIEW_KEYS, "reverse"), Text(keys, "reverse")]
         for line in lines:
             line.no_wrap, line.overflow = True, "crop"
         return lines

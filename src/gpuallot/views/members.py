@@ -8,6 +8,7 @@ from typing import Any, Final, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Raw
+from msgspec.structs import replace
 
 from gpuallot.model import names, objects
 from gpuallot.model.objects import Object, Value
@@ -208,6 +209,23 @@ class Family(NamedTuple):
     # Whatever of its namespace may be its own: workloads, and pods.
     others: list[Member]
     failures: dict[str, Event]
+
+    @classmethod
+    def of_gang(cls, namespace: str, name: str, pods: Iterable[Member]) -> "Family":
+        """A gang has no object of its own, so one stands in as the owner of its pods."""
+        root = Member(kind="Gang", metadata=_Metadata(name, namespace=namespace, uid=name))
+        owner = Owner(kind=root.kind, name=name, uid=name)
+        owned = [
+            replace(
+                pod,
+                kind="Pod",
+                metadata=replace(
+                    pod.metadata, owner_references=(*pod.metadata.owner_references, owner)
+                ),
+            )
+            for pod in pods
+        ]
+        return cls(root, owned, {})
 
     def walk(self) -> Iterator[tuple[Member, list[Member]]]:
         """The root and all below it, each with what it owns."""

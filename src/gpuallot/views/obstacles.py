@@ -11,7 +11,7 @@ from gpuallot.model import names
 from gpuallot.model.claims import claim_names
 from gpuallot.model.pod import Pod
 from gpuallot.model.text import quoted
-from gpuallot.model.tickets import TICKET_GATE, awaits_claim, is_ticket
+from gpuallot.model.tickets import awaits_claim, is_ticket
 from gpuallot.placement.refusal import Cause
 from gpuallot.views.claims import NO_TICKETS_YET
 from gpuallot.views.explanation import Obstacle
@@ -20,6 +20,10 @@ from gpuallot.views.state import ClusterState
 CONTROL_IS_DOWN: Final = Obstacle(
     "control, the part of gpuallot that grants cards, is down or has no leader",
     "See that the pods of gpuallot-control run, and read their logs.",
+)
+STRAY_GATE: Final = Obstacle(
+    f"it has the gate {names.JOB_GATE}, and is in no gang that gpuallot's scheduler places",
+    "Control lifts it if the pod is for gpuallot's scheduler. Else create the pod without it.",
 )
 SEE_SCHEDULER: Final = "See that the kube-scheduler beside control runs, and read its log."
 
@@ -72,11 +76,12 @@ def obstacles(pod: Pod, said: str | None, cluster: ClusterState) -> Iterator[Obs
 
 def _needs_control(pod: Pod, cluster: ClusterState) -> bool:
     ours = pod.spec.scheduler_name == names.SCHEDULER
+    ours |= any(gate in names.GATES for gate in pod.gates)
     return ours or awaits_claim(pod) or (bool(pod.spec.node_name) and cluster.needs_control)
 
 
 def _of_gates(pod: Pod) -> Iterator[Obstacle]:
-    if gates := [quoted(g.name) for g in pod.spec.scheduling_gates if g.name != TICKET_GATE]:
+    if gates := [quoted(g.name) for g in pod.spec.scheduling_gates if g.name not in names.GATES]:
         fix = "Whoever set a gate must remove it from spec.schedulingGates."
         if is_kueues_workload(pod):
             fix = "Kueue has not admitted it; `kubectl describe workloads` says why."
@@ -137,6 +142,8 @@ def _of_words(pod: Pod, said: str) -> Iterator[Obstacle]:
 def of_idle_scheduler(pod: Pod, said: str | None, cluster: ClusterState) -> Obstacle | None:
     """For a pod that fits by all that we check, and is not placed all the same."""
     if pod.spec.node_name or (not pod.was_tried and cluster.age_of(pod) < _PROMPT_SECONDS):
+        return None
+    if pod.gates:
         return None
     scheduler = pod.spec.scheduler_name
     if scheduler == names.SCHEDULER:

@@ -9,17 +9,21 @@ from rich.console import Console
 from rich.text import Text
 
 from gpuallot.model.text import counted, printable
+from gpuallot.model.usage import cards_text, millionths
 from gpuallot.views.doctor import Diagnosis
-from gpuallot.views.explanation import Explanation, HeldCard, Obstacle
+from gpuallot.views.explanation import Explanation, HeldCard, JobReport, Obstacle, Occupant
+from gpuallot.views.queue_row import QueueRow
+from gpuallot.views.state import age_text
 from gpuallot.views.workload import Summary
 
 _MEASURER: Final = Console()
 _NAMED: Final = 4
+_OCCUPANTS: Final = 8
 _FINDINGS_A_CHECK: Final = 10
 _STYLES: Final = {
-    **dict.fromkeys(("ok", "placed", "fits"), "green"),
-    **dict.fromkeys(("warning", "waits", "held", "suspended"), "yellow"),
-    **dict.fromkeys(("fault", "refused"), "bold red"),
+    **dict.fromkeys(("ok", "placed", "fits", "runs", "starts"), "green"),
+    **dict.fromkeys(("warning", "waits", "held", "suspended", "evicts"), "yellow"),
+    **dict.fromkeys(("fault", "refused", "partial", "bad"), "bold red"),
 }
 
 
@@ -43,6 +47,13 @@ def explanation_lines(about: Explanation, width: int) -> Iterator[Text]:
 def summary_lines(about: Summary, width: int) -> Iterator[Text]:
     yield from _headline(about, f"{about.namespace}/{about.kind.lower()}/{about.name}", width)
     yield from _sections({"What to do": list(_fixes(about.obstacles, about.reason))}, width)
+    for gang in about.gangs:
+        yield Text()
+        lead, style = f"{gang.state}  ", _STYLES[gang.state]
+        yield from wrapped(f"gang {gang.name}: {gang.reason}", width, lead, style)
+        fixes = {"What to do": list(_fixes(gang.obstacles, gang.reason))}
+        yield from _sections(fixes | _of_job(gang, gang.reason), width)
+    yield from _sections({"Queue": list(_queue(about.queues))}, width)
     for group in about.groups:
         first, count = group.explanation, len(group.pods)
         yield Text()
@@ -81,12 +92,17 @@ def _fixes(obstacles: Sequence[Obstacle], headline: str) -> Iterator[tuple[str, 
 
 
 def _details(about: Explanation, width: int) -> Iterator[Text]:
+    job = about.job
     sections = {
-        "What to do": list(_fixes(about.obstacles, about.reason)),
+        "What to do": list(
+            _fixes([*(job.obstacles if job else ()), *about.obstacles], about.reason)
+        ),
         "Request": [("", f"{name}: {wanted}") for name, wanted in about.request.items()],
         "Cards": [("", _held(card)) for card in about.cards],
         "Why not": list(_causes(about)),
         "Would fit now": list(_alternatives(about)),
+        **(_of_job(job, about.reason) if job else {}),
+        "Queue": list(_queue(about.queues)),
         "Notes": [("", remark) for remark in about.remarks],
         f"The {'kubelet' if about.node else 'scheduler'} says": [("", about.said or "")],
         "Not seen": [("", gap) for gap in about.gaps],
@@ -94,10 +110,60 @@ def _details(about: Explanation, width: int) -> Iterator[Text]:
     return _sections(sections, width)
 
 
+def _of_job(job: JobReport, headline: str) -> dict[str, list[tuple[str, str]]]:
+    """`headline` is not said again."""
+    members, is_gang = job.members, job.kind == "gang"
+    needs = f"; it needs {members.minimum} together" if members.minimum else ""
+    facts = {
+        "state": job.reason if is_gang and job.reason not in headline else "",
+        "members": f"{members.exist} exist, {members.bound} bound{needs}" if is_gang else "",
+        "missing": job.missing if is_gang and job.missing and job.missing not in headline else "",
+        "in line": f"{job.line.place} of {job.line.of}: {job.line.why}" if job.line else "",
+        "waited": "" if job.waited_seconds is None else age_text(job.waited_seconds),
+        "kept": _some(job.kept),
+    }
+    in_the_way = [("", _occupant(each)) for each in job.in_the_way[:_OCCUPANTS]]
+    if more := len(job.in_the_way[_OCCUPANTS:]):
+        in_the_way.append(("", f"and {more} more; -o json has all"))
+    return {
+        f"Gang {job.name}" if is_gang else "The line": [
+            (f"{name:9}", text) for name, text in facts.items()
+        ],
+        "In its way": in_the_way,
+        "Control says": [("", job.said or "")],
+    }
+
+
+def _occupant(each: Occupant) -> str:
+    facts = (
+        _cards(each.cards),
+        f"priority {each.priority}",
+        each.queue and f"queue {each.queue}",
+        each.gang and f"gang {each.gang}",
+    )
+    return f"{each.pod} on {each.node} ({', '.join(filter(None, facts))})"
+
+
+def _queue(rows: Sequence[QueueRow]) -> Iterator[tuple[str, str]]:
+    """The pod's own comes first."""
+    for row in reversed(rows):
+        limit = "no limit" if row.limit is None else f"limit {_cards(row.limit)}"
+        holds = f"granted {_cards(row.granted)}"
+        if row.borrowed:
+            holds += f", of which {_cards(row.borrowed)} borrowed"
+        figures = f"quota {_cards(row.quota)}, {limit}; {holds}; {row.waiting} waiting"
+        yield f"{row.name}: " if row is rows[-1] else f"under {row.name}: ", figures
+        yield "  ", row.note or ""
+
+
+def _cards(cards: float) -> str:
+    return cards_text(millionths(cards))
+
+
 def _sections(sections: Mapping[str, list[tuple[str, str]]], width: int) -> Iterator[Text]:
     for title, rows in sections.items():
         if any(text for _, text in rows):
-            yield from (Text(), Text(title, "bold"))
+            yield from (Text(), Text(printable(title), "bold"))
             for lead, text in rows:
                 yield from wrapped(text, width, f"  {lead}")
 

@@ -2,28 +2,37 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Coroutine
+from contextlib import suppress
 from enum import Enum, auto
 from typing import Any, Final, TypeVar
 
 import msgspec
 
+from gpuallot.dialects.gangs import member_of
 from gpuallot.kube import paths
 from gpuallot.kube.client import Client, KubeError
+from gpuallot.kube.groups import list_groups
 from gpuallot.kube.informer import Informer
+from gpuallot.kube.kinds import listed
+from gpuallot.kube.queues import QUEUES, has_kueue
 from gpuallot.model import names
+from gpuallot.model.budget import Budget
 from gpuallot.model.cards import GPUNode
 from gpuallot.model.claims import ResourceClaim, own_claims
 from gpuallot.model.config import Config
+from gpuallot.model.gang import GangKey, Group
 from gpuallot.model.limit_range import LimitRange
 from gpuallot.model.node import Node
 from gpuallot.model.objects import Metadata, Object
 from gpuallot.model.pod import Pod
 from gpuallot.model.published import CONTROL_LEASE, SETTINGS, read_settings
+from gpuallot.model.queue import Queue
 from gpuallot.model.quota import ResourceQuota
 from gpuallot.model.report import GPUReport
 from gpuallot.model.tickets import TICKET_LABEL
 from gpuallot.scheduling.cache import concerns_gpus
+from gpuallot.views.members import Event
 from gpuallot.views.pod_events import Words
 from gpuallot.views.quotas import names_gpus
 from gpuallot.views.state import ClusterState, Lease
@@ -32,11 +41,14 @@ _O = TypeVar("_O", bound=Object)
 
 _PAGE: Final = 2000
 _WATCH_SECONDS: Final = 10
+_FEW: Final = 8
+_SUCCEEDED: Final = {"fieldSelector": "status.phase=Succeeded"}
+_JOB_WAITING: Final = {"fieldSelector": "reason=JobWaiting"}
 NOT_INSTALLED: Final = "the cluster has no GPUNodes: gpuallot is not installed there"
 
 
 class Extra(Enum):
-    """What a view needs besides GPUNodes, GPU pods, claims and Leases."""
+    """What a view needs besides GPUNodes, GPU pods, gangs, Queues, claims and Leases."""
 
     REPORTS = auto()
     NODES = auto()
@@ -51,6 +63,10 @@ class Extra(Enum):
     PLAIN_NAMES = auto()
     # What the schedulers have said of the pods that wait.
     WORDS = auto()
+    # The disruption budgets, which say who can be evicted for a job.
+    BUDGETS = auto()
+    # What control has said of the jobs that wait in the user's namespace.
+    JOB_EVENTS = auto()
 
 
 class _ControlLease(Lease, frozen=True):
@@ -62,7 +78,6 @@ class Reader:
 
     def __init__(self, client: Client, namespace: str, given: Config | None = None) -> None:
         """`namespace` is the user's. `given` stands in where control's settings can't be read."""
-        self.installed = True
         self._client = client
         self._namespace = namespace
         self._given = given
@@ -70,26 +85,34 @@ class Reader:
         self._all_pods = self._all_quotas_seen = True
         self._gaps: dict[type, str] = {}
         self._clock_offset = 0.0
+        self._unknown: set[type] = set()
+        self._has_kueue = False
+        self._succeeded: list[Pod] = []
+        self._groups: dict[GangKey, Group] = {}
+
+    @property
+    def installed(self) -> bool:
+        return GPUNode not in self._unknown
 
     async def read(self, extras: Collection[Extra] = ()) -> ClusterState:
         """List everything once. Raises KubeError where the server can't be used at all."""
         # Alone at first, so that a credential plugin runs once.
         self._clock_offset = await self._client.server_time() - time.time()
-        reads = [self._list(GPUNode, paths.GPU_NODES), self._pods(extras)]
+        reads = [self._list(GPUNode, paths.GPU_NODES), self._pods_and_gangs(extras)]
         reads.append(self._leases(Lease, {"labelSelector": names.AGENT_LABEL}))
-        reads += [self._claims(), self._control()]
-        if Extra.REPORTS in extras:
-            reads.append(self._list(GPUReport, paths.GPU_REPORTS))
-        if Extra.NODES in extras:
-            reads.append(self._list(Node, paths.NODES))
-        if Extra.QUOTAS in extras:
-            reads.append(self._list(ResourceQuota, paths.quotas(self._namespace)))
-        if Extra.ALL_QUOTAS in extras:
-            reads.append(self._all_quotas())
-        if Extra.LIMIT_RANGES in extras:
-            reads.append(self._limit_ranges())
-        if Extra.WORDS in extras:
-            reads.append(self._words())
+        reads += [self._claims(), self._control(), self._queues()]
+        events = f"/api/v1/namespaces/{self._namespace}/events"
+        optional: dict[Extra, Callable[[], Coroutine[Any, Any, Any]]] = {
+            Extra.REPORTS: lambda: self._list(GPUReport, paths.GPU_REPORTS),
+            Extra.NODES: lambda: self._list(Node, paths.NODES),
+            Extra.QUOTAS: lambda: self._list(ResourceQuota, paths.quotas(self._namespace)),
+            Extra.ALL_QUOTAS: self._all_quotas,
+            Extra.LIMIT_RANGES: self._limit_ranges,
+            Extra.WORDS: self._words,
+            Extra.BUDGETS: lambda: self._list_if_allowed(Budget, paths.BUDGETS),
+            Extra.JOB_EVENTS: lambda: self._list_if_allowed(Event, events, _JOB_WAITING),
+        }
+        reads += (read() for extra, read in optional.items() if extra in extras)
         for outcome in await asyncio.gather(*reads, return_exceptions=True):
             if isinstance(outcome, BaseException):
                 raise outcome
@@ -97,7 +120,8 @@ class Reader:
 
     async def follow(self) -> None:
         """After `read`: keep `snapshot` current by watches, which cost the server little."""
-        await asyncio.gather(*(informer.run() for informer in self._informers.values()))
+        watches = [informer.run() for informer in self._informers.values()]
+        await asyncio.gather(*watches, self._follow_gangs())
 
     def snapshot(self) -> ClusterState:
         gaps = sorted(self._gaps.values())
@@ -131,6 +155,13 @@ class Reader:
             limit_ranges=self._items(LimitRange) or [],
             said={words.metadata.uid: words.last() for words in self._items(Words) or ()},
             plain_pods={pod.full_name for pod in pods if not pod.spec.containers},
+            queues=None if Queue in self._gaps else self._items(Queue) or [],
+            has_kueue=self._has_kueue,
+            groups=self._groups,
+            all_groups=Group not in self._gaps,
+            succeeded=self._succeeded,
+            budgets=self._items(Budget) or [],
+            job_events=self._items(Event) or [],
         )
 
     def _quotas(self, config: Config) -> list[ResourceQuota] | None:
@@ -155,6 +186,46 @@ class Reader:
     def _items(self, kind: type[_O]) -> list[_O] | None:
         informer = self._informers.get(kind)
         return list(informer.items.values()) if informer else None
+
+    async def _pods_and_gangs(self, extras: Collection[Extra]) -> None:
+        await self._pods(extras)
+        await self._gangs()
+
+    async def _gangs(self) -> None:
+        """Read what gangs need besides their unfinished pods. With no gang that costs nothing."""
+        pods = (pod for pod in self._items(Pod) or () if pod.spec.scheduler_name == names.SCHEDULER)
+        members = list(filter(None, map(member_of, pods)))
+        # A cluster may keep thousands of Jobs' pods, so only the gangs' namespaces are asked.
+        namespaces = sorted({member.key.namespace for member in members})
+        addresses = [paths.PODS] if len(namespaces) > _FEW else map(paths.pods, namespaces)
+        lists = (listed(self._client, each, Pod, _SUCCEEDED, _is_member) for each in addresses)
+        self._succeeded = [pod for found in await asyncio.gather(*lists) for pod in found or ()]
+        dialects = {member.group.dialect for member in members if member.group}
+        namespace = None if self._all_pods else self._namespace
+        self._groups, unread = await list_groups(self._client, dialects, namespace)
+        self._gaps.pop(Group, None)
+        if unread:
+            self._gaps[Group] = f"you may not list the gangs' objects of {', '.join(unread)}"
+
+    async def _follow_gangs(self) -> None:
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            # `snapshot` tells of a server that is away.
+            with suppress(KubeError):
+                await self._gangs()
+
+    async def _queues(self) -> None:
+        if await self._list(Queue, QUEUES):
+            self._has_kueue = bool(self._items(Queue)) and await has_kueue(self._client)
+        elif Queue in self._unknown:
+            # As in a cluster whose CRDs are those of an earlier release.
+            del self._gaps[Queue]
+
+    async def _list_if_allowed(
+        self, kind: type[_O], path: str, selectors: dict[str, str] | None = None
+    ) -> None:
+        await self._list(kind, path, selectors)
+        self._gaps.pop(kind, None)
 
     async def _pods(self, extras: Collection[Extra]) -> None:
         selectors = {"fieldSelector": paths.UNFINISHED}
@@ -223,7 +294,7 @@ class Reader:
                 self._gaps[kind] = f"you may not list {kind.__name__}s"
             else:
                 self._gaps[kind] = f"the cluster doesn't know {kind.__name__}s"
-                self.installed &= kind is not GPUNode
+                self._unknown.add(kind)
             return False
         self._gaps.pop(kind, None)
         self._informers[kind] = informer
@@ -237,4 +308,10 @@ def _slim(pod: Pod) -> Pod:
 
 
 def _may_have_cards(pod: Pod) -> bool:
-    return bool(pod.spec.resource_claims) or concerns_gpus(pod)
+    """Or belongs with pods that do."""
+    ours = any(gate in names.GATES for gate in pod.gates)
+    return bool(pod.spec.resource_claims) or concerns_gpus(pod) or _is_member(pod) or ours
+
+
+def _is_member(pod: Pod) -> bool:
+    return member_of(pod) is not None

@@ -5,17 +5,21 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from gpuallot.model import objects
+from gpuallot.model.budget import Budget
 from gpuallot.model.cards import Decider, GPUNode
 from gpuallot.model.claims import ResourceClaim
 from gpuallot.model.config import Config
+from gpuallot.model.gang import Groups
 from gpuallot.model.ledger import Ledger
 from gpuallot.model.limit_range import LimitRange
 from gpuallot.model.node import Node
 from gpuallot.model.nvidia import KEPT
 from gpuallot.model.pod import Pod
+from gpuallot.model.queue import Queue
 from gpuallot.model.quota import ResourceQuota
 from gpuallot.model.report import GPUReport
 from gpuallot.scheduling.cache import Cache
+from gpuallot.scheduling.jobs import Jobs
 from gpuallot.views.members import Event, Member
 
 
@@ -77,10 +81,26 @@ class ClusterState:
     said: dict[str, str | None] = field(default_factory=dict)
     # Those left out of `pods` for having no cards, as `namespace/name`.
     plain_pods: set[str] = field(default_factory=set)
+    queues: list[Queue] | None = field(default_factory=list)
+    has_kueue: bool = False
+    # What other programs' objects say of gangs.
+    groups: Groups = field(default_factory=dict)
+    # False where an object that is not in `groups` may exist all the same.
+    all_groups: bool = True
+    # The members of gangs that have succeeded, which still count towards their minimums.
+    succeeded: list[Pod] = field(default_factory=list)
+    budgets: list[Budget] = field(default_factory=list)
+    # What control has said of the jobs that wait in the user's namespace.
+    job_events: list[Event] = field(default_factory=list)
 
     @property
     def config(self) -> Config:
         return self.settings or Config()
+
+    @property
+    def sees_all(self) -> bool:
+        """Whether enough was read to tell what is free."""
+        return self.all_pods and self.gpu_nodes is not None
 
     @property
     def control_is_down(self) -> bool:
@@ -110,6 +130,10 @@ class ClusterState:
             cache.on_agent(name, alive=True)
         for quota in self.quotas or ():
             cache.on_quota(None, quota)
+        cache.set_kueue(installed=self.has_kueue)
+        cache.set_queues(self.queues or ())
+        for key, group in self.groups.items():
+            cache.set_group_queue(key, group.queue)
         for host in self.nodes or ():
             cache.on_node(None, host)
         for claim in (claim for claim in self.claims if claim.node):
@@ -118,8 +142,23 @@ class ClusterState:
             cache.on_pod(None, pod)
         return cache
 
+    def jobs(self, cache: Cache) -> Jobs:
+        """A new index of the gangs, over a cache from `cache()`."""
+        jobs = Jobs(cache, self.groups)
+        for pod in (*self.pods, *self.succeeded):
+            jobs.on_pod(None, pod)
+        return jobs
+
 
 def ledgers_of(cache: Cache, nodes: Iterable[str]) -> dict[str, Ledger]:
     """The ledgers of those of the nodes that have a GPUNode."""
     ledgers = {node: cache.ledger(node) for node in nodes}
     return {node: ledger for node, ledger in ledgers.items() if ledger}
+
+
+def age_text(seconds: float) -> str:
+    """A length of time as kubectl would round it, as in `90s` or `3h`."""
+    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds // size:.0f}{unit}"
+    return f"{max(0, seconds):.0f}s"

@@ -13,6 +13,7 @@ from gpuallot.model.accounts import granted_of
 from gpuallot.model.cards import Card
 from gpuallot.model.ledger import Ledger
 from gpuallot.model.pod import Pod
+from gpuallot.model.queue import UNLISTED
 from gpuallot.model.report import CardUse, ContainerUse
 from gpuallot.model.text import counted
 from gpuallot.model.topology import Mig
@@ -20,8 +21,12 @@ from gpuallot.placement.hosts import out_of_service
 from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.census import State, is_gated, state_of
 from gpuallot.scheduling.holdings import PodInfo
+from gpuallot.scheduling.jobs import Jobs
+from gpuallot.views.gangs import GangRow, gang_row
+from gpuallot.views.queue_row import QueueRow
+from gpuallot.views.queues import queue_rows, with_ancestors
 from gpuallot.views.quotas import QuotaRow, rows_of
-from gpuallot.views.state import ClusterState, ledgers_of
+from gpuallot.views.state import ClusterState, age_text, ledgers_of
 
 _Uses: TypeAlias = list[tuple[str, ContainerUse]]
 
@@ -75,6 +80,8 @@ class PodRow(Row, frozen=True):
     node: str | None = None
     cards: list[str] = []
     indices: list[int] = []
+    gang: str | None = None
+    queue: str | None = None
 
 
 class Top(Struct, frozen=True):
@@ -86,13 +93,16 @@ class Top(Struct, frozen=True):
     cards: list[CardRow]
     pods: list[PodRow]
     quotas: list[QuotaRow]
+    gangs: list[GangRow]
+    queues: list[QueueRow]
     gaps: list[str]
 
 
 def top(cluster: ClusterState, namespace: str | None, node: str | None) -> Top:
     """Work out every row.
 
-    `namespace` narrows the pods and quotas. `node`, a pattern, narrows all but the quotas.
+    `namespace` narrows the pods, quotas, gangs and queues. `node`, a pattern, narrows all but the
+    quotas and queues.
     """
     cache, alive = cluster.cache(), cluster.alive()
     shown = [name for name in sorted(cache.nodes()) if fnmatchcase(name, node or "*")]
@@ -117,8 +127,10 @@ def top(cluster: ClusterState, namespace: str | None, node: str | None) -> Top:
         nodes.append(_group(name, rows, _node_note(ledger, rows, state)))
     for row in cards:
         by_model[row.model].append(row)
+    jobs = cluster.jobs(cache)
+    by_name = {pod.full_name: pod for pod in cluster.pods}
     pods = [
-        row
+        _with_job(row, by_name.get(f"{row.namespace}/{row.name}"), cache, jobs)
         for row in _pods(cluster, cache, uses)
         if namespace in (None, row.namespace) and (not node or fnmatchcase(row.node or "", node))
     ]
@@ -131,7 +143,36 @@ def top(cluster: ClusterState, namespace: str | None, node: str | None) -> Top:
         if namespace in (None, row.namespace)
     ]
     quotas.sort(key=lambda row: (row.namespace, row.name, row.key))
-    return Top(_group("all", cards), models, nodes, cards, pods, quotas, cluster.gaps)
+    gangs = [
+        row
+        for row in (gang_row(job, cache, cluster) for job in jobs.gangs())
+        if namespace in (None, row.namespace)
+        and (not node or any(fnmatchcase(name, node) for name in row.nodes))
+    ]
+    gangs.sort(key=lambda row: (row.namespace, row.name))
+    queues = queue_rows(cluster, cache)
+    if namespace:
+        own = {row.name for row in queues if namespace in row.namespaces}
+        queues = with_ancestors(queues, own or {UNLISTED})
+    return Top(
+        cluster=_group("all", cards),
+        models=models,
+        nodes=nodes,
+        cards=cards,
+        pods=pods,
+        quotas=quotas,
+        gangs=gangs,
+        queues=queues,
+        gaps=cluster.gaps,
+    )
+
+
+def _with_job(row: PodRow, pod: Pod | None, cache: Cache, jobs: Jobs) -> PodRow:
+    if pod is None:
+        return row
+    job = jobs.job_of(pod.uid)
+    note = f"{row.note}, in gang {job.name}" if job and row.state == "waits" else row.note
+    return replace(row, gang=job.name if job else None, queue=cache.queue_of(pod), note=note)
 
 
 def _taken_away(card: CardRow, node_state: str) -> CardRow:
@@ -325,12 +366,5 @@ def _waiting(pod: Pod, seconds: float) -> Iterator[PodRow]:
             pod.spec.node_name or None,
             memory=nothing,
             compute=nothing,
-            note=f"{'gated' if is_gated(pod) else 'waits'} {_age(seconds)} for {wanted}",
+            note=f"{'gated' if is_gated(pod) else 'waits'} {age_text(seconds)} for {wanted}",
         )
-
-
-def _age(seconds: float) -> str:
-    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds // size:.0f}{unit}"
-    return f"{max(0, seconds):.0f}s"

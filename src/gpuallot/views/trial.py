@@ -74,6 +74,8 @@ def _take_over(seen: ClusterState, cluster: Cluster) -> None:
         cluster.gpu_nodes[node.name] = replace(node, spec=spec)
     cluster.nodes = {node.name: node for node in seen.nodes or ()}
     cluster.residents = seen.pods
+    cluster.queues = {queue.name: queue for queue in seen.queues or ()}
+    cluster.groups = dict(seen.groups)
     cluster.limit_ranges = {(r.metadata.namespace, r.name): r for r in seen.limit_ranges}
     cluster.requests.allocated = {
         claim.full_name: claim for claim in seen.claims if claim.status.allocation.devices.results

@@ -6,49 +6,52 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from gpuallot.dialects import demand_or_none, is_resource, renamed_in
-from gpuallot.kube.pods import nominated_node
+from gpuallot.dialects import is_resource, renamed_in
 from gpuallot.model.demand import PodDemand
 from gpuallot.model.pod import Pod
-from gpuallot.model.text import counted, quoted
+from gpuallot.model.text import counted
 from gpuallot.model.tickets import is_counted
 from gpuallot.placement.hosts import refuse_node
+from gpuallot.placement.quota import QueueAllowance
 from gpuallot.placement.refusal import NODES_IN_FULL, Refusal
 from gpuallot.scheduling.cache import Cache
-from gpuallot.scheduling.preemption import Preemption
 from gpuallot.views.explanation import Explanation, Group, Obstacle
 from gpuallot.views.filters import hosts_refusing, scarce_resources
+from gpuallot.views.lineup import Lineup, hold_promised
 from gpuallot.views.obstacles import obstacles, of_idle_scheduler
 from gpuallot.views.outlook import outlook
-from gpuallot.views.state import ClusterState, ledgers_of
+from gpuallot.views.queues import MEND_QUEUE
+from gpuallot.views.state import ClusterState, age_text, ledgers_of
 from gpuallot.views.suggestions import alternatives
 
 _RUN_AGENT: Final = "Let the agent's DaemonSet run on the GPU nodes; see `gpuallot doctor`."
 
 
 def waiting(
-    base: Explanation, pod: Pod, demand: PodDemand, cache: Cache, cluster: ClusterState
+    base: Explanation, pod: Pod, demand: PodDemand, cache: Cache, lineup: Lineup
 ) -> Explanation:
-    """Explain a pod that has no cards yet."""
+    """Explain a pod that has no cards yet, by itself. `cache` is without it."""
+    cluster = lineup.cluster
     if pod.spec.node_name:
         base = _noted(base, f"It was sent to {pod.spec.node_name} with no grant, and waits there.")
     elif node := pod.status.nominated_node_name:
         base = _noted(base, f"Pods of lower priority are being evicted from {node}, to make room.")
     found = list(obstacles(pod, base.said, cluster))
-    if cluster.gpu_nodes is None or not cluster.all_pods:
-        for a in cache.allowed(pod):
-            base = _noted(
-                base, f"Quota {quoted(a.quota)} has {a.used} of {a.limit} used, in {a.key}."
-            )
+    if barred := cache.barred(pod):
+        return blocked(base, [*found, Obstacle(barred, MEND_QUEUE)])
+    if not cluster.sees_all:
+        # A queue may have pods in other namespaces, and its own figures are given.
+        for each in cache.allowed(pod):
+            base = base if isinstance(each, QueueAllowance) else _noted(base, str(each))
         reason = "it has no cards yet, and you may not see what is free"
         return blocked(replace(base, reason=reason), found)
-    if held := _hold_for_nominated(cache, cluster, pod):
+    if held := hold_promised(cache, lineup.jobs, cluster, pod.uid):
         where = ", ".join(held[:NODES_IN_FULL])
         if len(held) > NODES_IN_FULL:
             where += " and more"
         remark = f"Room on {where} counts as taken: it is held for pods that evicted others."
         base = _noted(base, remark)
-    about = _on_nodes(base, pod, demand, cache, cluster)
+    about = _on_nodes(base, pod, demand, cache, lineup)
     if about.outcome == "fits" and not found:
         found += filter(None, [of_idle_scheduler(pod, base.said, cluster)])
     if about.outcome == "fits" and found:
@@ -71,23 +74,24 @@ def _noted(about: Explanation, remark: str) -> Explanation:
     return replace(about, remarks=[*about.remarks, remark])
 
 
-def _hold_for_nominated(cache: Cache, cluster: ClusterState, asker: Pod) -> list[str]:
-    """As control does, or the room that victims have left would look free. Gives the nodes."""
-    preemption = Preemption(cache)
-    for pod in cluster.pods:
-        node = nominated_node(pod)
-        if not node or pod.spec.node_name or pod.uid == asker.uid:
-            continue
-        demand = demand_or_none(pod)
-        offer = cache.offer_without(pod, demand, node, preemption.leaving(node)) if demand else None
-        if offer:
-            cache.hold(pod, offer, 0, nominated=True)
-    return sorted({hold.node for hold in cache.reservations.values()})
+def _kept_among(nodes: Collection[str], pod: Pod, lineup: Lineup) -> Group | None:
+    """Those that are left to empty for another job. A pod that is on its node is past that."""
+    kept = lineup.kept
+    shut = [] if pod.spec.node_name else sorted(lineup.shut_to(pod).intersection(nodes))
+    holder = lineup.jobs.get(kept.job.key) if kept else None
+    if not (shut and kept and holder):
+        return None
+    now = lineup.cluster.now
+    reason = f"it is kept for {holder.title}, which has waited {age_text(now - holder.since)}"
+    if kept.until > now:
+        reason += f"; a pod with activeDeadlineSeconds up to {kept.until - now:.0f} may use it"
+    return Group("kept for a large job", shut, reason)
 
 
 def _on_nodes(
-    base: Explanation, pod: Pod, demand: PodDemand, cache: Cache, cluster: ClusterState
+    base: Explanation, pod: Pod, demand: PodDemand, cache: Cache, lineup: Lineup
 ) -> Explanation:
+    cluster = lineup.cluster
     names = [pod.spec.node_name] if pod.spec.node_name else sorted(cache.nodes())
     ledgers = ledgers_of(cache, names)
     if not ledgers:
@@ -103,6 +107,11 @@ def _on_nodes(
     counted_out = hosts_refusing(pod, cluster, roomy, list(filter(is_counted, scarce)))
     base = replace(base, causes=grouped(refusals | decision.refusals | counted_out))
     fitting = sorted(roomy - counted_out.keys())
+    if kept := _kept_among(fitting, pod, lineup):
+        base = replace(base, causes=[kept, *base.causes])
+        fitting = sorted(set(fitting).difference(kept.nodes))
+    if kept and not fitting:
+        return replace(base, reason=f"the room that it fits in is {kept.cause}")
     for best in cache.rank(pod, demand, fitting).best():
         reason = f"{counted(len(fitting), 'node')} could take it now, at best {best}"
         return replace(base, outcome="fits", reason=reason)

@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import cache
 from typing import Final, Literal
 
 import msgspec
@@ -19,11 +20,16 @@ from gpuallot.model import names
 from gpuallot.model.pod import Pod
 from gpuallot.model.text import counted, quoted
 from gpuallot.placement.hosts import host_of
+from gpuallot.scheduling.jobs import Job
 from gpuallot.unstartable import refuse_unstartable
-from gpuallot.views.explain import explain
-from gpuallot.views.explanation import Explanation, Obstacle, Outcome
+from gpuallot.views.explain import explain_alone, with_job
+from gpuallot.views.explanation import Explanation, JobReport, Obstacle, Outcome
+from gpuallot.views.job_report import report_job
+from gpuallot.views.lineup import Lineup
 from gpuallot.views.members import Family, Member, State, refusal_of
 from gpuallot.views.pod_events import Words
+from gpuallot.views.queue_row import QueueRow
+from gpuallot.views.queues import queues_of
 from gpuallot.views.state import ClusterState
 
 # Each costs a pass over the cluster.
@@ -66,6 +72,10 @@ class Summary(Struct, frozen=True):
     # While it has no pods: what would become of one from each of its templates.
     templates: list[Explanation] = []
     gaps: list[str] = []
+    # The gangs that its pods are in, those in trouble first.
+    gangs: list[JobReport] = []
+    # The queue of the first of those, after the queues above it.
+    queues: list[QueueRow] = []
 
 
 def alike_pods(family: Family) -> list[list[Member]]:
@@ -103,7 +113,10 @@ def summarise(
 
     `said` has, by name, the last word on the first pod of each group that is explained.
     """
-    root, groups = family.root, _explained(alike[:MOST_EXPLAINED], said, cluster)
+    root, lineup = family.root, Lineup(cluster)
+    report = cache(lambda job: report_job(job, lineup))
+    groups = _explained(alike[:MOST_EXPLAINED], said, lineup, report)
+    gangs = _gangs_of(alike, lineup)
     others = [member.name for members in alike[MOST_EXPLAINED:] for member in members]
     counts: Counter[Outcome] = Counter()
     for group in groups:
@@ -121,6 +134,8 @@ def summarise(
         groups=groups,
         others=others,
         gaps=cluster.gaps,
+        gangs=list(map(report, gangs)),
+        queues=queues_of(gangs[0].pod, cluster, lineup.cache) if gangs else [],
     )
     if refusals := list(dict.fromkeys(_refusals(family))):
         reason = f"{has}; more are refused" if groups else "its pods are refused"
@@ -132,18 +147,34 @@ def summarise(
         reason = ": ".join(filter(None, (f"it has ended ({state.end.type})", state.end.message)))
         return replace(about, outcome="finished", reason=reason)
     why = _why_none(root, state)
-    templates = [_tried(pod, cluster) for pod in root.templates()[:MOST_EXPLAINED]]
+    templates = [_tried(pod, lineup) for pod in root.templates()[:MOST_EXPLAINED]]
     outcome: Literal["suspended", "no-pods"] = "suspended" if state.suspended else "no-pods"
     return replace(about, outcome=outcome, reason=why.cause, obstacles=[why], templates=templates)
 
 
+def _gangs_of(alike: list[list[Member]], lineup: Lineup) -> list[Job]:
+    jobs = (lineup.jobs.job_of(member.metadata.uid) for members in alike for member in members)
+    gangs = [job for job in dict.fromkeys(jobs) if job and job.gang]
+    gangs.sort(key=lambda job: (not job.runs_in_part, not (job.waiting or job.gated), job.name))
+    return gangs[:MOST_EXPLAINED]
+
+
 def _explained(
-    alike: list[list[Member]], said: Mapping[str, str | None], cluster: ClusterState
+    alike: list[list[Member]],
+    said: Mapping[str, str | None],
+    lineup: Lineup,
+    report: Callable[[Job], JobReport],
 ) -> list[Alike]:
     """A scheduler's older and newer words make two groups of pods that are explained alike."""
     merged: dict[str, tuple[Explanation, list[Member]]] = {}
     for members in alike:
-        about = explain(members[0].read(Pod), said.get(members[0].name), cluster)
+        pod = members[0].read(Pod)
+        about, job = explain_alone(pod, said.get(pod.name), lineup), lineup.jobs.job_of(pod.uid)
+        about = with_job(about, pod, report(job) if job else None, lineup)
+        if job and job.gang:
+            # The summary tells of each gang once.
+            reason = about.reason if pod.spec.node_name else f"it is in the gang {job.name}"
+            about = replace(about, reason=reason, job=None, queues=[])
         why = (about.reason, about.causes, about.node and about.said)
         key = repr((about.outcome, about.request, about.outcome != "placed" and why))
         merged.setdefault(key, (replace(about, gaps=[]), []))[1].extend(members)
@@ -183,8 +214,9 @@ def _why_none(root: Member, state: State) -> Obstacle:
     return Obstacle("it has made no pods", f"See `kubectl describe {root.title}`.")
 
 
-def _tried(pod: Pod, cluster: ClusterState) -> Explanation:
+def _tried(pod: Pod, lineup: Lineup) -> Explanation:
     """As the webhook would leave it."""
+    cluster = lineup.cluster
     config = cluster.config
     ours = takes_over(pod, config.peers)
     try:
@@ -198,7 +230,7 @@ def _tried(pod: Pod, cluster: ClusterState) -> Explanation:
     plugin = runs_plugin(cluster.nodes or (), cluster.pods)
     has_cards = bool(demand_or_none(pod) or pod.spec.resource_claims)
     pod = as_admitted(pod, plugin=plugin, has_cards=has_cards)
-    return replace(explain(pod, None, cluster), gaps=[])
+    return replace(explain_alone(pod, None, lineup), gaps=[])
 
 
 def is_for_gpus(maker: Member, said: str) -> bool:

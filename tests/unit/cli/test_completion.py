@@ -47,7 +47,7 @@ def run(api_server, tmp_path):
 def test_bash_completes_commands_flags_and_choices_and_waits_for_no_cluster(run, api_server):
     api_server.listen()
     result = run("bash", "-c", tab_in_bash("exp", "top --so", "top q", "doctor -o j", "cordon n"))
-    assert result.stdout.splitlines() == ["explain", "--sort", "quotas", "json", ""]
+    assert result.stdout.splitlines() == ["explain", "--sort", "quotas queues", "json", ""]
     assert result.stderr == ""
 
 
