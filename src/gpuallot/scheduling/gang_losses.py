@@ -83,12 +83,11 @@ class Losses:
         self._allowances = disruptions.allowances(guarded, going)
         self._places = {uid: place for place, uid in enumerate(self.members)}
 
-    def up_to(self, tier: int) -> list[str]:
-        """The pods of that tier and below that could go, if with their gangs."""
-        within = (uid for uid, m in self.members.items() if self.candidates[m.job].tier <= tier)
+    def evictable(self) -> list[str]:
+        """The pods that could go, if with their gangs."""
         verdicts: dict[Gone | None, bool] = {None: False}
         found = []
-        for uid in within:
+        for uid in self.members:
             entailed = self.entailed([uid], frozenset())
             if entailed not in verdicts:
                 verdicts[entailed] = entailed is not None and self._within_budgets(entailed)

@@ -6,6 +6,7 @@ No question changes the view that it is asked of. No I/O and no clock.
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Final
 
 import numpy as np
@@ -24,7 +25,7 @@ from gpuallot.scheduling.gang_room import Room, over_quota, refuse_quota
 from gpuallot.scheduling.gang_search import Search
 from gpuallot.scheduling.gang_sites import Sites
 from gpuallot.scheduling.gang_trial import Setting
-from gpuallot.scheduling.gang_victims import VictimSearch
+from gpuallot.scheduling.gang_victims import find_victims
 from gpuallot.scheduling.jobs import Job
 from gpuallot.scheduling.preemption import Preemption
 from gpuallot.scheduling.snapshot import View
@@ -117,9 +118,14 @@ class Planner:
         view = _seen_by(view, job)
         over = refuse_quota(view, request, request.minimum)
         view = _without(view, [info.pod.uid for info in leaving])
-        others = (each for each in candidates if each.job.key != job.key)
-        losses = Losses(view, cache, self._preemption, others, permits=permits)
-        plan = VictimSearch(view, setting, request, self._open(avoid, None), losses).run()
+        plan = find_victims(
+            view,
+            setting,
+            request,
+            self._open(avoid, None),
+            candidates=[each for each in candidates if each.job.key != job.key],
+            losses_of=partial(Losses, view, cache, self._preemption, permits=permits),
+        )
         if plan is None:
             return None
         nodes = plan.nodes

@@ -1,30 +1,103 @@
 """The victims for a complete placement of a job: the lowest tier, then the least cost."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from heapq import nsmallest
 from itertools import combinations
 from typing import Final
 
+from gpuallot.placement.fitting import unsuitable
 from gpuallot.placement.fleet import Flags
+from gpuallot.placement.mix import running_together
 from gpuallot.placement.refusal import OverQuota
 from gpuallot.scheduling.gang_clearing import Clearing
 from gpuallot.scheduling.gang_losses import Gone, Losses
-from gpuallot.scheduling.gang_plan import JobPlan
+from gpuallot.scheduling.gang_plan import Candidate, JobPlan
 from gpuallot.scheduling.gang_request import Request, Selection
 from gpuallot.scheduling.gang_room import Room, refuse_quota
 from gpuallot.scheduling.gang_search import Search
 from gpuallot.scheduling.gang_trial import Setting
+from gpuallot.scheduling.holdings import PodInfo
 from gpuallot.scheduling.snapshot import View
 
 # The least set is NP-hard to find. Of this many jobs and spare members, every set is tried.
 _FEW: Final = 8
 # So many required domains are cleared and compared, of those that have the most room already.
 _DOMAINS: Final = 16
-# After so many tries of a node, a victim is spared only if the plan at hand does without it.
+# After so many tries of a node, a victim stays one if the plan at hand uses one of its cards.
 _TRIES: Final = 6000
+_TRIES_PER_SEARCH: Final = 16
+# The length of a shortlist.
+_NODES: Final = 96
+_NODES_PER_MEMBER: Final = 3
 
 
-class VictimSearch:
-    """One search. It leaves the view as it is."""
+def find_victims(
+    view: View,
+    setting: Setting,
+    request: Request,
+    open_to_it: Flags,
+    *,
+    candidates: Sequence[Candidate],
+    losses_of: Callable[[Sequence[Candidate]], Losses],
+) -> JobPlan | None:
+    """A plan with its victims, which are for the job's minimum alone. The view stays as it is."""
+    plan = Search(view, setting, request, open_to_it).run()
+    if isinstance(plan, JobPlan):
+        return plan
+    # A pod over a ResourceQuota waits: it doesn't evict its own team to get under it.
+    if isinstance(refuse_quota(view, request, request.minimum), OverQuota):
+        return None
+    losses = None
+    for tier in sorted({candidate.tier for candidate in candidates}):
+        within = [candidate for candidate in candidates if candidate.tier <= tier]
+        few = _shortlist(view, setting, request, open_to_it, within)
+        for some in (few, within) if len(few) < len(within) else (within,):
+            losses = losses_of(some)
+            if found := _VictimSearch(view, setting, request, open_to_it, losses).run():
+                return found
+    if losses:
+        losses.note_failure()
+    return None
+
+
+def _shortlist(
+    view: View, setting: Setting, request: Request, open_to_it: Flags, candidates: list[Candidate]
+) -> list[Candidate]:
+    """In a large cluster, the candidates on the nodes that look cheapest to clear, by MiB."""
+    count, sites = _NODES + _NODES_PER_MEMBER * request.needed, setting.sites
+    lead = request.shapes[request.packing_order(range(len(request.shapes)))[0]]
+    if len(sites.names) <= count or not lead.demand or any(p.required for p in request.parts):
+        return candidates
+    held: defaultdict[str, Counter[int]] = defaultdict(Counter)
+    for at, candidate in enumerate(candidates):
+        for info in candidate.job.bound:
+            charges = info.holding.charges.values() if info.holding else ()
+            held[info.node][at] += sum(charge.memory_mib for charge in charges)
+    usable = open_to_it & (sites.filtered(lead).most > 0)
+    prices, together = {}, running_together(lead.demand)
+    for node, tenants in held.items():
+        ledger = view.ledger(node)
+        if not (ledger and ledger.node.cards and usable[sites.positions[node]]):
+            continue
+        cards = ledger.node.cards
+        each = sum(wanted.cards * wanted.on(cards[0]).memory_mib for wanted in together)
+        free = sum(card.memory_mib for card in cards if card.uuid not in ledger.used)
+        target = min(each * request.needed, sum(card.memory_mib for card in cards))
+        cost, room = 0.0, free
+        for at in sorted(
+            tenants, key=lambda at: candidates[at].cost / (min(tenants[at], target) or 1)
+        ):
+            if room < target or room == free:
+                cost, room = cost + candidates[at].cost, room + tenants[at]
+        if room >= each and not unsuitable(together[0], cards[0]):
+            prices[node] = cost / max(1, min(room, target) // each), min(tenants)
+    chosen = {at for node in nsmallest(count, prices, prices.__getitem__) for at in held[node]}
+    return [candidates[at] for at in sorted(chosen)]
+
+
+class _VictimSearch:
+    """One search among some candidates, whatever their tiers."""
 
     def __init__(
         self, view: View, setting: Setting, request: Request, open_to_it: Flags, losses: Losses
@@ -40,19 +113,9 @@ class VictimSearch:
         self._tries = 0
 
     def run(self) -> JobPlan | None:
-        """A plan with its victims, which are for the job's minimum alone."""
-        request, losses = self._request, self._losses
-        if self._plan(frozenset()):
-            return self._plan(frozenset(), with_extras=True)
-        # A pod over a ResourceQuota waits: it doesn't evict its own team to get under it.
-        if isinstance(refuse_quota(self._view, request, request.minimum), OverQuota):
-            return None
-        for tier in sorted({candidate.tier for candidate in losses.candidates}):
-            if gone := self._among(losses.up_to(tier)):
-                plan = self._plan(gone, with_extras=True) or self._plan(gone)
-                return plan and plan._replace(victims=losses.victims(gone))
-        losses.note_failure()
-        return None
+        gone = self._among(self._losses.evictable())
+        plan = (self._plan(gone, with_extras=True) or self._plan(gone)) if gone else None
+        return plan._replace(victims=self._losses.victims(gone)) if plan and gone else None
 
     def _among(self, pool: Sequence[str]) -> Gone | None:
         losses, everyone = self._losses, frozenset(pool)
@@ -98,7 +161,8 @@ class VictimSearch:
         # Members that get in each other's way defeat a greedy pass. Start from a whole plan then.
         plan = self._plan(frozenset(pool))
         if plan:
-            there = (uid for uid in pool if losses.members[uid].info.node in plan.nodes)
+            nodes = plan.nodes
+            there = (uid for uid in pool if losses.members[uid].info.node in nodes)
             yield from filter(None, [losses.entailed(there, frozenset())])
             yield from filter(None, [losses.entailed(pool, frozenset())])
 
@@ -109,28 +173,29 @@ class VictimSearch:
             return None
         # Whole jobs first, the dearest of them first; then the members that a gang could keep.
         jobs = sorted({losses.job_of(uid) & gone for uid in gone}, key=losses.harm, reverse=True)
+        used = _cards_of(each.info for each in plan.members)
         for job in jobs:
             for kept in self._ways_to_spare(job, plan):
                 fewer = gone - kept
-                is_used = any(losses.members[uid].info.node in plan.nodes for uid in kept)
+                is_used = not used.isdisjoint(_cards_of(losses.members[uid].info for uid in kept))
                 if fewer == gone or losses.entailed(fewer & job, frozenset()) != fewer & job:
                     continue
                 if not (is_used and self._tries > _TRIES) and (found := self._plan(fewer)):
-                    gone, plan = fewer, found
+                    gone, plan, used = fewer, found, _cards_of(each.info for each in found.members)
         return gone if losses.allows(gone) else None
 
     def _ways_to_spare(self, job: Gone, plan: JobPlan) -> Iterator[Gone]:
         yield job
         if len(job) > 1:
-            members = self._losses.members
-            yield frozenset(uid for uid in job if members[uid].info.node not in plan.nodes)
+            members, nodes = self._losses.members, plan.nodes
+            yield frozenset(uid for uid in job if members[uid].info.node not in nodes)
             by_harm = sorted(job, key=lambda uid: self._losses.harm([uid]), reverse=True)
             yield from (frozenset([uid]) for uid in by_harm)
 
     def _plan(self, gone: Gone, *, with_extras: bool = False) -> JobPlan | None:
         search = self._search(gone)
         found = search.run(with_extras=with_extras)
-        self._tries += search.tries
+        self._tries += _TRIES_PER_SEARCH + search.tries
         return found if isinstance(found, JobPlan) else None
 
     def _search(self, gone: Gone) -> Search:
@@ -138,3 +203,7 @@ class VictimSearch:
         self._losses.remove(self._freed, gone - self._gone)
         self._gone = gone
         return Search(self._freed, self._setting, self._request, self._open)
+
+
+def _cards_of(pods: Iterable[PodInfo]) -> set[tuple[str, str]]:
+    return {(info.node, uuid) for info in pods if info.holding for uuid in info.holding.charges}

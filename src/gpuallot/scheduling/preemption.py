@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from gpuallot.model.demand import PodDemand
@@ -18,7 +19,7 @@ from gpuallot.scheduling.gang_plan import Candidate as RunningJob
 from gpuallot.scheduling.gang_request import Request
 from gpuallot.scheduling.gang_sites import Sites
 from gpuallot.scheduling.gang_trial import Setting
-from gpuallot.scheduling.gang_victims import VictimSearch
+from gpuallot.scheduling.gang_victims import find_victims
 from gpuallot.scheduling.holdings import PodInfo
 from gpuallot.scheduling.jobs import Job, Jobs
 from gpuallot.scheduling.reservations import State
@@ -167,12 +168,16 @@ class Preemption(Disruptions):
             if not cache.holder(other.uid):
                 view.add_room(node, host_of(other))
         job = Job.of_one(PodInfo(pod, "", None, host_of(pod), demand))
-        candidates = self.outranked(job, lower)
         # The stock filters have passed the node, so it needs no labels.
         setting = Setting(cache, Sites({}, [node]), Channels())
-        losses = Losses(view, cache, self, candidates, going=going)
-        request = Request(job, setting.channels)
-        plan = VictimSearch(view, setting, request, setting.sites.flags([node]), losses).run()
+        plan = find_victims(
+            view,
+            setting,
+            Request(job, setting.channels),
+            setting.sites.flags([node]),
+            candidates=self.outranked(job, lower),
+            losses_of=partial(Losses, view, cache, self, going=going),
+        )
         if plan is None:
             return None
         victims = [info.pod for victim in plan.victims for info in victim.pods]
