@@ -5,11 +5,12 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, islice
 from typing import Final, NamedTuple, TypeAlias
 
 from msgspec.json import encode
+from msgspec.structs import replace
 
 from gpuallot.dialects import is_resource, renamed_in
 from gpuallot.dialects.gangs import member_of
@@ -29,6 +30,8 @@ Selection: TypeAlias = tuple[int, ...]
 
 # So many ways to make up a minimum are looked at.
 _WAYS: Final = 512
+# A usual card, by which shares in MiB are compared with others.
+_MIB: Final = 40_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,18 +51,26 @@ class Shape:
     # Its ComputeDomain, or empty.
     channel: str
 
-    @property
+    @cached_property
+    def bulk(self) -> float:
+        """About how many cards one takes."""
+        together = running_together(self.demand) if self.demand else ()
+        parts = (
+            (
+                d.cards,
+                1 if d.whole else max(d.memory_mib / _MIB, d.memory_percent / 100, d.compute / 100),
+            )
+            for d in together
+        )
+        return sum(cards * min(part, 1) for cards, part in parts)
+
+    @cached_property
     def size(self) -> tuple[float, ...]:
         """Larger members are placed first."""
         together = running_together(self.demand) if self.demand else ()
-        return (
-            sum(wanted.cards for wanted in together if wanted.whole),
-            sum(wanted.cards for wanted in together),
-            sum(wanted.memory_mib + 400 * wanted.memory_percent for wanted in together),
-            sum(wanted.compute for wanted in together),
-            self.host.cpu_milli,
-            self.host.ram_mib,
-        )
+        whole = sum(wanted.cards for wanted in together if wanted.whole)
+        mib = sum(wanted.memory_mib for wanted in together)
+        return whole, self.bulk, mib, self.host.cpu_milli, self.host.ram_mib
 
     def __str__(self) -> str:
         if self.demand:
@@ -260,7 +271,13 @@ def _group(job: Job, channels: Channels) -> dict[Hashable, list[PodInfo]]:
     alike: dict[Hashable, list[PodInfo]] = {}
     for info in job.waiting:
         pod, spec = info.pod, info.pod.spec
-        asks = info.demand, spec.affinity, spec.node_selector, spec.tolerations, spec.node_name
+        asks = (
+            _nameless(info.demand),
+            spec.affinity,
+            spec.node_selector,
+            spec.tolerations,
+            spec.node_name,
+        )
         limits = [container.resources.limits for _, _, container in pod.containers()]
         # What a quota's scopes look at.
         scopes = spec.priority_class_name, spec.active_deadline_seconds is None
@@ -274,6 +291,16 @@ def _group(job: Job, channels: Channels) -> dict[Hashable, list[PodInfo]]:
         )
         alike.setdefault(key, []).append(info)
     return alike
+
+
+def _nameless(demand: PodDemand | None) -> object:
+    """Each request of a claim counts as a container, under a name that no other pod's has."""
+    if demand is None or not any("/" in name for name in demand.containers):
+        return demand
+    alias = {name: str(at) if "/" in name else name for at, name in enumerate(demand.containers)}
+    containers = {alias[name]: wanted for name, wanted in demand.containers.items()}
+    stages = tuple(tuple(alias.get(name, name) for name in stage) for stage in demand.stages)
+    return replace(demand, containers=containers, stages=stages)
 
 
 def _shape(job: Job, members: list[PodInfo], channels: Channels) -> Shape:

@@ -52,7 +52,8 @@ class Room:
         self._nodes = fleet.nodes(self._rows)
         self._by_cards: dict[int, Ints] = {}
         self._counts: dict[int, Ints] = {}
-        self._ruled_out: dict[int, Flags] = {}
+        # The causes of nodes that had room by the counts, and that `standing` then tried.
+        self._tried: dict[int, Ints] = {}
         self._hosts: tuple[Floats, Floats] | None = None
 
     def counts(self, shape: int) -> Ints:
@@ -75,14 +76,9 @@ class Room:
         allowed = view.allowed(wanted.pod) if wanted.demand else ()
         names = self._sites.names
         ranking = view.placer().rank(wanted.demand, wanted.host, names, allowed, self._rows)
-        self._ruled_out[shape] = (self.counts(shape) > 0) & ~ranking.fits
+        self._tried[shape] = np.where(self.counts(shape) > 0, ranking.causes, FITS)
         self.counts(shape)[~ranking.fits] = 0
         return ranking.standing()
-
-    def ruled_out(self, shape: int, among: Flags) -> list[int]:
-        """The nodes that had room by the counts, until `standing` tried them."""
-        nodes: list[int] = np.flatnonzero(self._ruled_out[shape] & among).tolist()
-        return nodes
 
     def has_cards(self) -> Flags:
         return self._nodes.cards > 0
@@ -216,10 +212,34 @@ class Room:
             lack = lack_of_cards(fleet, wanted.demand, self._rows, self._nodes)
             has_cards = self._count_by_cards(shape) > 0
             causes = np.where(has_cards & (self._count_by_host(shape) == 0), causes, lack)
+        if shape in self._tried:
+            causes = np.where(self._tried[shape] == FITS, causes, self._tried[shape])
         for cause, nodes in self._shut(shape):
             causes[nodes & has_cards] = cause
         filtered = self._sites.filtered(wanted).causes
         return np.where((filtered == FITS) | (causes == RANK[Cause.NO_CARDS]), causes, filtered)
+
+
+def tightest(
+    level: Level, needs: Sequence[Need], wider: Sequence[Level] = (), standing: Ints | None = None
+) -> list[int]:
+    """The domains that meet the needs: those with least to spare first, in the fullest others."""
+    if not needs:
+        return sorted(set(level.ids[level.labelled].tolist()))
+    sums = [level.sums(need.supply) for need in needs]
+    suits = np.all([each >= need.amount for each, need in zip(sums, needs, strict=True)], axis=0)
+    if not suits.any():
+        return []
+    # One node speaks for each domain: its best.
+    nodes = np.flatnonzero(suits.take(level.ids) & (needs[0].supply > 0))
+    if standing is not None:
+        nodes = nodes[standing.take(nodes).argsort()]
+    domains, first = np.unique(level.ids.take(nodes), return_index=True)
+    around = [each.sums(needs[0].supply).take(each.ids.take(nodes[first])) for each in wider]
+    found: list[int] = domains[
+        np.lexsort((first, *reversed(around), sums[0].take(domains)))
+    ].tolist()
+    return found
 
 
 def refuse_quota(

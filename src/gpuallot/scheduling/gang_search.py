@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
+from math import ceil
 from typing import Final, NamedTuple
 
 import numpy as np
@@ -13,9 +14,9 @@ from gpuallot.placement.fleet import Flags, Ints
 from gpuallot.placement.refusal import Cause, Refusal
 from gpuallot.scheduling.gang_plan import JobPlan, NoRoom, Placed
 from gpuallot.scheduling.gang_request import Part, Request, Selection
-from gpuallot.scheduling.gang_room import Need, Room, over_quota, refuse_quota
+from gpuallot.scheduling.gang_room import Need, Room, over_quota, refuse_quota, tightest
 from gpuallot.scheduling.gang_sites import Levels
-from gpuallot.scheduling.gang_trial import Setting, Slot, Trial, settled
+from gpuallot.scheduling.gang_trial import Setting, Slot, Trial, renamed, settled
 from gpuallot.scheduling.snapshot import View
 
 # Packing is NP-hard. Once a search has tried nodes this often, it starts no new attempt.
@@ -55,6 +56,7 @@ class Search:
         self._trial = Trial(view, setting, request)
         self._standings: dict[int, Ints] = {}
         self._patience = 0
+        self._wanted = request.minimum
         # The attempt that came nearest: how many members it placed, and what stopped the next.
         self._nearest: tuple[int, Refusal] = -1, Refusal(Cause.TOGETHER)
         anywhere = [self._anywhere(shape) for shape in range(len(request.shapes))]
@@ -72,6 +74,7 @@ class Search:
             if wanted == request.minimum:
                 first = lack
             if lack is None:
+                self._wanted = wanted
                 self._patience = self._patience or self.tries + _TRIES + _TRIES_PER_MEMBER * sum(
                     wanted
                 )
@@ -99,7 +102,7 @@ class Search:
                         nodes & (levels.required.ids == domain) if at in part.shapes else nodes
                         for at, nodes in enumerate(anywhere)
                     ]
-                    for domain in _tightest(levels.required, needs)
+                    for domain in tightest(levels.required, needs)
                 ]
         return [anywhere]
 
@@ -179,7 +182,7 @@ class Search:
             return _Area(near, allowed, chains)
 
         needs = list(room.needs(part.shapes, wanted, area.near))
-        suitable = _tightest(required, needs)
+        suitable = tightest(required, needs)
         if drawn and suitable and self._request.job.gang and not self._leaves_some_out(wanted):
             masks = [mask & np.isin(required.ids, suitable) for mask in area.near]
             for nodes in self._close_domains(part, levels, list(room.needs(drawn, wanted, masks))):
@@ -200,7 +203,10 @@ class Search:
         lead = needs[0]
         bound = self._sites.flags([info.node for info in part.bound if info.holding])
         narrowest_first = [*reversed(levels.chain), *reversed(levels.wider)]
-        top = levels.chain[0]
+
+        def fewest(nodes: Flags) -> int:
+            return max(levels.chain[0].fewest(need.supply * nodes, need.amount) for need in needs)
+
         for at, level in enumerate(narrowest_first):
             if bound.any():
                 nodes = np.isin(level.ids, level.ids[bound]) & level.labelled
@@ -210,13 +216,11 @@ class Search:
                 continue
             here = [need._replace(supply=need.supply * level.labelled) for need in needs]
             standing = self._standings[lead.of] if isinstance(lead.of, int) else level.ids
-            found = _tightest(level, here, [*narrowest_first[at + 1 :], levels.required], standing)
+            found = tightest(level, here, [*narrowest_first[at + 1 :], levels.required], standing)
             for domain in found[:_TIGHTEST] + found[_TIGHTEST:][-1:]:
                 nodes = (level.ids == domain) & level.labelled
                 # No wider domain is worth more domains of the preferred level.
-                if at < len(levels.chain) or top.fewest(
-                    lead.supply * nodes, lead.amount
-                ) <= top.fewest(lead.supply, lead.amount):
+                if at < len(levels.chain) or fewest(nodes) <= fewest(levels.required.labelled):
                     yield nodes
 
     def _pack(self, shapes: Sequence[int], wanted: Selection, area: _Area) -> bool:
@@ -246,8 +250,8 @@ class Search:
         trial, names = self._trial, self._sites.names
         # The kinds of node whose cards count for more than the quota has left.
         too_costly: set[object] = set()
-        refusal: Refusal | None = None
-        for node, most in self._nodes_for(shape, wanted - trial.count(shape), area):
+        refusal = Refusal(Cause.TOGETHER)
+        for node, most in self._nodes_for(shape, area):
             spec = trial.view.spec(names[node]) if too_costly else None
             if spec and frozenset(map(kind_of, spec.cards)) in too_costly:
                 continue
@@ -261,18 +265,10 @@ class Search:
             if trial.count(shape) == wanted:
                 return True
         if len(trial.slots) > self._nearest[0]:
-            self._nearest = len(trial.slots), refusal or self._why_no_more(shape, area)
+            self._nearest = len(trial.slots), refusal
         return False
 
-    def _why_no_more(self, shape: int, area: _Area) -> Refusal:
-        """Of a shape that has taken every node that it was offered."""
-        for node in self._room.ruled_out(shape, area.near[shape])[:1]:
-            found = self._trial.offer(shape, node)
-            if isinstance(found, Refusal):
-                return found
-        return Refusal(Cause.TOGETHER)
-
-    def _nodes_for(self, shape: int, wanted: int, area: _Area) -> Iterator[tuple[int, int]]:
+    def _nodes_for(self, shape: int, area: _Area) -> Iterator[tuple[int, int]]:
         """Nodes in the order in which to fill them, with the most that each could take."""
         standing, room = self._standing(shape), self._room_now()
         counts = np.minimum(room.counts(shape), self._room.counts(shape)) * area.near[shape]
@@ -286,8 +282,31 @@ class Search:
             order = standing.argsort()
             nodes = iter(order[counts.take(order) > 0].tolist())
         else:
-            nodes = filling_order(area.chains[shape], counts, standing, wanted)
+            nodes = self._close_together(shape, area, counts, standing)
         return ((node, counts.item(node)) for node in nodes)
+
+    def _close_together(
+        self, shape: int, area: _Area, counts: Ints, standing: Ints
+    ) -> Iterator[int]:
+        """First in the domains where other members are, from the narrowest up, then anywhere."""
+        chain, left = area.chains[shape], counts.copy()
+        used = [slot.node for slot in self._trial.slots if slot.offer]
+        for level in reversed(chain) if used else ():
+            is_used = np.zeros(len(counts), bool)
+            is_used[level.ids[used]] = True
+            near = is_used.take(level.ids) & level.labelled
+            yield from filling_order(chain, left * near, standing, self._still_to_come(shape, area))
+            left[near] = 0
+        yield from filling_order(chain, left, standing, self._still_to_come(shape, area))
+
+    def _still_to_come(self, shape: int, area: _Area) -> int:
+        """About how many of this shape would take the room of all members that will go near it."""
+        shapes, own = self._request.shapes, self._request.shapes[shape].bulk
+        beside = (at for at, chain in enumerate(area.chains) if chain is area.chains[shape])
+        bulk = sum(
+            max(0, self._wanted[at] - self._trial.count(at)) * shapes[at].bulk for at in beside
+        )
+        return max(1, ceil(round(bulk / own, 6)))
 
     def _arrange(
         self, members: list[int], nodes: dict[int, list[int]], *, start: int, until: int
@@ -307,6 +326,7 @@ class Search:
         return False
 
     def _add_extras(self, area: _Area) -> None:
+        self._wanted = self._request.everyone
         for reach in (area, area._replace(near=area.allowed)):
             for shape, count in enumerate(self._request.everyone):
                 if self._trial.count(shape) < count:
@@ -335,7 +355,8 @@ class Search:
             order = {n: [(-earlier.get(step, 0), step[1]) for step in paths[n]] for n in paths}
             slots.sort(key=lambda slot: order[slot.node])
             for member, (_, node, offer) in zip(shape.members, slots, strict=False):
-                placed[member.pod.uid] = Placed(settled(member, names[node], offer), offer)
+                own = offer and renamed(offer, member)
+                placed[member.pod.uid] = Placed(settled(member, names[node], own), own)
                 earlier.update(dict.fromkeys(paths[node], len(placed)))
         waiting = request.job.waiting
         return JobPlan(
@@ -374,25 +395,3 @@ class Search:
         if refusal.cause is not Cause.TOGETHER:
             what += f"; for the next, {refusal}"
         return NoRoom(refusal.cause, needed, placed, what)
-
-
-def _tightest(
-    level: Level, needs: Sequence[Need], wider: Sequence[Level] = (), standing: Ints | None = None
-) -> list[int]:
-    """The domains that meet the needs: those with least to spare first, in the fullest others."""
-    if not needs:
-        return sorted(set(level.ids[level.labelled].tolist()))
-    sums = [level.sums(need.supply) for need in needs]
-    suits = np.all([each >= need.amount for each, need in zip(sums, needs, strict=True)], axis=0)
-    if not suits.any():
-        return []
-    # One node speaks for each domain: its best.
-    nodes = np.flatnonzero(suits.take(level.ids) & (needs[0].supply > 0))
-    if standing is not None:
-        nodes = nodes[standing.take(nodes).argsort()]
-    domains, first = np.unique(level.ids.take(nodes), return_index=True)
-    around = [each.sums(needs[0].supply).take(each.ids.take(nodes[first])) for each in wider]
-    found: list[int] = domains[
-        np.lexsort((first, *reversed(around), sums[0].take(domains)))
-    ].tolist()
-    return found

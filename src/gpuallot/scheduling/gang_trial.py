@@ -167,3 +167,12 @@ class Trial:
 def settled(member: PodInfo, node: str, offer: Offer | None) -> PodInfo:
     """The member as it counts once it has that node and those cards."""
     return PodInfo(member.pod, node, offer.placement.holding if offer else None, member.host)
+
+
+def renamed(offer: Offer, member: PodInfo) -> Offer:
+    """The offer for another member of the shape, whose own claims have other names."""
+    grant, names = offer.placement.grant, member.demand.containers if member.demand else {}
+    if grant.containers.keys() == names.keys():
+        return offer
+    grant = replace(grant, containers=dict(zip(names, grant.containers.values(), strict=True)))
+    return replace(offer, placement=replace(offer.placement, grant=grant))

@@ -7,7 +7,8 @@ import msgspec
 import pytest
 
 from builders import GPU, quota, share
-from gpuallot.model.claims import DeviceClaim
+from gpuallot.dialects.claims import with_claims
+from gpuallot.model.claims import DeviceClaim, ResourceClaim
 from gpuallot.model.gang import Role
 from gpuallot.model.quota import ResourceQuota
 from gpuallot.placement.refusal import Cause
@@ -61,6 +62,35 @@ def test_with_no_domain_that_fits_it_takes_the_fewest_and_the_tightest_for_the_r
     job = cluster.gang(*[cards(8)] * 7, preferred_domain="rack")
     assert domains(cluster.nodes(job)) == {"d": 5, "b": 2}
     assert cluster.plan(job).domain == "in 2 domains of rack"
+
+
+def test_members_that_differ_take_the_fewest_domains_together():
+    cluster = racks("rack", a=1, b=2, c=4, d=5)
+    job = cluster.gang(cards(8) | {"cpu": 1}, *[cards(8)] * 6, preferred_domain="rack")
+    assert [node[0] for node in cluster.nodes(job)] == list("dddddbb")
+
+
+def test_members_whose_claims_differ_only_in_name_are_alike_and_keep_their_names():
+    cluster = Cluster().node("a", 4)
+    job = cluster.gang(cards(1), cards(1))
+    asks = {
+        "devices": {"requests": [{"name": "r", "exactly": {"deviceClassName": "gpu.nvidia.com"}}]}
+    }
+
+    def claiming(info):
+        claim = msgspec.convert({"metadata": {"name": info.pod.name}, "spec": asks}, ResourceClaim)
+        return msgspec.structs.replace(info, demand=with_claims(info.demand, [claim]))
+
+    plan = cluster.plan(replace(job, waiting=tuple(map(claiming, job.waiting))))
+    grants = [each.offer.placement.grant.containers for each in plan.members]
+    assert [list(each) for each in grants] == [["main", "m0/r"], ["main", "m1/r"]]
+    assert len({part.uuid for each in grants for parts in each.values() for part in parts}) == 4
+
+
+def test_nodes_that_only_links_rule_out_give_that_cause():
+    cluster = Cluster().node("a", 4)
+    linked = member("m", cards(2), annotations={"gpuallot.io/require-links": "nvlink"})
+    assert cluster.plan(cluster.gang(linked)).cause is Cause.APART
 
 
 def test_the_fewest_preferred_domains_outweigh_one_wider_domain():
