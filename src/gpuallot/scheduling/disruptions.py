@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from itertools import chain
 
 from gpuallot.model.budget import Budget
 from gpuallot.model.pod import Pod
@@ -57,14 +58,15 @@ class Disruptions:
         self._spared[pod.uid] = until
 
     def leaving(self, node: str) -> set[str]:
-        """The UIDs of the node's pods that are on their way out."""
-        pods = (tenant.pod for tenant in self._cache.tenants_on(node))
-        return {
+        """The UIDs of the node's pods that are on their way out, and of their claims."""
+        claimed, tenants = self._cache.claimed, self._cache.tenants_on(node)
+        pods = {
             pod.uid
-            for pod in pods
+            for pod in chain((tenant.pod for tenant in tenants), claimed.owners_on(node))
             if pod.uid in self._evicted
             or (pod.metadata.deletion_timestamp or "") > self._stuck_before
         }
+        return pods.union(claimed.ending_on(node, pods))
 
     def is_evicted(self, pod: Pod) -> bool:
         return pod.uid in self._evicted

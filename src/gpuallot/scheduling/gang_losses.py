@@ -183,9 +183,7 @@ class Losses:
 def _holders(view: View, cache: Cache, info: PodInfo) -> tuple[PodInfo, ...]:
     uids = [info.pod.uid]
     if info.pod.spec.resource_claims and has_own_claims(info.pod):
-        for claim, _ in cache.claimed.on(info.node):
-            if any(owner.uid == info.pod.uid for owner in claim.metadata.owner_references):
-                uids.append(claim.uid)
+        uids += cache.claimed.ending_on(info.node, {info.pod.uid})
     return tuple(filter(None, map(view.holder, uids)))
 
 
