@@ -41,9 +41,9 @@ class PreemptionPlan(NamedTuple):
 class Preemption(Disruptions):
     """Chooses a single pod's victims, by whole jobs and within their disruption budgets."""
 
-    def __init__(self, cache: Cache, jobs: Jobs | None = None) -> None:
+    def __init__(self, cache: Cache, jobs: Jobs) -> None:
         super().__init__(cache)
-        self.jobs = jobs or Jobs(cache)
+        self.jobs = jobs
 
     def outranks_any(self, pod: Pod) -> bool:
         lowest = min(self._cache.priorities, default=pod.spec.priority)

@@ -107,7 +107,7 @@ def cluster(*pods, budgets=()):
         cache.on_agent(node, alive=True)
     for each in pods:
         cache.on_pod(None, each)
-    preemption = Preemption(cache)
+    preemption = Preemption(cache, Jobs(cache))
     for each in budgets:
         preemption.on_budget(None, each)
     return cache, preemption
