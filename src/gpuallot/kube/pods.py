@@ -74,6 +74,17 @@ async def nominate(client: Client, pod: Pod, node: str) -> None:
     await client.merge(f"{paths.pod(pod)}/status", patch)
 
 
+async def mark_planned(client: Client, pod: Pod, annotations: Mapping[str, str]) -> None:
+    """Annotate a pod that was turned down, and withdraw that verdict.
+
+    kube-scheduler writes a verdict only if it is news, so its next refusal wouldn't show otherwise.
+    """
+    condition = {"type": "PodScheduled", "reason": "Planned", "message": "gpuallot has room for it"}
+    metadata = {"uid": pod.uid, "annotations": annotations}
+    patch = {"metadata": metadata, "status": {"conditions": [condition]}}
+    await client.merge_lists(f"{paths.pod(pod)}/status", patch)
+
+
 async def requeue(client: Client, pod: Pod, node: str) -> None:
     """Have kube-scheduler retry the pods, up to this one's priority, that lacked some resource.
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from gpuallot.dialects.gangs import member_of
 from gpuallot.model.demand import PodDemand
 from gpuallot.model.pod import Pod
+from gpuallot.scheduling.gang_request import role_of
 from gpuallot.scheduling.holdings import PodInfo
 from gpuallot.scheduling.jobs import Job
 
@@ -60,6 +60,7 @@ class Attempt:
     moved_at: float = field(default_factory=time.monotonic)
     stage: Stage = Stage.CLEARING
     is_over: bool = False
+    is_requeued: bool = False
     # The UIDs of the needed members that are not at the barrier.
     awaited: set[str] = field(init=False)
     # When the last of its own evictions was sent. None until then.
@@ -79,18 +80,13 @@ class Attempt:
 def needed_among(job: Job, members: Iterable[Pod]) -> set[str]:
     """The UIDs of the fewest of these members with which the job has its minimums."""
     short = Counter({role.name: role.minimum for role in job.gang.roles} if job.gang else {})
-    short.subtract(_role(info.pod) for info in job.bound if short)
+    short.subtract(role_of(info.pod) for info in job.bound if short)
     needed, others = set(), []
     for pod in members:
-        role = _role(pod) if short else ""
+        role = role_of(pod) if short else ""
         if short[role] > 0:
             short[role] -= 1
             needed.add(pod.uid)
         else:
             others.append(pod.uid)
     return needed.union(others[: max(job.needed - len(needed), 0)])
-
-
-def _role(pod: Pod) -> str:
-    member = member_of(pod)
-    return member.role if member else ""

@@ -157,11 +157,14 @@ class Attempts:
         """For a member that the stock filters hold up. Room would stand idle in each new try."""
         if uid not in attempt.seats:
             return
-        key = attempt.job.key
-        if attempt.is_paid:
-            self._jobs.refuse(uid, [attempt.seats[uid].info.node])
+        job, key = attempt.job, attempt.job.key
+        # It must not be chosen again and again where another member would do.
+        has_spares = len(job.waiting) > job.needed
+        nodes = self._cache.hosting.nodes if has_spares else [attempt.seats[uid].info.node]
+        if has_spares or attempt.is_paid:
+            self._jobs.refuse(uid, nodes)
         self.drop(attempt, uid, why)
-        if attempt.is_over:
+        if attempt.is_over and not has_spares:
             setback, until = self.setbacks[key], time.monotonic() + _pauses(attempt)[2]
             self.setbacks[key] = setback._replace(retry_at=max(setback.retry_at, until), stuck=uid)
 
@@ -210,6 +213,12 @@ class Attempts:
             self.setbacks[job.key] = Setback(why, failures + 1, retry_at, forgive_at, "", retry_at)
         self._end(attempt)
 
+    def abandon_all(self) -> None:
+        """At the end of a term."""
+        for attempt in self:
+            self.fail(attempt, "this control no longer leads", pauses=False)
+        self.setbacks.clear()
+
     def _unseat(self, attempt: Attempt, uid: str, why: str) -> None:
         seat = attempt.seats.pop(uid)
         del self._seated[uid]
@@ -248,10 +257,9 @@ def _is_gated(pod: Pod) -> bool:
 def _is_turned_away(attempt: Attempt, old: Pod, new: Pod) -> bool:
     """Whether the stock filters left no node, in which case the scheduler doesn't ask us.
 
-    Of a pod that had no gate, the news may be of a try before this plan. And after evictions, a
-    Node's count of cards takes a moment to rise.
+    After evictions that may soon be over, since a Node's count of cards takes a moment to rise.
     """
     seat = attempt.seats[new.uid]
-    if not seat.was_gated or seat.is_filtered or attempt.is_paid:
+    if not seat.is_released or seat.is_filtered or attempt.is_paid:
         return False
     return new.scheduled.reason == "Unschedulable" != old.scheduled.reason

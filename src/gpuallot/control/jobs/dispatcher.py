@@ -3,13 +3,14 @@
 import asyncio
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from math import inf
 from typing import Final
 
 from gpuallot.control.jobs.attempts import Attempts
 from gpuallot.control.jobs.evictor import Evictor
 from gpuallot.control.jobs.own_claims import OwnClaims
-from gpuallot.daemon import Changes, reconcile
+from gpuallot.daemon import Changes, reconcile, wait_for
 from gpuallot.model import names
 from gpuallot.placement.hosts import host_of
 from gpuallot.scheduling.cache import Cache
@@ -23,7 +24,6 @@ from gpuallot.scheduling.line_types import Cause, Start
 from gpuallot.scheduling.queue import Waiting
 
 _ROUND_SECONDS: Final = 1.0
-_GATHER_SECONDS: Final = 0.005
 # Victims also appear with no sign: a budget eases, or a spared pod's time is up.
 _LOOK_AGAIN_SECONDS: Final = 10.0
 # Work that started nothing is followed by a rest this many times as long, so that a long line
@@ -32,6 +32,7 @@ _REST: Final = 29
 _MAX_REST_SECONDS: Final = 2.0
 # The scheduler and the webhook wait at most about this long for a pass to pause.
 _SLICE_SECONDS: Final = 0.001
+_CATCH_UP_SECONDS: Final = 0.1
 
 
 class Dispatcher:
@@ -63,12 +64,14 @@ class Dispatcher:
         self._enlister = enlister
         self._own_claims = own_claims
         self._changes = changes
-        self.woken = asyncio.Event()
+        self._is_running = False
+        self._woken = asyncio.Event()
+        self._hurried = asyncio.Event()
         # Tells of the end of each pass.
-        self.passes = Changes()
-        # The cache's version when the last pass that has ended began, and how long that worked.
-        self.passed_version = 0
-        self.pass_seconds = 0.0
+        self._passes = Changes()
+        # The cache's version when the last pass that has ended began, and what its round wasted.
+        self._passed_version = 0
+        self._wasted_seconds = 0.0
         # By key: why each job that is neither in line nor under way waits.
         self.aside: dict[str, str] = {}
         # Those of them for which time alone may change that, and since when each gang is torn.
@@ -86,18 +89,51 @@ class Dispatcher:
         for earlier in list(self._line):
             self._line.drop(earlier.key)
         self._torn.clear()
-        self._attempts.setbacks.clear()
+        self._timed.clear()
+        self.aside.clear()
+        self._attempts.abandon_all()
         self._enlister.refresh(time.time())
         self._evictor.resume()
         for job in self._jobs.gangs():
             if job.is_torn and not self._attempts.get(job.key):
                 self._complete(job)
-        self._jobs.touch_all()
-        self.passed_version = 0
+        self._passed_version = 0
 
     async def run(self) -> None:
-        with self._changes.setting(self.woken), self._attempts.news.setting(self.woken):
-            await reconcile(self._step, on=self.woken, gather=_GATHER_SECONDS)
+        self._is_running = True
+        self._jobs.touch_all()
+        try:
+            with self._changes.setting(self._woken), self._attempts.news.setting(self._woken):
+                await reconcile(self._step, on=self._woken)
+        finally:
+            self._is_running = False
+
+    def on_jobs(self) -> None:
+        """Call this after telling the jobs anything."""
+        if not self._jobs.has_changed:
+            return
+        if self._is_running:
+            self._woken.set()
+        else:
+            # A follower would gather them for ever, and a term begins by looking at all jobs.
+            self._jobs.take_changed()
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether room has come free that the jobs in line have not been offered."""
+        return self._passed_version < self._cache.version
+
+    async def catch_up(self) -> bool:
+        """Offer it now if that is quick, since the scheduler waits. Returns whether it is."""
+        if self._wasted_seconds > _SLICE_SECONDS:
+            return False
+        version = self._cache.version
+        self._woken.set()
+        self._hurried.set()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_CATCH_UP_SECONDS):
+                await self._passes.until(lambda: self._passed_version >= version)
+        return True
 
     async def _step(self) -> float:
         pace = _Pace()
@@ -106,12 +142,12 @@ class Dispatcher:
         for key in self._keys_to_feed():
             has_news |= self._feed(key, cluster)
             await pace.step()
-        has_news |= self._cache.version != self.passed_version or time.time() >= self._pass_at
+        has_news |= self._cache.version != self._passed_version or time.time() >= self._pass_at
         if has_news:
             await self._pass(pace)
         self._reopen_nodes()
-        if pace.wasted > _SLICE_SECONDS:
-            await asyncio.sleep(min(_REST * pace.wasted, _MAX_REST_SECONDS))
+        await wait_for(self._hurried, min(_REST * pace.wasted, _MAX_REST_SECONDS))
+        self._hurried.clear()
         return min(max(self._pass_at - time.time(), 0), _ROUND_SECONDS)
 
     def _keys_to_feed(self) -> list[str]:
@@ -168,7 +204,7 @@ class Dispatcher:
         if setback and time.monotonic() < setback.retry_at:
             why = f"{setback.why}, so it is tried again after a pause"
         elif self._is_busy(job):
-            why = "the API server has yet to show what became of its last try"
+            why = "some of its members are being bound or evicted"
         else:
             why = self._own_claims.lack(job)
         if why:
@@ -177,7 +213,7 @@ class Dispatcher:
 
     def _is_busy(self, job: Job) -> bool:
         is_sent = any(self._cache.is_placed(info.pod.uid) for info in job.waiting)
-        return is_sent or self._evictor.is_rolling_back(job.key)
+        return is_sent or self._evictor.is_evicting(job)
 
     def _complete(self, job: Job) -> None:
         """A gang that is bound in part goes before the line, since its cards stand idle."""
@@ -196,7 +232,7 @@ class Dispatcher:
                 self._evictor.begin(job, plan, Cause.ROOM)
 
     async def _pass(self, pace: "_Pace") -> None:
-        version, began = self._cache.version, pace.worked
+        version = self._cache.version
         if self._line:
             for step in self._line.run(self._cluster(), now=time.time()):
                 if isinstance(step, Start):
@@ -205,15 +241,15 @@ class Dispatcher:
             await pace.step()
         due = self._line.due if self._line else None
         self._pass_at = min(due or inf, time.time() + _LOOK_AGAIN_SECONDS)
-        self.passed_version, self.pass_seconds = version, pace.worked - began
-        self.passes.notify()
+        self._passed_version, self._wasted_seconds = version, pace.wasted
+        self._passes.notify()
 
     def _start(self, start: Start[JobPlan]) -> None:
         plan, key = start.room.plan, start.job.key
         job = self._jobs.get(key)
         if job is None or self._is_busy(job) or self._is_in_vain(job, plan):
             self._jobs.touch(key)
-            self.woken.set()
+            self._woken.set()
         else:
             self._evictor.begin(job, plan, start.cause)
 
@@ -244,17 +280,14 @@ class Dispatcher:
 
 
 class _Pace:
-    """Lets the event loop have a turn now and then, and sums the time between those."""
+    """Lets the event loop have a turn now and then, and sums the work that started no job."""
 
     def __init__(self) -> None:
-        self.worked = 0.0
-        # Of that, what started no job.
         self.wasted = 0.0
         self._at = self._resumed_at = time.perf_counter()
 
     async def step(self, *, is_useful: bool = False) -> None:
         now = time.perf_counter()
-        self.worked += now - self._at
         if not is_useful:
             self.wasted += now - self._at
         self._at = now

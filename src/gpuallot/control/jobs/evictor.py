@@ -74,6 +74,8 @@ class Evictor:
             reasons.update((info.pod.uid, why) for info in victim.pods)
             if victim.whole:
                 self._jobs.note_evicted(victim.job)
+                if attempt := self._attempts.get(victim.job.key):
+                    self._attempts.fail(attempt, "it is being evicted", pauses=False)
         # A claim has no pod of its own, and goes with the pods that use it.
         there = [pod for pod in victims.values() if pod.uid in self._pods]
         self._begin(job, plan, there, reasons, is_reclaim=cause is Cause.RECLAIM)
@@ -103,6 +105,8 @@ class Evictor:
     def resume(self) -> None:
         """Take up the last leader's plans that have cost evictions, before others get the room."""
         self._new.clear()
+        self._torn.clear()
+        self._rolling_back.clear()
         for eviction in self._record.found.evictions:
             job = self._jobs.get(eviction.job)
             there = [self._pods[uid] for uid in eviction.victims if uid in self._pods]
@@ -134,7 +138,6 @@ class Evictor:
             self._torn[job.key] = job
 
     async def run(self) -> None:
-        self._rolling_back.clear()
         async with asyncio.TaskGroup() as tasks:
 
             async def step() -> None:
@@ -218,8 +221,11 @@ class Evictor:
         await asyncio.sleep(_RETRY_SECONDS)
         self._rolling_back.remove(job.key)
 
-    def is_rolling_back(self, key: str) -> bool:
-        return key in self._rolling_back or key in self._torn
+    def is_evicting(self, job: Job) -> bool:
+        """Whether some bound members are about to go, so that a new one must not count on them."""
+        if job.key in self._rolling_back or job.key in self._torn:
+            return True
+        return any(self._preemptor.preemption.is_evicted(info.pod) for info in job.bound)
 
     def _review(self, attempt: Attempt) -> None:
         if attempt.evicted_at is None or time.monotonic() < attempt.evicted_at + _SHOW_SECONDS:

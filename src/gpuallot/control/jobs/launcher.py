@@ -12,7 +12,7 @@ from gpuallot.control.jobs.attempt import Attempt, Seat, Stage
 from gpuallot.control.jobs.attempts import Attempts
 from gpuallot.daemon import reconcile
 from gpuallot.kube.client import Client, KubeError
-from gpuallot.kube.pods import CONTROL, lift_gates, tell, timestamp
+from gpuallot.kube.pods import CONTROL, lift_gates, mark_planned, requeue, tell, timestamp
 from gpuallot.model import names
 from gpuallot.model.pod import Pod
 from gpuallot.model.text import counted
@@ -53,6 +53,8 @@ class Launcher:
                 async def step() -> None:
                     for attempt in self._attempts:
                         if attempt.stage is not Stage.CLEARING:
+                            if seat := self._unheard(attempt):
+                                tasks.create_task(self._requeue(seat))
                             self._review(attempt, time.monotonic())
                         elif not attempt.victims and self._take_room(attempt):
                             tasks.create_task(self._launch(attempt))
@@ -61,8 +63,7 @@ class Launcher:
 
                 await reconcile(step, on=self._attempts.news, every=_ROUND_SECONDS)
         finally:
-            for attempt in self._attempts:
-                self._attempts.fail(attempt, "this control no longer leads", pauses=False)
+            self._attempts.abandon_all()
 
     def _take_room(self, attempt: Attempt) -> bool:
         """A card may have failed while the victims left, or a pod have come by `nodeName`."""
@@ -121,7 +122,10 @@ class Launcher:
         if job.gang and not job.bound and seat.is_needed:
             annotations[names.PLANNED] = now
         try:
-            await lift_gates(self._client, pod, names.GATES, annotations)
+            if job.gang and pod.turned_down and not (seat.was_gated or seat.is_filtered):
+                await mark_planned(self._client, pod, annotations)
+            else:
+                await lift_gates(self._client, pod, names.GATES, annotations)
         except KubeError as error:
             self._attempts.drop(attempt, pod.uid, f"pod {pod.name} can't be changed: {error}")
         attempt.moved()
@@ -134,6 +138,24 @@ class Launcher:
             _log.warning("gate not lifted pod=%s: %s", pod.full_name, error)
             if not error.refused:
                 self.strays[pod.uid] = pod
+
+    def _unheard(self, attempt: Attempt) -> Seat | None:
+        """A member that the idle scheduler has not retried, the first time that there is one."""
+        quiet_since = max(attempt.moved_at, self.asked_at)
+        if attempt.is_requeued or time.monotonic() < quiet_since + _IDLE_SECONDS:
+            return None
+        attempt.is_requeued = True
+        seats = (seat for seat in attempt.seats.values() if seat.is_released)
+        return next((seat for seat in seats if not (seat.is_filtered or seat.was_gated)), None)
+
+    async def _requeue(self, seat: Seat) -> None:
+        """It ignores the touch of a pod that lacked some resource."""
+        pod = seat.info.pod
+        try:
+            if not pod.status.nominated_node_name:
+                await requeue(self._client, pod, seat.info.node)
+        except KubeError as error:
+            _log.info("not requeued pod=%s: %s", pod.full_name, error)
 
     def _review(self, attempt: Attempt, now: float) -> None:
         """The scheduler never says that it has given up on a pod."""

@@ -143,8 +143,7 @@ class JobService:
 
     def on_jobs(self) -> None:
         """Call this after telling the jobs anything."""
-        if self._jobs.has_changed:
-            self._dispatcher.woken.set()
+        self._dispatcher.on_jobs()
 
     def take_over(self) -> list[Coroutine[Any, Any, None]]:
         """What only the leader does. Load the record first."""

@@ -1,9 +1,7 @@
 """What the line means for a single pod at the filter: its turn, and the room that others keep."""
 
-import asyncio
 import time
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from typing import Final, NamedTuple
 
 from gpuallot.control.jobs.attempt import Attempt, Stage
@@ -17,9 +15,6 @@ from gpuallot.scheduling.line import Line
 from gpuallot.scheduling.line_cluster import ViewCluster
 from gpuallot.scheduling.line_types import Why
 
-# The scheduler places no other pod while the filter waits for a pass, so only a short one will do.
-_SHORT_PASS_SECONDS: Final = 0.002
-_WAIT_SECONDS: Final = 0.1
 _KEPT: Final = "the node is kept for a large job that has waited longer"
 
 
@@ -86,30 +81,18 @@ class Singles:
     async def _for_newcomer(self, pod: Pod) -> Shut | None:
         cache, line = self._cache, self._line
         may_keep_limit = bool(cache.queues) and cache.is_limited(pod.namespace)
-        if not (line.kept or may_keep_limit or self._is_behind()):
+        if not (line.kept or may_keep_limit or self._dispatcher.is_behind):
             return None
         info = cache.read(pod)
         if info.demand is None:
             return Shut(_KEPT, line.kept.nodes) if line.kept and has_own_claims(pod) else None
         cluster = self._cluster()
         newcomer = cluster.waiting(Job.of_one(info))
-        if self._is_behind() and line.overtakes(newcomer, cluster):
-            if self._dispatcher.pass_seconds < _SHORT_PASS_SECONDS:
-                await self._await_pass()
-            elif newcomer.queue:
-                return Shut("room has just come free, and the jobs in line have it first")
+        overtakes = self._dispatcher.is_behind and line.overtakes(newcomer, cluster)
+        # One with no queue would not join the line, and kept room protects those that it passes.
+        if overtakes and not await self._dispatcher.catch_up() and newcomer.queue:
+            return Shut("room has just come free, and the jobs in line have it first")
         if may_keep_limit and line.takes_kept_limit(newcomer, cluster):
             return Shut(Why.LIMIT_KEPT)
         kept = line.shut_to(newcomer, cluster, now=time.time())
         return Shut(_KEPT, kept) if kept else None
-
-    def _is_behind(self) -> bool:
-        """Whether room has come free that the jobs in line have not been offered."""
-        return self._dispatcher.passed_version < self._cache.version
-
-    async def _await_pass(self) -> None:
-        dispatcher, version = self._dispatcher, self._cache.version
-        dispatcher.woken.set()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_WAIT_SECONDS):
-                await dispatcher.passes.until(lambda: dispatcher.passed_version >= version)
