@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from collections.abc import Set as AbstractSet
+from copy import copy
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
@@ -82,6 +83,17 @@ class Losses:
         guarded = (member.info.pod for member in self.members.values() if member.budget)
         self._allowances = disruptions.allowances(guarded, going)
         self._places = {uid: place for place, uid in enumerate(self.members)}
+
+    def thrifty(self) -> "Losses | None":
+        """The same, with each guarded pod dearer than all others. None if no pod is guarded."""
+        if not self._allowances:
+            return None
+        dear, other = self.cost(self.members) + 1, copy(self)
+        other.members = {
+            uid: member._replace(cost=member.cost + dear) if member.budget else member
+            for uid, member in self.members.items()
+        }
+        return other
 
     def evictable(self) -> list[str]:
         """The pods that could go, if with their gangs."""

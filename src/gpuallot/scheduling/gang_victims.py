@@ -150,14 +150,11 @@ class _VictimSearch:
         self, pool: Sequence[str], wanted: Selection, domains: list[list[Flags]]
     ) -> Iterator[Gone]:
         """Sets of victims that may be enough, the likeliest to be least first."""
-        losses, found = self._losses, list[Gone]()
-        for number, masks in enumerate(domains):
-            if found and number >= _DOMAINS:
-                break
-            clearing = Clearing(self._view, self._setting, self._request, losses, pool)
-            if gone := clearing.run(wanted, [mask & self._open for mask in masks]):
-                found.append(gone)
-        yield from sorted(found, key=losses.harm)
+        losses = self._losses
+        yield from self._cleared(losses, pool, wanted, domains)
+        # The first nodes may have spent a budget that the last can't do without.
+        if thrifty := losses.thrifty():
+            yield from self._cleared(thrifty, pool, wanted, domains)
         # Members that get in each other's way defeat a greedy pass. Start from a whole plan then.
         plan = self._plan(frozenset(pool))
         if plan:
@@ -165,6 +162,19 @@ class _VictimSearch:
             there = (uid for uid in pool if losses.members[uid].info.node in nodes)
             yield from filter(None, [losses.entailed(there, frozenset())])
             yield from filter(None, [losses.entailed(pool, frozenset())])
+
+    def _cleared(
+        self, losses: Losses, pool: Sequence[str], wanted: Selection, domains: list[list[Flags]]
+    ) -> list[Gone]:
+        """The victims of a greedy pass in each domain, the least first."""
+        found: list[Gone] = []
+        for number, masks in enumerate(domains):
+            if found and number >= _DOMAINS:
+                break
+            clearing = Clearing(self._view, self._setting, self._request, losses, pool)
+            if gone := clearing.run(wanted, [mask & self._open for mask in masks]):
+                found.append(gone)
+        return sorted(found, key=self._losses.harm)
 
     def _spared(self, gone: Gone) -> Gone | None:
         """What is left of these victims without the needless ones, if it is enough and allowed."""

@@ -98,6 +98,17 @@ def test_a_budget_holds_for_the_set_and_a_gang_that_it_would_tear_stays():
     assert cluster.victims(cluster.gang(cards(2))) == ["g0", "g1"]
 
 
+def test_a_budget_is_saved_for_the_member_that_has_no_other_node():
+    cluster = full("a", size=9).node("b", 9).node("c", 1, {"pool": "x"})
+    cluster.run("b", cards(9), "guarded", labels={"app": "a"})
+    cluster.run("c", cards(1), "in-the-pool", labels={"app": "a"})
+    cluster.budget("a", 1)
+    found = cluster.victims(
+        cluster.gang(cards(9), member("picky", cards(1), nodeSelector={"pool": "x"}))
+    )
+    assert found == [*(f"a-{number}" for number in range(9)), "in-the-pool"]
+
+
 def test_victims_are_in_the_required_domain_that_costs_least():
     cluster = (
         full(["a0", "a1", "b0"], size=4).node("b1", 4, {"rack": "b"}).node("c0", 4, {"rack": "c"})
