@@ -107,7 +107,8 @@ class Request:
         self.shapes = [_shape(job, members, channels) for members in alike.values()]
         self.everyone: Selection = tuple(len(shape.members) for shape in self.shapes)
         self.needed_by_role = self._needed_by_role()
-        self.shuns = [self._shuns(shape) for shape in self.shapes]
+        any_shuns = any(anti_terms(info.pod) for info in (*job.waiting, *job.bound))
+        self.shuns = [self._shuns(shape) if any_shuns else [] for shape in self.shapes]
         self.seeks = [self._seeks(shape) for shape in self.shapes]
         self.parts = self._parts(channels)
         order = {info.pod.uid: place for place, info in enumerate(job.waiting)}

@@ -289,24 +289,24 @@ class Search:
         self, shape: int, area: _Area, counts: Ints, standing: Ints
     ) -> Iterator[int]:
         """First in the domains where other members are, from the narrowest up, then anywhere."""
-        chain, left = area.chains[shape], counts.copy()
-        used = [slot.node for slot in self._trial.slots if slot.offer]
+        chain, left, trial = area.chains[shape], counts.copy(), self._trial
+        used = [slot.node for slot in trial.slots if slot.offer]
+        goal = trial.count(shape) + self._still_to_come(shape, area)
         for level in reversed(chain) if used else ():
             is_used = np.zeros(len(counts), bool)
             is_used[level.ids[used]] = True
             near = is_used.take(level.ids) & level.labelled
-            yield from filling_order(chain, left * near, standing, self._still_to_come(shape, area))
+            yield from filling_order(chain, left * near, standing, goal - trial.count(shape))
             left[near] = 0
-        yield from filling_order(chain, left, standing, self._still_to_come(shape, area))
+        yield from filling_order(chain, left, standing, goal - trial.count(shape))
 
     def _still_to_come(self, shape: int, area: _Area) -> int:
         """About how many of this shape would take the room of all members that will go near it."""
-        shapes, own = self._request.shapes, self._request.shapes[shape].bulk
-        beside = (at for at, chain in enumerate(area.chains) if chain is area.chains[shape])
-        bulk = sum(
-            max(0, self._wanted[at] - self._trial.count(at)) * shapes[at].bulk for at in beside
-        )
-        return max(1, ceil(round(bulk / own, 6)))
+        shapes, own = self._request.shapes, area.chains[shape]
+        each = zip(shapes, area.chains, self._wanted, strict=True)
+        wanted = sum(other.bulk * count for other, chain, count in each if chain is own)
+        placed = sum(shapes[at].bulk for at, _, _ in self._trial.slots if area.chains[at] is own)
+        return max(1, ceil(round((wanted - placed) / shapes[shape].bulk, 6)))
 
     def _arrange(
         self, members: list[int], nodes: dict[int, list[int]], *, start: int, until: int
