@@ -8,6 +8,7 @@ from typing import Final
 
 from msgspec.structs import replace
 
+from gpuallot.model import names
 from gpuallot.model.cards import Card
 from gpuallot.model.demand import Demand, PodDemand
 from gpuallot.model.ledger import Charge, Ledger
@@ -49,8 +50,8 @@ def free_mib(card: Card, used: Charge) -> int:
 
 
 def is_gated(pod: Pod) -> bool:
-    """By another than us: control lifts its own gate within moments."""
-    return any(gate.name != TICKET_GATE for gate in pod.spec.scheduling_gates)
+    """By another program. Behind our own gates a pod waits for us."""
+    return any(gate not in (TICKET_GATE, *names.GATES) for gate in pod.gates)
 
 
 def _is_smaller(one: Demand, other: Demand) -> bool:

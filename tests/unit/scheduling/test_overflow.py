@@ -12,6 +12,7 @@ from gpuallot.model.node import Node
 from gpuallot.model.pod import Pod
 from gpuallot.placement.hosts import refuse_node
 from gpuallot.scheduling.cache import Cache
+from gpuallot.scheduling.census import is_gated
 from gpuallot.scheduling.open_nodes import OpenNodes
 from gpuallot.scheduling.overflow import Overflow, head_of_line
 from gpuallot.scheduling.queue import Round, Waiting
@@ -105,6 +106,10 @@ def test_a_gated_pod_is_woken_once_a_node_that_it_selects_has_room():
     # From here on only the stock filters' own verdict counts, as for evictions.
     cluster.see(typed("p", 5000, nodeSelector={"pool": "full"}), gated)
     assert cluster.waiting.get("p").nodes is None
+
+
+def test_a_pod_behind_the_room_gate_counts_as_waiting_for_gpus():
+    assert not is_gated(typed("p", 1, gated=True))
 
 
 def test_a_refusal_that_overtakes_the_news_of_the_lifted_gate_is_kept():
