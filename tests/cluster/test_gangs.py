@@ -5,7 +5,7 @@ from contextlib import suppress
 import pytest
 
 from builders import GPU, grant_text, pod, share
-from claiming import claim, claiming, use_claims
+from claiming import by_claim, claim, claiming, use_claims, use_plugin
 from harness import PATHS, PODS, RefusedError, eventually, grant_of
 
 CLASSES = "/apis/scheduling.k8s.io/v1/priorityclasses"
@@ -82,12 +82,20 @@ def test_of_two_interleaved_gangs_one_runs_and_then_the_other(cluster, add_node)
     bound(cluster, "second")
 
 
-def test_a_gang_of_unlike_members_runs_on_the_kubelets_node(cluster):
+@pytest.mark.parametrize("tickets", ["spec", "status", "plugin"])
+def test_a_gang_of_unlike_members_runs_on_the_kubelets_node(cluster, request, tickets):
     cluster.use_cards(*CARDS)
+    if tickets == "plugin":
+        use_plugin(cluster)
+    else:
+        request.getfixturevalue("dra")
+    if tickets == "status":
+        cluster.configure("agent", "control", claims={"namedIn": "status"})
     asks = {"launcher": {"cpu": "10m"}, "whole": CARD, "part": share(4000)}
     cluster.create(*(join(pod(name, limits, **HERE), "mixed", 3) for name, limits in asks.items()))
     seen = {name: cluster.cards_seen(cluster.running(name)) for name in asks}
     assert seen["launcher"] == []
+    assert by_claim(cluster.pod("whole")) == (tickets != "plugin")
     assert sorted(seen["whole"] + seen["part"]) == [0, 1]
     told(cluster, "launcher", "3 members on 1 node", "JobStarted")
 

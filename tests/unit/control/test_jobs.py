@@ -323,6 +323,22 @@ async def test_the_next_leader_finishes_an_eviction_and_keeps_its_room():
         assert sorted((await scene.start(*members)).values()) == ["node1", "node2"]
 
 
+@scene_test
+async def test_room_that_comes_free_a_moment_after_its_victims_have_gone_is_waited_for():
+    async with full().leading() as scene:
+        members = scene.gang("high", priority=9)
+        await until(lambda: scene.evicted() == ["low0", "low1"])
+        (attempt,) = scene.service._attempts
+        # As a victim's claim does.
+        scene.put("lingering", on=("node1", 0), priority=99)
+        scene.remove("low0", "low1")
+        assert not scene.service.launcher._take_room(attempt)
+        assert set(scene.cache.reservations) == set(members)
+        scene.remove("lingering")
+        assert len(await scene.start(*members)) == 2
+        assert list(scene.service._attempts) == [attempt]
+
+
 @pytest.mark.parametrize("text", ["{", '{"version": 2}', "[]"])
 @scene_test
 async def test_a_record_that_cannot_be_read_stops_no_job(text):

@@ -56,7 +56,7 @@ class Attempt:
     domain: str
     # It cost evictions, so it is worth more patience.
     is_paid: bool = field(init=False)
-    # When a member last came a step further. By time.monotonic().
+    # When a member last came a step further, or a victim left. By time.monotonic().
     moved_at: float = field(default_factory=time.monotonic)
     stage: Stage = Stage.CLEARING
     is_over: bool = False

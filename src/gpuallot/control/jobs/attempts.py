@@ -29,11 +29,12 @@ class Setback(NamedTuple):
 
     why: str
     failures: int
+    failed_at: float
     retry_at: float
     forgive_at: float
     # The UID of a member that didn't reach our filter, and when to retry if it does after all.
-    stuck: str
-    sooner_at: float
+    stuck: str = ""
+    sooner_at: float = 0.0
 
 
 class Attempts:
@@ -113,6 +114,7 @@ class Attempts:
         if new is None:
             for each in self._waiting_for.pop(old.uid, ()):
                 del each.victims[old.uid]
+                each.moved()
                 self.news.notify()
         attempt = self._seated.get(old.uid)
         if attempt is None:
@@ -166,7 +168,9 @@ class Attempts:
         self.drop(attempt, uid, why)
         if attempt.is_over and not has_spares:
             setback, until = self.setbacks[key], time.monotonic() + _pauses(attempt)[2]
-            self.setbacks[key] = setback._replace(retry_at=max(setback.retry_at, until), stuck=uid)
+            self.setbacks[key] = setback._replace(
+                retry_at=max(setback.retry_at, until), stuck=uid, sooner_at=setback.retry_at
+            )
 
     def turn_away(self, attempt: Attempt, pod: Pod, passed: Collection[str]) -> str:
         """For a member with no room on the nodes that the stock filters passed. Returns why."""
@@ -185,7 +189,7 @@ class Attempts:
     def note_refusal(self, key: str) -> None:
         """Have the job forgiven, in time, for a node that was refused before any attempt."""
         now, known = time.monotonic(), self.setbacks.get(key)
-        setback = known or Setback("", 0, now, now, "", now)
+        setback = known or Setback("", 0, now, now, now)
         self.setbacks[key] = setback._replace(forgive_at=now + _PAID_PAUSES[2])
 
     def heard_of(self, uid: str) -> None:
@@ -209,8 +213,7 @@ class Attempts:
             first, last, _ = _pauses(attempt)
             pause = min(first * 2 ** min(failures, 20), last)
             forgive_at = now + _REFUSED_SECONDS + 2 * pause
-            retry_at = now + pause
-            self.setbacks[job.key] = Setback(why, failures + 1, retry_at, forgive_at, "", retry_at)
+            self.setbacks[job.key] = Setback(why, failures + 1, now, now + pause, forgive_at)
         self._end(attempt)
 
     def abandon_all(self) -> None:

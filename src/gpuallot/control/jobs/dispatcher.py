@@ -33,6 +33,7 @@ _MAX_REST_SECONDS: Final = 2.0
 # The scheduler and the webhook wait at most about this long for a pass to pause.
 _SLICE_SECONDS: Final = 0.001
 _CATCH_UP_SECONDS: Final = 0.1
+_TORN_PAUSE_SECONDS: Final = 0.25
 
 
 class Dispatcher:
@@ -123,17 +124,19 @@ class Dispatcher:
         """Whether room has come free that the jobs in line have not been offered."""
         return self._passed_version < self._cache.version
 
-    async def catch_up(self) -> bool:
-        """Offer it now if that is quick, since the scheduler waits. Returns whether it is."""
-        if self._wasted_seconds > _SLICE_SECONDS:
-            return False
+    @property
+    def is_quick(self) -> bool:
+        """Whether the scheduler, which places no other pod meanwhile, can wait for a pass."""
+        return self._wasted_seconds < _SLICE_SECONDS
+
+    async def catch_up(self) -> None:
+        """Offer that room now."""
         version = self._cache.version
         self._woken.set()
         self._hurried.set()
         with suppress(TimeoutError):
             async with asyncio.timeout(_CATCH_UP_SECONDS):
                 await self._passes.until(lambda: self._passed_version >= version)
-        return True
 
     async def _step(self) -> float:
         pace = _Pace()
@@ -221,7 +224,9 @@ class Dispatcher:
         since = self._torn.setdefault(key, now)
         self._timed.add(key)
         self.aside[key] = f"only {len(job.bound)} of its members were bound at its start"
-        if self._is_busy(job):
+        # Its pauses are short, since others may take its room meanwhile.
+        setback = self._attempts.setbacks.get(key)
+        if self._is_busy(job) or (setback and now < setback.failed_at + _TORN_PAUSE_SECONDS):
             return
         if now > since + TORN_SECONDS:
             self._evictor.roll_back(job)
@@ -284,13 +289,13 @@ class _Pace:
 
     def __init__(self) -> None:
         self.wasted = 0.0
-        self._at = self._resumed_at = time.perf_counter()
+        self._at = self._resumed_at = time.thread_time()
 
     async def step(self, *, is_useful: bool = False) -> None:
-        now = time.perf_counter()
+        now = time.thread_time()
         if not is_useful:
             self.wasted += now - self._at
         self._at = now
         if now > self._resumed_at + _SLICE_SECONDS:
             await asyncio.sleep(0)
-            self._at = self._resumed_at = time.perf_counter()
+            self._at = self._resumed_at = time.thread_time()

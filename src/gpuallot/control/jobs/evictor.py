@@ -120,7 +120,9 @@ class Evictor:
                 self._begin(job, plan, there, reasons, is_reclaim=False).is_paid = True
 
     def _plan_again(self, job: Job, eviction: Eviction) -> JobPlan | None:
-        view = self._cache.without(*eviction.victims, *(info.pod.uid for info in job.waiting))
+        leaving = map(self._preemptor.preemption.leaving, set(eviction.members.values()))
+        own = (info.pod.uid for info in job.waiting)
+        view = self._cache.without(*set(eviction.victims).union(own, *leaving))
         members = []
         for info in job.waiting:
             node = eviction.members.get(info.pod.uid)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Final
 
 from msgspec.structs import replace
@@ -31,6 +32,7 @@ _MORE_PATIENCE_SECONDS: Final = 60.0
 _VOLUME_SECONDS: Final = 300.0
 _IDLE_SECONDS: Final = 2.0
 _LOOK_SECONDS: Final = 0.05
+_CLAIMS_SECONDS: Final = 0.2
 
 
 class Launcher:
@@ -49,29 +51,35 @@ class Launcher:
     async def run(self) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
-
-                async def step() -> None:
-                    for attempt in self._attempts:
-                        if attempt.stage is not Stage.CLEARING:
-                            if seat := self._unheard(attempt):
-                                tasks.create_task(self._requeue(seat))
-                            self._review(attempt, time.monotonic())
-                        elif not attempt.victims and self._take_room(attempt):
-                            tasks.create_task(self._launch(attempt))
-                    while self.strays:
-                        tasks.create_task(self._free(self.strays.popitem()[1]))
-
+                step = partial(self._step, tasks)
                 await reconcile(step, on=self._attempts.news, every=_ROUND_SECONDS)
         finally:
             self._attempts.abandon_all()
 
+    async def _step(self, tasks: asyncio.TaskGroup) -> float | None:
+        again = None
+        for attempt in self._attempts:
+            if attempt.stage is not Stage.CLEARING:
+                if seat := self._unheard(attempt):
+                    tasks.create_task(self._requeue(seat))
+                self._review(attempt, time.monotonic())
+            elif attempt.victims:
+                continue
+            elif self._take_room(attempt):
+                tasks.create_task(self._launch(attempt))
+            else:
+                again = _CLAIMS_SECONDS
+        while self.strays:
+            tasks.create_task(self._free(self.strays.popitem()[1]))
+        return again
+
     def _take_room(self, attempt: Attempt) -> bool:
-        """A card may have failed while the victims left, or a pod have come by `nodeName`."""
-        attempt.stage = Stage.GATHERING
-        attempt.moved()
-        if not attempt.is_paid:
-            return True
-        for uid, seat in list(attempt.seats.items()):
+        """Whether its room is free, now that its victims have gone.
+
+        Their claims go a moment later. Or a card has failed, or a pod has come by `nodeName`.
+        """
+        is_late = time.monotonic() > attempt.moved_at + _PATIENCE_SECONDS
+        for uid, seat in list(attempt.seats.items()) if attempt.is_paid else ():
             info, demand = seat.info, seat.demand
             if attempt.is_over or demand is None:
                 continue
@@ -79,9 +87,12 @@ class Launcher:
             if isinstance(offer, Offer):
                 info = replace(info, holding=offer.placement.holding)
                 self._attempts.hold(attempt, Placed(info, offer))
+            elif is_late:
+                self._attempts.drop(attempt, uid, f"{info.node} no longer fits: {offer}")
             else:
-                why = f"{info.node} no longer fits: {offer}"
-                self._attempts.drop(attempt, uid, why, pauses=False)
+                return False
+        attempt.stage = Stage.GATHERING
+        attempt.moved()
         return not attempt.is_over
 
     async def _launch(self, attempt: Attempt) -> None:

@@ -79,19 +79,22 @@ class Singles:
         return Shut(_KEPT, kept.nodes - {seat.info.node}) if kept else None
 
     async def _for_newcomer(self, pod: Pod) -> Shut | None:
-        cache, line = self._cache, self._line
+        cache, line, dispatcher = self._cache, self._line, self._dispatcher
         may_keep_limit = bool(cache.queues) and cache.is_limited(pod.namespace)
-        if not (line.kept or may_keep_limit or self._dispatcher.is_behind):
+        # A pod with no queue would not join the line, and kept room protects those that it passes.
+        may_overtake = dispatcher.is_behind and (dispatcher.is_quick or bool(cache.queues))
+        if not (line.kept or may_keep_limit or may_overtake):
             return None
         info = cache.read(pod)
         if info.demand is None:
             return Shut(_KEPT, line.kept.nodes) if line.kept and has_own_claims(pod) else None
         cluster = self._cluster()
         newcomer = cluster.waiting(Job.of_one(info))
-        overtakes = self._dispatcher.is_behind and line.overtakes(newcomer, cluster)
-        # One with no queue would not join the line, and kept room protects those that it passes.
-        if overtakes and not await self._dispatcher.catch_up() and newcomer.queue:
-            return Shut("room has just come free, and the jobs in line have it first")
+        if may_overtake and line.overtakes(newcomer, cluster):
+            if dispatcher.is_quick:
+                await dispatcher.catch_up()
+            elif newcomer.queue:
+                return Shut("room has just come free, and the jobs in line have it first")
         if may_keep_limit and line.takes_kept_limit(newcomer, cluster):
             return Shut(Why.LIMIT_KEPT)
         kept = line.shut_to(newcomer, cluster, now=time.time())
