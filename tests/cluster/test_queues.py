@@ -1,10 +1,15 @@
 """Queues on the real API server and scheduler: validation, limits, status, and reclaim."""
 
+import json
+import subprocess
+from collections import Counter
+from contextlib import contextmanager, nullcontext
+
 import pytest
 import yaml
 
 from builders import GPU, pod, share
-from harness import PODS, RefusedError, eventually, grant_of, samples_of
+from harness import GPUALLOT, PODS, RefusedError, eventually, grant_of, samples_of
 from manual import blocks
 from queueing import QUEUE, QUEUES, labelled_pod, queue
 
@@ -112,3 +117,83 @@ def test_a_limit_holds_however_a_pod_comes_and_lifts_when_it_eases(cluster, add_
     cluster.request("DELETE", QUEUES)
     await_grant(cluster, "thief")
     assert not [p for p in cluster.pods() if "deletionTimestamp" in p["metadata"]]
+
+
+TEAMS = {"red": 4, "green": 4, "blue": 8}
+# In order of arrival, ten seconds apart in the replay. A name starts with its team's.
+JOBS = {"red-1": 8, "green-1": 4, "green-2": 4, "blue-1": 2, "red-2": 2, "blue-2": 4}
+
+
+def team_of(job):
+    return job.partition("-")[0]
+
+
+def replayed(folder):
+    """After each arrival: the cards that each team holds, and its jobs that have been evicted."""
+    rows = (
+        f"2026-01-01 00:00:{10 * number:02},9000,{cards},{team_of(job)}\n"
+        for number, (job, cards) in enumerate(JOBS.items())
+    )
+    (folder / "jobs.csv").write_text("timestamp,duration,num_gpus,cluster\n" + "".join(rows))
+    rows = (f"{team},1,{quota}\n" for team, quota in TEAMS.items())
+    (folder / "teams.csv").write_text("vc,node num,quota\n" + "".join(rows))
+    files = "--jobs", "jobs.csv", "--teams", "teams.csv"
+    command = [*GPUALLOT, "replay", *files, "--nodes", "2", "--min-run-seconds", "0", "-o", "json"]
+    jobs = json.loads(subprocess.check_output(command, cwd=folder))["jobs"]
+    runs = [(team_of(list(JOBS)[job["row"]]), run) for job in jobs for run in job["runs"]]
+    for now in range(5, 10 * len(JOBS), 10):
+        held = Counter()
+        for team, run in runs:
+            held[team] += sum(run["nodes"].values()) if run["start"] < now < run["end"] else 0
+        yield +held, Counter(team for team, run in runs if run["end"] < now)
+
+
+@contextmanager
+def change_of_leader_while_red_lingers(cluster):
+    """The old leader leaves a history that the new one couldn't have summed by itself."""
+    cluster.request("PATCH", f"{PODS}/red-1", {"metadata": {"finalizers": ["example.com/hold"]}})
+    try:
+        yield
+        (event,) = eventually(lambda: cluster.events("red-1", "Preempted"))
+        assert "default/blue-2 of queue blue" in event
+        history = status_of(cluster, "blue")["history"] | {"cards": 5}
+        cluster.stop("control")
+        cluster.request("PATCH", f"{QUEUES}/blue/status", {"status": {"history": history}})
+        cluster.restart("control")
+    finally:
+        cluster.request("PATCH", f"{PODS}/red-1", {"metadata": {"finalizers": None}})
+
+
+def test_three_teams_borrow_and_reclaim_as_replayed_also_under_a_new_leader(
+    cluster, add_node, add_queues, tmp_path
+):
+    made, evicted = [], Counter()
+
+    def submit(job):
+        labels, spec = {QUEUE: team_of(job)}, {"terminationGracePeriodSeconds": 0, **OTHERS}
+        cluster.create(labelled_pod(job, {GPU: JOBS[job]}, labels, **spec))
+
+    def state():
+        """Makes evicted pods again, as their controllers would."""
+        pods, held = {each["metadata"]["name"]: each for each in cluster.pods()}, Counter()
+        for job in made:
+            if job not in pods:
+                evicted[team_of(job)] += 1
+                submit(job)
+            elif grant_of(pods[job]):
+                held[team_of(job)] += JOBS[job]
+        return held, evicted
+
+    for name in "ab":
+        add_node(name, *[10000] * 8)
+    add_queues(*(queue(team, quota, namespaces=["default"]) for team, quota in TEAMS.items()))
+    for job, predicted in zip(JOBS, replayed(tmp_path), strict=True):
+        made.append(job)
+        with change_of_leader_while_red_lingers(cluster) if job == "blue-2" else nullcontext():
+            submit(job)
+        eventually(lambda predicted=predicted: state() == predicted, 30, f"{predicted} after {job}")
+    assert state() == ({"red": 2, "green": 8, "blue": 6}, {"green": 1, "red": 1})
+    await_status(cluster, "green", granted=8, borrowed=4, waiting=0)
+    await_status(cluster, "red", granted=2, borrowed=0, waiting=1)
+    page = cluster.fetch("127.0.0.1:9395/metrics")
+    assert 4.9 < samples_of(page, "gpuallot_queue_history_cards", queue="blue")[0][1] < 5.1
