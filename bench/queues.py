@@ -107,8 +107,9 @@ async def reclaim(session, targets, *, nodes, owners):
         for size in (hollow.CARDS, 1):
             count = sizes.count(size)
             pods = (hollow.pod(f"b{size}-{n}", {"nvidia.com/gpu": size}) for n in range(count))
-            await hollow.create(session, ((hollow.PODS, in_queue(p, "borrower")) for p in pods))
-            await bound(count)
+            borrowers = ((hollow.PODS, in_queue(pod, "borrower")) for pod in pods)
+            # The API server ends a watch that isn't read.
+            await asyncio.gather(hollow.create(session, borrowers), bound(count))
     waits = [await take_back(session, f"owner{n}", 2 ** (n % 4)) for n in range(owners)]
     print(f"{nodes} full nodes, {owners} owners' pods of 1 to 8 cards")
     whole = [from_creation for from_creation, _ in waits]
