@@ -118,6 +118,8 @@ def read_demand(pod: Pod, default_policy: Policy = Policy.FIT) -> PodDemand | No
 
     Pods that are written alike share one result, so callers must not change its dicts.
     """
+    if pod.is_stand_in:
+        return None
     if spelling := _spelling_of(pod):
         return _read_spelling(spelling, default_policy)
     return _read_pod(pod, default_policy)

@@ -74,7 +74,8 @@ def share(*, cards: int, memory_mib: int, compute: int) -> Demand:
 def refuse_unknown_resources(limits: Limits) -> None:
     """Refuse a misspelt resource of ours, for which the pod would otherwise wait for ever."""
     for name in sorted(limits.spelled):
-        if name.startswith(_PREFIX) and name not in RESOURCES:
+        is_for_kueue = name.startswith((names.UNCOUNTED_PREFIX, names.OVERCOUNTED_PREFIX))
+        if name.startswith(_PREFIX) and name not in RESOURCES and not is_for_kueue:
             choices = (*AMOUNTS, names.CARDS)
             meant = _closest(name, choices, 0.5) or ", ".join(choices)
             limits.refuse(name, f"there is no such resource; write {meant}")

@@ -5,6 +5,8 @@ from typing import Final
 GROUP: Final = "gpuallot.io"
 API_VERSION: Final = f"{GROUP}/v1alpha1"
 SCHEDULER: Final = "gpuallot"
+# No scheduler has this name, so a pod that names it is never placed.
+STAND_IN_SCHEDULER: Final = "gpuallot-stand-in"
 
 # Resources.
 MEMORY: Final = f"{GROUP}/memory"
@@ -17,6 +19,10 @@ SHARED_SUFFIX: Final = ".shared"
 # The webhook adds 0 of it, by which NVIDIA's operator knows a GPU pod. It can't be nvidia.com/gpu:
 # the kubelet fails a pod even for 0 of a resource whose device plugin is away.
 GPU_MARK: Final = f"{NVIDIA_GPU}.via-gpuallot"
+# What Kueue's rules count too little of a pod, and too much. Earlier releases had Kueue exclude the
+# ticket's name as a prefix. There the second are passed over, and only the first hold a pod back.
+UNCOUNTED_PREFIX: Final = f"{GROUP}/uncounted-"
+OVERCOUNTED_PREFIX: Final = f"{TICKET}.overcounted-"
 
 # Annotations that users write.
 MODELS: Final = f"{GROUP}/models"
@@ -36,7 +42,9 @@ QUEUE: Final = f"{GROUP}/queue"
 # Scheduling gates: of a gang's member, and of a single pod that has no room yet.
 JOB_GATE: Final = f"{GROUP}/job"
 ROOM_GATE: Final = f"{GROUP}/room"
-GATES: Final = (JOB_GATE, ROOM_GATE)
+# Of another scheduler's whole-card pod, until the labels that it goes by are true.
+FREE_CARDS_GATE: Final = f"{GROUP}/free-cards"
+GATES: Final = (JOB_GATE, ROOM_GATE, FREE_CARDS_GATE)
 
 # Annotations that gpuallot writes.
 GRANT: Final = f"{GROUP}/grant"

@@ -223,6 +223,11 @@ class Pod(Object, frozen=True):
         return names.MIRROR in self.metadata.annotations
 
     @property
+    def is_stand_in(self) -> bool:
+        """Whether it is only there for an autoscaler to see, and so asks nothing of us."""
+        return self.spec.scheduler_name == names.STAND_IN_SCHEDULER and not self.spec.node_name
+
+    @property
     def belongs_to_its_node(self) -> bool:
         """A static pod or a DaemonSet's, which can run nowhere else."""
         owners = self.metadata.owner_references
