@@ -14,6 +14,7 @@ from gpuallot.dialects.advice import NO_CARDS
 from gpuallot.dialects.classes import KNOWN_CLASSES
 from gpuallot.dialects.gangs import members, spelling
 from gpuallot.dialects.gangs.kinds import KINDS
+from gpuallot.dialects.kueue_quota import CORRECTION_NAMES
 from gpuallot.dialects.unread import SUSPECT
 from gpuallot.install.crd import gpu_node_crd, gpu_report_crd, queue_crd
 from gpuallot.install.names import NODE_GROUP
@@ -32,6 +33,7 @@ def names():
     opt_out_key, opt_out_value = hami.OPT_OUT
     return {
         "resources": RESOURCES,
+        "kueueCorrections": sorted(CORRECTION_NAMES),
         "demandAnnotations": DEMAND_ANNOTATIONS,
         "injectorPattern": injector.KEY_PATTERN,
         "suspectPattern": SUSPECT,

@@ -95,3 +95,6 @@ claims:
   pluginLingerSeconds: 600
   wholeCards: false
   nvidiaClasses: true
+autoscaling:
+  standIns: auto
+  pools: []

@@ -18,6 +18,15 @@ resources:
 - volcano.sh/vgpu-number
 - volcano.sh/gpu-number
 - aliyun.com/gpu-mem
+kueueCorrections:
+- gpuallot.io/ticket.overcounted-cards
+- gpuallot.io/ticket.overcounted-compute
+- gpuallot.io/ticket.overcounted-memory
+- gpuallot.io/ticket.overcounted-memory-percent
+- gpuallot.io/uncounted-cards
+- gpuallot.io/uncounted-compute
+- gpuallot.io/uncounted-memory
+- gpuallot.io/uncounted-memory-percent
 demandAnnotations:
 - gpuallot.io/models
 - gpuallot.io/policy

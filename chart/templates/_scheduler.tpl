@@ -30,6 +30,7 @@ profiles:
       # No node advertises these.
       ignoredResources:
       {{- without $resources "nvidia.com/gpu" "gpuallot.io/ticket" | toYaml | nindent 6 }}
+      {{- (include "gpuallot.names" . | fromYaml).kueueCorrections | toYaml | nindent 6 }}
   - name: PodTopologySpread
     args: {defaultingType: List}
 # No managedResources: that would overwrite ignoredResources.

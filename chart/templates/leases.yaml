@@ -6,6 +6,13 @@ metadata:
   name: gpuallot-control
   namespace: {{ quote .Release.Namespace }}
 ---
+# On this one control remembers the node pools that it has seen. It also owns the stand-in pods.
+apiVersion: coordination.k8s.io/v1
+kind: Lease
+metadata:
+  name: gpuallot-autoscaling
+  namespace: {{ quote .Release.Namespace }}
+---
 # The scheduler that holds this one leads, and with it the control in its pod.
 apiVersion: coordination.k8s.io/v1
 kind: Lease

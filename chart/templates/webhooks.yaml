@@ -113,6 +113,27 @@ webhooks:
       (request.kind.kind != 'Pod' || !(
         {{- include "gpuallot.cel.needsWebhook" . | nindent 8 }}))
 
+# Corrects what Kueue will count of a Job's GPUs. It fails open, since nothing creates a Job again.
+- name: kueue.gpuallot.io
+  clientConfig: {{ include "gpuallot.clientConfig" (list . "/kueue") }}
+  admissionReviewVersions: [v1]
+  sideEffects: None
+  reinvocationPolicy: IfNeeded
+  failurePolicy: Ignore
+  timeoutSeconds: 5
+  rules:
+  - {apiGroups: [batch], apiVersions: [v1], operations: [CREATE], resources: [jobs]}
+  objectSelector:
+    matchExpressions:
+    - {key: kueue.x-k8s.io/queue-name, operator: Exists}
+  matchConditions:
+  - name: may-ask-for-gpus
+    expression: |-
+      [object.spec.template].exists(t,
+        t.?metadata.?annotations.orValue({}).exists(k, k.contains('gpu')) ||
+        (t.spec.containers + t.spec.?initContainers.orValue([])).exists(c,
+          c.?resources.?limits.orValue({}).exists(k, k in {{ toJson $resources }})))
+
 {{- if $usesClaims }}
 {{- range $name, $operator := dict "claims" "NotIn" "claims-only" "In" }}
 # For pods with claims of their own. It fails open: the claims may be for other devices, and a pod

@@ -115,6 +115,7 @@ def test_other_managers_pods_are_taken_over_or_left_alone(cluster):
     # Volcano's scheduler repeats a pod's annotations in its Binding.
     spread = {"gpuallot.io/policy": "spread"}
     cluster.create(pod("gang", {GPU: 1}, annotations=spread, schedulerName="volcano"))
+    cluster.ungated("gang")
     binding = {"apiVersion": "v1", "kind": "Binding", "target": {"name": "node1"}}
     binding["metadata"] = {"name": "gang", "annotations": spread}
     cluster.path("/run/cluster/binding.json").write_text(json.dumps(binding))

@@ -21,6 +21,8 @@ rules:
 - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
 - {apiGroups: [gpuallot.io], resources: [gpunodes, queues], verbs: [list, watch]}
 - {apiGroups: [gpuallot.io], resources: [queues/status], verbs: [patch]}
+# Only to learn that Cluster Autoscaler runs.
+- {apiGroups: [""], resources: [configmaps], verbs: [list, watch], resourceNames: [cluster-autoscaler-status]}
 # Whatever `tickets` says, since claims outlive a change of it.
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list, watch, create]}
 # Allocates tickets, and undoes an allocation that collides with a grant. Later Kubernetes asks for
@@ -48,7 +50,9 @@ metadata:
 rules:
 # Argo CD applies no Lease, so control and its scheduler may have to make their own.
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch, create]}
-- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, patch], resourceNames: [gpuallot-control]}
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, patch], resourceNames: [gpuallot-control, gpuallot-autoscaling]}
+# Stand-ins. The policy gpuallot-stand-ins holds it to those.
+- {apiGroups: [""], resources: [pods], verbs: [create, delete]}
 ---
 {{ include "gpuallot.roleBinding" (list . "gpuallot-control" "control") }}
 ---

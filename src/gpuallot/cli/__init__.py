@@ -8,7 +8,7 @@ from collections.abc import Coroutine
 from pathlib import Path
 from typing import Annotated, Any, Literal, NoReturn
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, CycloptsError, Parameter, validators
 
 from gpuallot import __version__
 from gpuallot.cli import cluster
@@ -209,6 +209,35 @@ def monitoring(file: Literal["alerts", "dashboard"], /) -> None:
 
     name = {"alerts": "alerts.yaml", "dashboard": "dashboard.json"}[file]
     print((files("gpuallot") / "install" / "monitoring" / name).read_text(), end="")
+
+
+@app.command
+def kueue(
+    part: Literal["settings", "queue"] = "settings",
+    /,
+    *,
+    card_gib: Annotated[int, Parameter(validator=validators.Number(gte=1, lte=9999))] = 80,
+    namespace: Annotated[str, Parameter(alias="-n")] = "default",
+    config: ConfigFile = None,
+) -> None:
+    """Print the settings by which Kueue counts shares, or a queue that has quota for them.
+
+    Parameters
+    ----------
+    part
+        `settings` go in Kueue's own configuration. `queue` is for `kubectl apply`.
+    card_gib
+        A card's memory, for shares that name a percent of it.
+    namespace
+        For `queue`: that of the LocalQueue.
+    """
+    from gpuallot.cli.kueue import queue_text, settings_text
+    from gpuallot.files.config import read_config
+
+    if part == "queue":
+        print(queue_text(namespace=namespace, card_bytes=card_gib << 30), end="")
+    else:
+        print(settings_text(read_config(config).peers, card_bytes=card_gib << 30), end="")
 
 
 @app.command

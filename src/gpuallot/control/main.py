@@ -11,6 +11,7 @@ from typing import Any, Final
 from aiohttp import web
 
 from gpuallot.control.agent_leases import Liveness
+from gpuallot.control.autoscaling.keeper import Autoscaling
 from gpuallot.control.dra.claim_status import ClaimStatusKeeper
 from gpuallot.control.dra.discovery import DRADiscovery
 from gpuallot.control.dra.tickets import TicketWriter
@@ -105,6 +106,14 @@ class Control:
         )
         self._claim_status = ClaimStatusKeeper(client)
         self._build_scheduling()
+        self._autoscaling = Autoscaling(
+            client=client,
+            config=config,
+            cache=self._cache,
+            waiting=self._waiting,
+            jobs=self._jobs,
+            pods=self._pods.items,
+        )
 
     def _build_informers(self) -> None:
         config, leases = self._config, paths.leases(self._config.namespace)
@@ -373,6 +382,7 @@ class Control:
             self._allocations.resume(),
             self._claim_status.run(),
             self._groups.keep_enqueuing(),
+            self._autoscaling.run(),
         ]
 
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
@@ -380,6 +390,7 @@ class Control:
         self._tickets.on_pod(old, new)
         self._ungranted.on_pod(old, new)
         self._claim_status.on_pod(old, new)
+        self._autoscaling.on_pod(old, new)
         has_gpus = self._cache.on_pod(old, new)
         self._jobs.on_pod(old, new)
         if has_gpus:

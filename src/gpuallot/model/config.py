@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, field
 
+from gpuallot.model.autoscaling import AutoscalingConfig
 from gpuallot.model.cards import DEFAULT_SHARES_PER_CARD, SharesPerCard
 from gpuallot.model.demand import Policy
 from gpuallot.model.health import Condition, Recovery, Xid
@@ -331,3 +332,4 @@ class Config(Value, frozen=True, forbid_unknown_fields=True):
     nvidia: NvidiaConfig = NvidiaConfig()
     peers: PeersConfig = PeersConfig()
     claims: ClaimsConfig = ClaimsConfig()
+    autoscaling: AutoscalingConfig = AutoscalingConfig()

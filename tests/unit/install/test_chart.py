@@ -162,7 +162,7 @@ def test_with_plugin_tickets_nvidias_classes_are_left_to_its_driver():
     assert not classes_in(objects)
     hooks = objects["MutatingWebhookConfiguration", "gpuallot"]["webhooks"]
     names = [hook["name"].partition(".")[0] for hook in hooks]
-    assert names == ["demand", "demand-only", "members", "advice", "guard"]
+    assert names == ["demand", "demand-only", "members", "advice", "kueue", "guard"]
 
 
 @pytest.mark.parametrize("preset", sorted(CHART.glob("presets/*")), ids=lambda path: path.stem)

@@ -18,6 +18,7 @@ from gpuallot.control.webhook.claim_rules import Answer, ClaimRules
 from gpuallot.control.webhook.kubelets import Kubelets
 from gpuallot.control.webhook.limit_ranges import Ranges
 from gpuallot.control.webhook.members import MemberRules
+from gpuallot.control.webhook.neighbours import adapt_to_neighbours, correct_job
 from gpuallot.control.webhook.patches import (
     Json,
     NodeLabels,
@@ -96,6 +97,7 @@ class _PodRules:
         )
         labels = self._node_labels(pod.spec.node_name)
         patch += adapt_demand(raw, patch, peers, labels)
+        patch += adapt_to_neighbours(raw, pod, patch, peers)
         refuse_unstartable(pod, request.namespace, self._config, opted_out, labels)
         if pod.spec.node_name:
             _refuse_leftovers(pod, self._kubelets)
@@ -104,6 +106,10 @@ class _PodRules:
             value = msgspec.json.encode(self._about()).decode()
             patch.append({"op": "add", "path": path, "value": value})
         return patch
+
+    async def patch_job(self, request: _Request) -> list[Json]:
+        """For a Job that Kueue queues."""
+        return correct_job(request.object, self._config.peers, self._ranges.of(request.namespace))
 
     def warnings(self, raw: Json, *, opted_out: bool = False) -> list[str]:
         if raw.get("kind", "Pod") != "Pod":
@@ -196,6 +202,7 @@ def routes(
         ),
         route("/members", member),
         route("/advice", no_change, warn=for_pods.warnings),
+        route("/kueue", for_pods.patch_job),
         route("/guard", guard),
         route("/route", plain),
         route("/claims", own_claims),
