@@ -4,7 +4,7 @@ import pytest
 
 import operators
 from builders import deployment, pod
-from harness import PODS, RefusedError, eventually
+from harness import EVENTS, PODS, RefusedError, eventually
 from operators import CARD, CPU, CRDS, member, ours
 
 GATE = {"name": "gpuallot.io/job"}
@@ -100,3 +100,40 @@ def test_another_scheduler_keeps_its_gangs_without_gpus_until_it_is_gone(cluster
     assert stored["metadata"]["labels"]["kai.scheduler/queue"] == "vision"
     assert stored["metadata"]["annotations"]["gpuallot.io/ends-within"] == "600"
     assert not is_taken(cluster, member("single", CARD, schedulerName="kai-scheduler"))
+
+
+def test_each_operators_gang_is_bound_once_its_object_exists(cluster, store, add_node):
+    def create(manifest, objects):
+        # The garbage collector would take a pod whose owner isn't stored.
+        for reference in manifest["metadata"].get("ownerReferences", ()):
+            top = objects[0]
+            reference |= {key: top[key] for key in ("apiVersion", "kind")}
+            reference |= {key: top["metadata"][key] for key in ("name", "uid")}
+        manifest["spec"]["nodeSelector"] = {"test": "other"}
+        assert GATE in cluster.create(manifest)["spec"]["schedulingGates"]
+
+    def told(words):
+        events = cluster.get(EVENTS)["items"]
+        return any(words in each["message"] for each in events)
+
+    def finish():
+        eventually(lambda: all("nodeName" in each["spec"] for each in cluster.pods()))
+        cluster.request("DELETE", PODS, params={"gracePeriodSeconds": 0})
+
+    cluster.configure("control", peers=PEERS)
+    add_node("far", *[10000] * 4)
+    late = operators.coscheduling()
+    store(late.objects[0] | {"metadata": {"name": "another"}})
+    for each in late.pods:
+        create(each, [])
+    eventually(lambda: told("coscheduling PodGroup train doesn't exist"))
+    assert not any("nodeName" in each["spec"] for each in cluster.pods())
+    store(late.objects[0])
+    finish()
+
+    for make in (operators.volcano, operators.kai_group, operators.job_set, operators.ray):
+        made = make()
+        objects = [store(each) for each in made.objects]
+        for each in made.pods:
+            create(each, objects)
+        finish()
