@@ -10,7 +10,7 @@ from gpuallot.model.objects import Value
 
 # On every stand-in pod.
 STAND_IN_LABEL: Final = f"{names.GROUP}/stand-in"
-# On one GPU pod of a node: how many whole cards are free there, or `AS_COUNTED`.
+# On a GPU pod of a node: how many whole cards are free there, or `AS_COUNTED`.
 FREE_CARDS_LABEL: Final = f"{names.GROUP}/free-cards"
 # The Node's own count is right.
 AS_COUNTED: Final = "as-counted"

@@ -2,7 +2,7 @@
 
 A Node counts a card that holds shares as a free `nvidia.com/gpu`. Its count has to stay: the
 kubelet fails a pod that exceeds it, Cluster Autoscaler takes a GPU node with none for broken, and
-it copies a node's count to the nodes that it imagines. So one GPU pod of the node carries the true
+it copies a node's count to the nodes that it imagines. So a GPU pod of the node carries the true
 figure as a label, and pods that others place keep away from that label by an anti-affinity.
 """
 
@@ -10,6 +10,7 @@ from collections import Counter
 from contextlib import suppress
 from fractions import Fraction
 from functools import partial
+from typing import Final
 
 from gpuallot.model import names
 from gpuallot.model.autoscaling import AS_COUNTED, FREE_CARDS_LABEL
@@ -18,6 +19,9 @@ from gpuallot.model.pod import Pod, Resources
 from gpuallot.model.quantity import parse_quantity
 from gpuallot.model.tickets import is_counted
 from gpuallot.scheduling.cache import Cache
+
+# A scheduler tries again the moment that a pod goes, so the label must outlast any one pod.
+_BEARERS: Final = 2
 
 
 def counted_cards(pod: Pod) -> Counter[str]:
@@ -46,10 +50,14 @@ def seemingly_free(cache: Cache, node: str) -> Counter[str]:
     return +free
 
 
-def label_bearer(cache: Cache, node: str) -> Pod | None:
-    """A pod that can carry the node's label. Autoscalers copy DaemonSets' pods to new nodes."""
+def label_bearers(cache: Cache, node: str) -> list[Pod]:
+    """The pods that can carry the node's label, those on their way out last.
+
+    A DaemonSet's can't, since autoscalers copy those to the nodes that they imagine.
+    """
     pods = (info.pod for info in cache.tenants_on(node) if info.pod.spec.node_name)
-    return next((pod for pod in pods if not pod.belongs_to_its_node), None)
+    own = (pod for pod in pods if not pod.belongs_to_its_node)
+    return sorted(own, key=lambda pod: bool(pod.metadata.deletion_timestamp))
 
 
 class FreeCardLabels:
@@ -76,9 +84,8 @@ class FreeCardLabels:
         due = []
         for node in self._nodes():
             value = None if node in self._labelled else self._value(node)
-            bearer = label_bearer(self._cache, node) if value else None
-            if value and bearer:
-                due.append((bearer, value))
+            if value:
+                due += [(pod, value) for pod in label_bearers(self._cache, node)[:1]]
         return due
 
     def due_for_schedulers(self) -> list[tuple[Pod, str]]:
@@ -86,9 +93,12 @@ class FreeCardLabels:
         due = []
         for node in self._nodes():
             value = self._value(node) or AS_COUNTED
-            pods = list(self._labelled.get(node, {}).values())
-            if not pods and value != AS_COUNTED:
-                pods = list(filter(None, [label_bearer(self._cache, node)]))
+            labelled = self._labelled.get(node, {})
+            pods = list(labelled.values())
+            lacking = _BEARERS - sum(not pod.metadata.deletion_timestamp for pod in pods)
+            if lacking > 0 and value != AS_COUNTED:
+                others = [p for p in label_bearers(self._cache, node) if p.uid not in labelled]
+                pods += others[:lacking]
             due += [(p, value) for p in pods if p.metadata.labels.get(FREE_CARDS_LABEL) != value]
         return due
 

@@ -26,6 +26,9 @@ _ZONE: Final = "topology.kubernetes.io/zone"
 # Taints that say how a node is just now, and not what its pool is for.
 _PASSING_TAINTS: Final = ("node.kubernetes.io/", "node.cloudprovider.kubernetes.io/")
 _KEPT_DAYS: Final = 30
+# Cluster Autoscaler, too, gives a node this long to come.
+_STALLED_SECONDS: Final = 15 * 60
+_FORGIVEN_SECONDS: Final = 60 * 60
 # An object's annotations can come to 256 KiB.
 _MAX_STORED_BYTES: Final = 200_000
 _GIB: Final = 1024
@@ -116,12 +119,12 @@ class Pools:
             if not any(pool.labels.items() <= each.labels.items() for each in seen)
         )
 
-        def order(pool: Pool) -> tuple[float, bool, int, int]:
+        def order(pool: Pool) -> tuple[bool, float, int, int]:
             size = max(gpu.memory_mib for gpu in pool.spec.gpus())
             may_grow = bool(pool.marks) or any(
                 each.labels.items() <= pool.labels.items() for each in self._configured
             )
-            return stalled_at.get(card_kind(pool.spec), 0), not may_grow, size, len(pool.spec.cards)
+            return not may_grow, stalled_at.get(card_kind(pool.spec), 0), size, len(pool.spec.cards)
 
         return sorted([*seen, *unseen], key=order)
 
@@ -139,6 +142,28 @@ class Pools:
         for pool in msgspec.json.decode(text, type=_Stored).pools:
             if pool.spec.cards:
                 self._seen.setdefault(_key(pool.labels, pool.taints, pool.spec), pool)
+
+
+class Stalls:
+    """Notices the cards of which none have come for long, as from a pool at its maximum."""
+
+    def __init__(self) -> None:
+        # Both by `card_kind`: when we gave up, and how many stand-ins wait and since when.
+        self.stalled_at: dict[str, float] = {}
+        self._awaited: dict[str, tuple[int, float]] = {}
+
+    def note(self, waiting: Mapping[str, int], *, now: float) -> None:
+        """`waiting` has the number of stand-ins for each kind."""
+        stalls = self.stalled_at.items()
+        self.stalled_at = {kind: at for kind, at in stalls if now - at < _FORGIVEN_SECONDS}
+        before, self._awaited = self._awaited, {}
+        for kind, count in waiting.items():
+            earlier, since = before.get(kind, (count, now))
+            if count < earlier:
+                since = now
+            elif now - since > _STALLED_SECONDS:
+                self.stalled_at[kind] = since = now
+            self._awaited[kind] = count, since
 
 
 def _configured(config: PoolConfig) -> Pool:

@@ -30,7 +30,7 @@ from gpuallot.model.pod import Pod, PodSpec, Resources
 from gpuallot.model.quantity import parse_quantity
 from gpuallot.placement.hosts import NO_HOST, Host, refuse_node
 from gpuallot.scheduling.cache import Cache
-from gpuallot.scheduling.free_cards import counted_cards, label_bearer, seemingly_free
+from gpuallot.scheduling.free_cards import counted_cards, label_bearers, seemingly_free
 from gpuallot.scheduling.growth import Growth, NoSeat, Seat, Wanted, is_amount
 from gpuallot.scheduling.holdings import PodInfo
 from gpuallot.scheduling.jobs import Job, Jobs
@@ -160,7 +160,7 @@ class Shortage:
     def _all_needs(self) -> Iterator[Need]:
         by_node: dict[tuple[str, Hashable], list[Seat]] = {}
         for seat in self._seats:
-            if seat.pool or not label_bearer(self._cache, seat.node):
+            if seat.pool or not label_bearers(self._cache, seat.node):
                 by_node.setdefault((seat.node, seat.wanted.where), []).append(seat)
         scouted: set[Hashable] = set()
         for seats in by_node.values():

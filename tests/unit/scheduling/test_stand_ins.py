@@ -21,7 +21,7 @@ from gpuallot.placement.hosts import refuse_node
 from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.free_cards import FreeCardLabels
 from gpuallot.scheduling.jobs import Jobs
-from gpuallot.scheduling.pools import Pools, card_kind
+from gpuallot.scheduling.pools import Pools, Stalls, card_kind
 from gpuallot.scheduling.queue import Waiting
 from gpuallot.scheduling.stand_ins import MAX_STAND_INS, Shortage, waiting_jobs
 
@@ -231,6 +231,16 @@ def test_the_smallest_cards_go_first_until_they_stall_and_other_pools_are_ruled_
     assert read_demand(made) is None
 
 
+def test_cards_stall_after_a_quarter_of_an_hour_with_no_progress_and_for_an_hour():
+    stalls = Stalls()
+    stalls.note({"stuck": 3, "coming": 3}, now=0)
+    stalls.note({"stuck": 4, "coming": 2}, now=600)
+    stalls.note({"stuck": 4, "coming": 2}, now=1000)
+    assert stalls.stalled_at == {"stuck": 1000}
+    stalls.note({}, now=4600)
+    assert not stalls.stalled_at
+
+
 def test_replicas_that_shun_each_other_get_a_node_each():
     term = {"labelSelector": {"matchLabels": {"app": "a"}}, "topologyKey": "kubernetes.io/hostname"}
     affinity = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
@@ -270,18 +280,18 @@ def test_the_nodes_that_are_asked_for_suffice_and_one_fewer_would_not(sizes, car
         assert ceil(sum(cluster_of(nodes - 1).cards()) / cards) == 1
 
 
-def test_one_pod_of_a_node_says_how_many_cards_are_free():
+def test_a_pod_or_two_of_a_node_say_how_many_cards_are_free():
     def due(found):
         return sorted((each.spec.node_name, value) for each, value in found)
 
     cluster = Cluster()
     for name in ("shared", "whole", "daemon", "empty", "stale", "right"):
         cluster.node(name)
-    cluster.run("shared", 0, 0, mib=100)
+    cluster.run("shared", 0, 0, 0, mib=100)
     cluster.add({GPU: 1}, nodeName="whole", annotations={GRANT: grant_text(main=[(0, 16000, 100)])})
     cluster.run("daemon", 0, owner="DaemonSet")
     cluster.run("stale", 0, 1, labels={FREE_CARDS_LABEL: "1"})
     cluster.run("right", 0, labels={FREE_CARDS_LABEL: "1"})
     labels = cluster.labels
-    assert due(labels.due_for_schedulers()) == [("shared", "1"), ("stale", "0"), ("stale", "0")]
+    assert due(labels.due_for_schedulers()) == [("shared", "1")] * 2 + [("stale", "0")] * 2
     assert due(labels.due_for_stand_ins()) == [("shared", "1"), ("whole", "as-counted")]

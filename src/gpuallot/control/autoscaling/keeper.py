@@ -21,6 +21,7 @@ from gpuallot.model.config import Config
 from gpuallot.model.pod import Pod
 from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.jobs import Jobs
+from gpuallot.scheduling.pools import Stalls
 from gpuallot.scheduling.queue import Waiting
 from gpuallot.scheduling.stand_ins import Need, Shortage, waiting_jobs
 
@@ -35,9 +36,6 @@ _SETTLE_SECONDS: Final = 2.0
 _REST: Final = 30
 _SLICE_SECONDS: Final = 0.001
 _WRITES_A_ROUND: Final = 100
-# Cluster Autoscaler, too, gives a node this long to come.
-_STALLED_SECONDS: Final = 15 * 60
-_FORGIVEN_SECONDS: Final = 60 * 60
 _DELAY: Final = "cluster-autoscaler.kubernetes.io/pod-scale-up-delay"
 # An odd figure, by which we know it for ours.
 _FOR_GOOD: Final = "87601h"
@@ -83,9 +81,7 @@ class Autoscaling:
         self._next_pass = 0.0
         # Whether `_needs` is of this term. Until then an earlier leader's stand-ins stay.
         self._has_judged = False
-        # By `card_kind`: how many stand-ins wait for it and since when, and when we gave up.
-        self._awaited: dict[str, tuple[int, float]] = {}
-        self._stalled_at: dict[str, float] = {}
+        self._stalls = Stalls()
 
     def on_pod(self, old: Pod | None, new: Pod | None) -> None:
         self._labeller.on_pod(old, new)
@@ -156,7 +152,7 @@ class Autoscaling:
                 began, worked = time.perf_counter(), worked + took
 
         jobs = waiting_jobs(cache, self._waiting, self._jobs)
-        pools = self._memory.pools(self._stalled_at) if jobs else []
+        pools = self._memory.pools(self._stalls.stalled_at) if jobs else []
         shortage = Shortage(cache, pools, skips_claims=self._autoscalers.karpenter)
         for job in takewhile(lambda _: not shortage.is_full, jobs):
             for _ in shortage.add(job):
@@ -171,23 +167,8 @@ class Autoscaling:
         self._next_pass = now + _REST * (worked + time.perf_counter() - began)
         self._needed_since = {name: self._needed_since.get(name, now) for name in self._needs}
         self._stood_for = {pod.uid for need in needs for pod in need.pods}
-        self._note_stalls(now)
+        self._stalls.note(Counter(need.kind for need in needs if need.kind), now=now)
         return shortage
-
-    def _note_stalls(self, now: float) -> None:
-        """Put last the cards of which none have come for long, as from a pool at its maximum."""
-        counts = Counter(need.kind for need in self._needs.values() if need.kind)
-        stalls = self._stalled_at.items()
-        self._stalled_at = {kind: at for kind, at in stalls if now - at < _FORGIVEN_SECONDS}
-        before, self._awaited = self._awaited, {}
-        for kind, count in counts.items():
-            earlier, since = before.get(kind, (count, now))
-            if count < earlier:
-                since = now
-            elif now - since > _STALLED_SECONDS:
-                _log.info("no node has come cards=%s: other pools go first", kind)
-                self._stalled_at[kind] = since = now
-            self._awaited[kind] = count, since
 
     async def _withdraw(self) -> None:
         """Delete the needless ones, with no wait for the next pass, which may be seconds away."""
