@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from collections import defaultdict
 from contextvars import ContextVar
 from types import SimpleNamespace
@@ -42,7 +43,7 @@ class Scene:
 
     async def _answer(self, request):
         body = json.loads(await request.read() or "{}")
-        path = request.path.partition("/namespaces/")[2].partition("/")[2]
+        path = re.sub("^.*?/v1/(namespaces/[^/]*/)?", "", request.path)
         key = f"{request.method} {path}" + "?dry" * bool(
             body.get("deleteOptions", {}).get("dryRun")
         )

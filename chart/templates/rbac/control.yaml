@@ -18,6 +18,8 @@ rules:
 - {apiGroups: [""], resources: [events], verbs: [create]}
 - {apiGroups: [""], resources: [limitranges, nodes, resourcequotas], verbs: [list, watch]}
 - {apiGroups: [""], resources: [resourcequotas/status], verbs: [patch]}
+- {apiGroups: [""], resources: [persistentvolumeclaims, persistentvolumes], verbs: [get]}
+- {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [get]}
 - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
 - {apiGroups: [gpuallot.io], resources: [gpunodes, queues], verbs: [list, watch]}
 - {apiGroups: [gpuallot.io], resources: [queues/status], verbs: [patch]}

@@ -299,6 +299,38 @@ async def test_nobody_is_evicted_if_one_victim_would_not_go():
         assert not scene.control._preemptor.preemption.leaving("node1")
 
 
+ON_NODE2 = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["node2"]}]}
+
+
+@pytest.mark.parametrize(
+    ("claim", "victims"),
+    [
+        (None, []),
+        ({"storageClassName": "eager"}, []),
+        ({"storageClassName": "lazy"}, ["a"]),
+        ({"volumeName": "gone"}, []),
+        ({"volumeName": "local"}, ["b"]),
+    ],
+)
+@scene_test
+async def test_nobody_is_evicted_where_a_members_volume_keeps_it_from_running(claim, victims):
+    scene, affinity = Jobs(1, 1), {"required": {"nodeSelectorTerms": [ON_NODE2]}}
+    scene.objects |= {
+        "persistentvolumeclaims/data": claim and {"spec": claim},
+        "persistentvolumes/local": {"spec": {"nodeAffinity": affinity}},
+        "storageclasses/eager": {"volumeBindingMode": "Immediate"},
+        "storageclasses/lazy": {"volumeBindingMode": "WaitForFirstConsumer"},
+    }
+    scene.put("a", on=("node1", 0))
+    scene.put("b", on=("node2", 0), priority=1)
+    async with scene.leading():
+        volumes = [{"name": "v", "persistentVolumeClaim": {"claimName": "data"}}]
+        scene.gang("high", 1, priority=9, volumes=volumes)
+        setbacks = scene.service._attempts.setbacks.values()
+        await until(lambda: scene.evicted() or any('"data"' in each.why for each in setbacks))
+        assert scene.evicted() == victims
+
+
 @scene_test
 async def test_the_next_leader_finishes_an_eviction_and_keeps_its_room():
     async with full().leading() as first:

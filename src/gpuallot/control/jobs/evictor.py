@@ -12,10 +12,11 @@ from msgspec.structs import replace
 from gpuallot.control.jobs.attempt import Attempt, Stage
 from gpuallot.control.jobs.attempts import Attempts
 from gpuallot.control.jobs.record import Record
+from gpuallot.control.jobs.volumes import check_volumes
 from gpuallot.control.metrics.collector import Decisions
 from gpuallot.control.scheduler.preemptor import STUCK, Preemptor
 from gpuallot.daemon import reconcile
-from gpuallot.kube.client import KubeError
+from gpuallot.kube.client import Client, KubeError
 from gpuallot.model.line_record import Eviction
 from gpuallot.model.pod import Pod
 from gpuallot.scheduling.cache import Cache
@@ -40,6 +41,7 @@ class Evictor:
     def __init__(
         self,
         *,
+        client: Client,
         cache: Cache,
         jobs: Jobs,
         pods: Mapping[str, Pod],
@@ -49,6 +51,7 @@ class Evictor:
         decisions: Decisions,
         not_ready: Callable[[], str | None],
     ) -> None:
+        self._client = client
         self._cache = cache
         self._jobs = jobs
         self._pods = pods
@@ -159,6 +162,8 @@ class Evictor:
     async def _clear(self, attempt: Attempt, *, is_reclaim: bool) -> None:
         victims = [pod for uid, pod in attempt.victims.items() if uid in attempt.reasons]
         try:
+            if victims:
+                await self._check_volumes(attempt)
             # Evicting some and failing on the rest would cost their work and gain nothing.
             errors = await asyncio.gather(*map(self._rehearse, victims))
             if error := next(filter(None, errors), None):
@@ -175,6 +180,18 @@ class Evictor:
         if left:
             self._preemptor.forget(left)
             self._attempts.fail(attempt, f"pod {left[0].full_name} can't be evicted")
+
+    async def _check_volumes(self, attempt: Attempt) -> None:
+        """End the attempt if they would keep a member off its node. Raises KubeError."""
+        members = [seat.info for seat in attempt.seats.values()]
+        hindrance = await check_volumes(self._client, members, self._cache.hosting.nodes)
+        if hindrance is None:
+            return
+        for uid, nodes in hindrance.refused.items():
+            self._jobs.refuse(uid, nodes)
+        self._attempts.fail(attempt, hindrance.why, pauses=not hindrance.refused)
+        if hindrance.refused:
+            self._attempts.note_refusal(attempt.job.key)
 
     async def _rehearse(self, victim: Pod) -> KubeError | None:
         try:

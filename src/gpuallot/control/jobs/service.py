@@ -72,6 +72,7 @@ class JobService:
             client=client, namespace=config.namespace, attempts=attempts, kept=lambda: line.kept
         )
         self._evictor = Evictor(
+            client=client,
             cache=cache,
             jobs=jobs,
             pods=pods,
