@@ -43,6 +43,14 @@ class JobTrace:
     checkpoint_seconds: Annotated[
         _Seconds, Parameter(help="With `--jobs`: how often jobs save their work. 0 is never.")
     ] = 1800
+    report_checkpoints: Annotated[
+        bool,
+        Parameter(
+            help="With `--jobs`: they set `gpuallot.io/checkpointed-at` each time, "
+            "unless you give `--no-report-checkpoints`.",
+            negative="--no-report-checkpoints",
+        ),
+    ] = True
     hold_after_seconds: Annotated[
         _Seconds | None, Parameter(help="With `--jobs`: in place of `control.holdAfterSeconds`.")
     ] = None
@@ -76,6 +84,7 @@ def replay(
         Who places the pods without GPUs: the policy (`routed`), or the stock scheduler.
     compare
         Run the baselines too, each with both kinds of `--plain-pods`. The default for a cluster.
+        With `--jobs -o json`, add the run in which jobs don't report their checkpoints.
     plot
         Write allocation against demand to this SVG file; with `--jobs`, allocation and waits.
     output
@@ -92,7 +101,7 @@ def replay(
             raise InputError(
                 "--jobs and its flags go with no FILES, --policy, --seed or --plain-pods"
             )
-        _replay_jobs(trace, config=config, plot=plot, as_json=output == "json")
+        _replay_jobs(trace, config=config, plot=plot, compare=compare, as_json=output == "json")
         return
     scenario = read_scenario(files, read_config(config))
     for remark in scenario.remarks:
@@ -110,13 +119,15 @@ def replay(
             _draw(results, plot)
     except UnreplayableError as error:
         raise InputError(f"{printable(', '.join(map(str, files)))}: {error}") from None
-    except OSError as error:
-        raise InputError(f"{printable(str(plot))}: {error.strerror}") from None
     main = results[runs.index(chosen)]
     print(_json(main, results) if output == "json" else "\n".join(_lines(scenario, main, results)))
 
 
-def _replay_jobs(given: JobTrace, *, config: Path | None, plot: Path | None, as_json: bool) -> None:
+def _replay_jobs(
+    given: JobTrace, *, config: Path | None, plot: Path | None, compare: bool, as_json: bool
+) -> None:
+    from msgspec.structs import replace
+
     from gpuallot.files.config import read_config
     from gpuallot.files.text import InputError
     from gpuallot.model.text import printable
@@ -129,33 +140,41 @@ def _replay_jobs(given: JobTrace, *, config: Path | None, plot: Path | None, as_
         raise InputError("a replay of jobs needs --jobs JOBS.csv, --teams TEAMS.csv and --nodes N")
     if not 1 <= given.nodes <= MAX_NODES:
         raise InputError(f"--nodes is {given.nodes}; give a number from 1 to {MAX_NODES}")
-    control, hold = read_config(config).control, given.hold_after_seconds
+    control = read_config(config).control
+    if given.hold_after_seconds is not None:
+        control = replace(control, hold_after_seconds=given.hold_after_seconds)
+    settings = simulation.Settings(control, given.checkpoint_seconds, given.report_checkpoints)
     trace = read_jobs(
         jobs=given.jobs, teams=given.teams, nodes=given.nodes, min_run_seconds=given.min_run_seconds
     )
     for remark in remarks(trace.left_out):
         print(f"gpuallot: {printable(remark)}", file=sys.stderr)
+    ours = {"gpuallot": settings}
+    if settings.report_checkpoints and settings.checkpoint_seconds and (compare or not as_json):
+        ours[report.UNREPORTED] = settings._replace(report_checkpoints=False)
     results = {}
-    with _progress(3) as begin:
-        results["gpuallot"] = simulation.replay(
-            trace,
-            hold_after_seconds=control.hold_after_seconds if hold is None else hold,
-            checkpoint_seconds=given.checkpoint_seconds,
-            preempt=control.preempt,
-            progress=begin("gpuallot"),
-        )
+    with _progress(len(ours) + 2) as begin:
+        for name, each in ours.items():
+            results[name] = simulation.replay(trace, each, progress=begin(name))
         for name, strict in ("best-effort FIFO", False), ("strict FIFO", True):
             results[name] = simulation.baseline(trace, strict=strict, progress=begin(name))
     figures = [figures_of(name, trace, runs) for name, runs in results.items()]
     if as_json:
-        print(report.as_json(trace, results["gpuallot"], figures))
+        print(report.as_json(trace, settings, results["gpuallot"], figures))
     else:
-        print("\n".join(report.as_lines(trace, figures)))
+        print("\n".join(report.as_lines(trace, settings, figures)))
+    if plot:
+        _write(plot, draw(trace, results))
+
+
+def _write(file: Path, picture: str) -> None:
+    from gpuallot.files.text import InputError
+    from gpuallot.model.text import printable
+
     try:
-        if plot:
-            plot.write_text(draw(trace, results), "utf-8")
+        file.write_text(picture, "utf-8")
     except OSError as error:
-        raise InputError(f"{printable(str(plot))}: {error.strerror}") from None
+        raise InputError(f"{printable(str(file))}: {error.strerror}") from None
 
 
 @contextmanager
@@ -200,9 +219,7 @@ def _draw(results: Sequence["Result"], file: Path) -> None:
     from gpuallot.replay.plot import plot
 
     curves = {_label(result): result.curve for result in results}
-    file.write_text(
-        plot(curves, [_label(result) for result in results if not result.routed]), "utf-8"
-    )
+    _write(file, plot(curves, [_label(result) for result in results if not result.routed]))
 
 
 def _json(main: "Result", results: Sequence["Result"]) -> str:

@@ -34,6 +34,7 @@ FABRIC: Final = f"{GROUP}/fabric"
 GANG_SIZE: Final = f"{GROUP}/gang-size"
 REQUIRE_DOMAIN: Final = f"{GROUP}/require-domain"
 PREFER_DOMAIN: Final = f"{GROUP}/prefer-domain"
+CHECKPOINTED_AT: Final = f"{GROUP}/checkpointed-at"
 
 # Labels that users write.
 GANG: Final = f"{GROUP}/gang"

@@ -18,6 +18,27 @@ class Holds:
         self.kept: Kept | None = None
         # By the name of the queue that has the limit.
         self._limits: dict[str, Waiting] = {}
+        # When kept room last started a job, by its queue and size.
+        self._served: dict[tuple[str, int], float] = {}
+
+    @property
+    def keeps_limits(self) -> bool:
+        return bool(self._limits)
+
+    def due(self, job: Waiting) -> float:
+        """From when room may be kept for a large job.
+
+        Kept room takes a job past other teams. So once it has served one, the next of that team
+        and size waits anew, or a backlog of large jobs would be a way round fair shares.
+        """
+        served = self._served.get((job.queue, job.usage.total), -inf)
+        return max(job.since, served) + self.after_seconds
+
+    def note_start(self, job: Waiting, now: float) -> None:
+        """Call this for each job that starts, before `release`."""
+        if job.queue and self.kept and self.kept.job.key == job.key:
+            recent = {key: at for key, at in self._served.items() if at + self.after_seconds > now}
+            self._served = recent | {(job.queue, job.usage.total): now}
 
     def release(self, key: str) -> None:
         """Give up whatever is kept for the job."""

@@ -72,6 +72,11 @@ class Line:
         """The nodes that are left to empty, and for whom."""
         return self._holds.kept
 
+    @property
+    def keeps_limits(self) -> bool:
+        """Whether `takes_kept_limit` can be true of any job."""
+        return self._holds.keeps_limits
+
     def put(self, job: Waiting) -> None:
         """Add the job, in place of any with its key."""
         known = self._jobs.get(job.key)
@@ -224,6 +229,7 @@ class _Pass(Generic[Plan]):
         return any(map(self._turns.has_room, urgent))
 
     def _start(self, start: Start[Plan]) -> Iterator[Start[Plan]]:
+        self._turns.before(start)
         self._line.drop(start.job.key)
         yield start
         self._turns.after(start)

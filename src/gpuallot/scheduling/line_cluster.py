@@ -1,6 +1,6 @@
 """What the line asks of a cluster, answered from the cache or a snapshot of it by the planner."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from math import inf
 from typing import Final
@@ -8,8 +8,10 @@ from typing import Final
 from msgspec.msgpack import encode
 
 from gpuallot.dialects.gangs import declared_seconds
+from gpuallot.model import names
 from gpuallot.model.demand import PodDemand
 from gpuallot.model.pod import Pod
+from gpuallot.model.timestamps import epoch_seconds
 from gpuallot.model.usage import CARD, NO_USAGE, Usage
 from gpuallot.placement.hosts import NO_HOST
 from gpuallot.scheduling.cache import Cache
@@ -72,6 +74,13 @@ class ViewCluster:
 
     def waiting(self, job: Job) -> Waiting:
         """The job as the line knows it. It must have a waiting member."""
+        return self._waiting(job, self._planner.shape(job))
+
+    def newcomer(self, info: PodInfo) -> Waiting:
+        """A single pod, for the line's questions about one that is not in it. It has no shape."""
+        return self._waiting(Job.of_one(info), None)
+
+    def _waiting(self, job: Job, shape: Hashable) -> Waiting:
         view, pod = self._view, job.pod
         self._given[job.key] = job
         each = (view.least_usage(info.demand) if info.demand else NO_USAGE for info in job.waiting)
@@ -86,7 +95,7 @@ class ViewCluster:
             priority=job.priority,
             since=job.since,
             # Quotas go by these too.
-            shape=(self._planner.shape(job), job.namespace, pod.spec.priority_class_name, allowed),
+            shape=(shape, job.namespace, pod.spec.priority_class_name, allowed),
             usage=usage,
             large=allowed and (job.needed > 1 or usage.total > _HALF_A_CARD),
             preempts=allowed and self._preempt and pod.spec.preemption_policy != "Never",
@@ -166,19 +175,31 @@ class ViewCluster:
             pod = info.pod
             if view.holder(pod.uid) is None:
                 continue
-            if pod.uid in going:
+            # A user's claim goes with the pod that it was made for.
+            user = info if pod.spec.containers else self._cache.claimed.owner(info)
+            if pod.uid in going or (user and user.pod.uid in going):
                 leaving += view.usage_of(info)
-            # Neither a reservation nor a user's claim can be evicted.
-            elif info.holding and pod.spec.node_name and pod.spec.containers:
-                gang = self._jobs.job_of(pod.uid) if self._jobs.is_member(pod.uid) else None
-                job = gang or Job.of_one(info)
+            # Neither a reservation nor a claim that outlasts its pods can be evicted.
+            elif info.holding and user and user.pod.spec.node_name:
+                uid = user.pod.uid
+                gang = self._jobs.job_of(uid) if self._jobs.is_member(uid) else None
+                job = gang or Job.of_one(user)
                 if job.key not in found:
                     found[job.key] = self._running(job, queue, job.bound), job
         return found, leaving
 
     def _running(self, job: Job, queue: str, pods: Iterable[PodInfo]) -> Running:
-        usage = sum(map(self._view.usage_of, pods), NO_USAGE)
-        return Running(job.key, queue, job.priority, job.started, usage, _is_service(job.pod))
+        holders = (each for info in pods for each in (info, *self._cache.claimed.owned_by(info)))
+        return Running(
+            key=job.key,
+            queue=queue,
+            priority=job.priority,
+            started=job.started,
+            usage=sum(map(self._view.usage_of, holders), NO_USAGE),
+            stays=_is_service(job.pod),
+            # One member usually saves for all.
+            saved=max((_saved_at(info.pod) for info in job.bound), default=0),
+        )
 
     # Room.
 
@@ -277,6 +298,11 @@ class ViewCluster:
         limits = self.queues.limited(waiting.queue) if waiting.queue else ()
         by_limit = not all(t.limit.allows(self.usage(t.name) + waiting.usage) for t in limits)
         return not by_limit and self._view.refuse_together(wanted) is not None
+
+
+def _saved_at(pod: Pod) -> float:
+    text = pod.metadata.annotations.get(names.CHECKPOINTED_AT)
+    return (epoch_seconds(text.replace("+00:00", "Z")) or 0) if text else 0
 
 
 def _never_exits(pod: Pod) -> bool:

@@ -42,6 +42,8 @@ class Running(NamedTuple):
     usage: Usage
     # Whether it is a service, which never ends by itself.
     stays: bool = False
+    # When it last saved its work, if it has said so.
+    saved: float = 0
 
 
 class Offered(NamedTuple):

@@ -17,8 +17,9 @@ from gpuallot.scheduling.line_types import (
     Why,
 )
 
-# Even a job that has only just started loses this much time by an eviction.
-RESTART_SECONDS: Final = 60
+# What an eviction costs each card beside unsaved work: the job has to find room and start again.
+# With much less, a wide job that has just saved is evicted where one card would do.
+EVICTION_SECONDS: Final = 900
 _NOWHERE: Final = frozenset[str]()
 
 
@@ -42,7 +43,7 @@ class Turns(Generic[Plan]):
         """Decide what is kept, given the oldest large job of each kind."""
         overdue = []
         for job in large:
-            at = job.since + self._holds.after_seconds
+            at = self._holds.due(job)
             if at <= self._now:
                 overdue.append(job)
             else:
@@ -52,8 +53,12 @@ class Turns(Generic[Plan]):
             # A node that won't empty is given up even if nothing happens.
             self._again_at(self._now + max(self._holds.after_seconds, 1))
 
+    def before(self, start: Start[Plan]) -> None:
+        """Note a start, while what was kept for the job still is."""
+        self._holds.note_start(start.job, self._now)
+
     def after(self, start: Start[Plan]) -> None:
-        """Note a start. Its victims may leave room for jobs that were passed over."""
+        """Go on from a start, whose victims may leave room for jobs that were passed over."""
         self._refused.clear()
         if start.room.victims:
             self._no_room.clear()
@@ -159,8 +164,8 @@ class Turns(Generic[Plan]):
         return self.cluster.clear(job, offered, avoid, lambda _: True) if offered else None
 
     def _work_lost(self, victim: Running) -> float:
-        """Nobody tells us of checkpoints, so all since its start is at stake."""
-        return victim.usage.total * (max(self._now - victim.started, 0) + RESTART_SECONDS)
+        unsaved = max(self._now - max(victim.started, victim.saved), 0)
+        return victim.usage.total * (unsaved + EVICTION_SECONDS)
 
     def _again_at(self, time: float) -> None:
         self.due = time if self.due is None else min(self.due, time)

@@ -2,7 +2,6 @@
 
 from builders import GPU, share
 from gpuallot.model.usage import CARD
-from gpuallot.scheduling.jobs import Job
 from gpuallot.scheduling.line_types import Cause, Start, Why
 from lining import World, queue
 from planning import member
@@ -85,6 +84,15 @@ def test_an_owner_evicts_the_one_borrower_that_loses_least():
     assert (world.evicted, world.starts[0].cause) == (["b3"], Cause.RECLAIM)
     assert world.submit("a1", 1, "a").submit("a2", 1, "a").settle() == ["a1"]
     assert world.line.why("a2") is world.line.why("b3") is Why.BORROWS
+
+
+def test_a_borrower_that_has_just_saved_its_work_loses_least():
+    world = World(3, queues=[queue("a", 1), queue("b")])
+    for name, time in ("saved", "1970-01-01T01:00:00+00:00"), ("garbled", "soon"), ("young", ""):
+        notes = {"gpuallot.io/checkpointed-at": time}
+        world.start(name, 1, "b", metadata={"annotations": notes})
+    assert world.submit("a0", 1, "a").settle(after=3600) == ["a0"]
+    assert world.evicted == ["saved"]
 
 
 def test_reclaim_takes_no_more_than_a_team_has_borrowed():
@@ -216,12 +224,22 @@ def test_an_owner_may_use_room_that_is_kept_for_a_borrower():
     assert (world.settle(), world.evicted) == (["a0"], [])
 
 
+def test_a_backlog_of_large_jobs_is_no_way_round_fair_shares():
+    world = World(2, queues=[queue("a"), queue("b")])
+    world.history["a"] = 10 * CARD
+    fill(world, "b", 1)
+    assert world.submit("first", 2, "a").submit("second", 2, "a").settle(after=1000) == []
+    assert world.submit("b1", 1, "b").end("b0").settle() == ["first"]
+    assert world.end("first").settle() == ["b1"]
+    assert world.submit("b2", 1, "b").end("b1").settle(after=1000) == ["second"]
+
+
 def test_a_limit_is_kept_for_a_large_job_but_no_nodes():
     world = World(8, queues=[queue("a", 0, limit=4), queue("b")], hold=0)
     fill(world, "a", 2)
     world.submit("large", 4, "a").submit("a2", 1, "a").submit("b0", 1, "b")
     assert (world.settle(), world.line.kept) == (["b0"], None)
-    assert world.line.why("a2") is Why.LIMIT_KEPT
+    assert (world.line.why("a2"), world.line.keeps_limits) == (Why.LIMIT_KEPT, True)
     assert world.end("a0", "a1").settle() == ["large"]
 
 
@@ -238,7 +256,7 @@ def test_a_newcomer_is_told_whom_it_would_overtake_and_which_nodes_are_kept():
     cluster = world.cluster()
     for priority, behind in (0, True), (1, False):
         info = world.cache.read(member("new", {GPU: 1}, priority=priority))
-        newcomer = cluster.waiting(Job.of_one(info))
+        newcomer = cluster.newcomer(info)
         assert world.line.overtakes(newcomer, cluster) is behind
         assert bool(world.line.shut_to(newcomer, cluster, now=world.now)) is behind
 

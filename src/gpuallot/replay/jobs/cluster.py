@@ -1,7 +1,7 @@
 """What the line asks of a cluster, answered for equal nodes of whole cards.
 
-It is told what control would know: sizes, queues, priorities and start times, but no duration and
-no checkpoint.
+It is told what control would know: sizes, queues, priorities, start times, and the last checkpoint
+of jobs that report theirs. It is told no duration.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -20,7 +20,9 @@ _Harm = tuple[float, float]
 class TracedCluster:
     """A `Cluster` whose plans are spots, and whose jobs start and go at once."""
 
-    def __init__(self, queues: QueueTree, nodes: int) -> None:
+    def __init__(self, queues: QueueTree, nodes: int, *, report_seconds: float = 0) -> None:
+        """Jobs report a checkpoint each `report_seconds` from their start. 0 is never."""
+        self._report_seconds = report_seconds
         self.queues = queues
         self.nodes = Nodes(nodes)
         self.now = 0.0
@@ -71,7 +73,9 @@ class TracedCluster:
         return {"": self._names}
 
     def running(self, queue: str) -> Iterable[Running]:
-        return self._running[queue].values()
+        every = self._report_seconds
+        for job in self._running[queue].values():
+            yield job._replace(saved=self.now - (self.now - job.started) % every) if every else job
 
     def runs_below(self, job: Waiting) -> bool:
         return min(self._priorities, default=job.priority) < job.priority

@@ -2,17 +2,23 @@
 
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
+from typing import Final
 
 import msgspec
 
+from gpuallot.model import names
 from gpuallot.model.text import counted, printable
 from gpuallot.replay.jobs.figures import Figures, busy_window
 from gpuallot.replay.jobs.nodes import node_name
-from gpuallot.replay.jobs.simulation import Run
+from gpuallot.replay.jobs.simulation import Run, Settings
 from gpuallot.replay.jobs.trace import CARDS_PER_NODE, Trace
 
+UNREPORTED: Final = "gpuallot, no reports"
 
-def as_json(trace: Trace, runs: Sequence[Sequence[Run]], figures: Sequence[Figures]) -> str:
+
+def as_json(
+    trace: Trace, settings: Settings, runs: Sequence[Sequence[Run]], figures: Sequence[Figures]
+) -> str:
     """The first figures are ours, as are the runs."""
     jobs = [
         {"row": job.row, "runs": [_run(run, job.cards) for run in own]}
@@ -21,6 +27,8 @@ def as_json(trace: Trace, runs: Sequence[Sequence[Run]], figures: Sequence[Figur
     result = {
         **msgspec.structs.asdict(figures[0]),
         "baselines": figures[1:],
+        "checkpoint_seconds": settings.checkpoint_seconds,
+        "checkpoints_reported": settings.report_checkpoints,
         "busy": busy_window(trace)._asdict(),
         "quotas": {queue.name: queue.spec.quota.cards for queue in trace.queues},
         "left_out": [{"row": row, "cause": cause} for row, cause in trace.left_out.items()],
@@ -34,7 +42,7 @@ def _run(run: Run, cards: int) -> dict[str, object]:
     return {"start": run.start, "end": run.end, "nodes": nodes}
 
 
-def as_lines(trace: Trace, figures: Sequence[Figures]) -> Iterator[str]:
+def as_lines(trace: Trace, settings: Settings, figures: Sequence[Figures]) -> Iterator[str]:
     """A row for each policy, and then one for each team under the first policy."""
     size = f"{counted(trace.nodes, 'node')}, {counted(trace.cards, 'card')}"
     yield f"{size}, {counted(len(trace.jobs), 'job')}. Waits are in hours, and include lost work."
@@ -42,6 +50,7 @@ def as_lines(trace: Trace, figures: Sequence[Figures]) -> Iterator[str]:
     yield from _table([("policy", *head), *map(_policy_row, figures)])
     start, end = (_time(trace.epoch + at) for at in busy_window(trace))
     yield f"Large jobs have over {CARDS_PER_NODE} cards. Allocation is from {start} to {end}."
+    yield _checkpoints(settings)
     yield ""
     rows = [("team", "quota", "jobs", "mean wait", "p99")]
     for queue in trace.queues:
@@ -49,6 +58,15 @@ def as_lines(trace: Trace, figures: Sequence[Figures]) -> Iterator[str]:
         hours = _hours(waits.mean_hours), _hours(waits.p99_hours)
         rows.append((printable(queue.name), quota, str(waits.jobs), *hours))
     yield from _table(rows)
+
+
+def _checkpoints(settings: Settings) -> str:
+    if not settings.checkpoint_seconds:
+        return "Jobs never save their work."
+    saving = f"Jobs save their work each {settings.checkpoint_seconds} s"
+    if not settings.report_checkpoints:
+        return f"{saving}, and don't report that."
+    return f"{saving}. Work lost depends on their reporting that in {names.CHECKPOINTED_AT}."
 
 
 def _policy_row(figures: Figures) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ from heapq import heappop, heappush
 from math import inf
 from typing import Final, NamedTuple, Protocol, TypeAlias
 
+from gpuallot.model.config import ControlConfig
 from gpuallot.model.usage import CARD, Usage
 from gpuallot.replay.jobs.cluster import TracedCluster
 from gpuallot.replay.jobs.nodes import Spot
@@ -19,6 +20,16 @@ RESTART_SECONDS: Final = 60
 
 # It is told how many jobs have ended, and of how many.
 Progress: TypeAlias = Callable[[int, int], None]
+
+
+class Settings(NamedTuple):
+    """How control is configured, and how the jobs behave."""
+
+    control: ControlConfig = ControlConfig()
+    # How often jobs save their work. 0 is never.
+    checkpoint_seconds: int = 1800
+    # Whether they then say so in their annotation.
+    report_checkpoints: bool = True
 
 
 class Run(NamedTuple):
@@ -76,40 +87,28 @@ def baseline(
     trace: Trace, *, strict: bool, progress: Progress = lambda _done, _total: None
 ) -> list[list[Run]]:
     """The runs of each job under FIFO, which knows no teams."""
-    fifo = Fifo(strict=strict)
-    return _Simulation(trace, QueueTree(), fifo, checkpoint_seconds=0, preempt=False).play(progress)
+    cluster = TracedCluster(QueueTree(), trace.nodes)
+    return _Simulation(trace, cluster, Fifo(strict=strict), Settings()).play(progress)
 
 
 def replay(
-    trace: Trace,
-    *,
-    hold_after_seconds: float,
-    checkpoint_seconds: float,
-    preempt: bool = True,
-    progress: Progress = lambda _done, _total: None,
+    trace: Trace, settings: Settings, *, progress: Progress = lambda _done, _total: None
 ) -> list[list[Run]]:
     """The runs of each job under control's line."""
-    line = Line(hold_after_seconds=hold_after_seconds)
-    return _Simulation(
-        trace, QueueTree(trace.queues), line, checkpoint_seconds=checkpoint_seconds, preempt=preempt
-    ).play(progress)
+    line = Line(hold_after_seconds=settings.control.hold_after_seconds)
+    reported = settings.checkpoint_seconds if settings.report_checkpoints else 0
+    cluster = TracedCluster(QueueTree(trace.queues), trace.nodes, report_seconds=reported)
+    return _Simulation(trace, cluster, line, settings).play(progress)
 
 
 class _Simulation:
     def __init__(
-        self,
-        trace: Trace,
-        queues: QueueTree,
-        policy: Policy,
-        *,
-        checkpoint_seconds: float,
-        preempt: bool,
+        self, trace: Trace, cluster: TracedCluster, policy: Policy, settings: Settings
     ) -> None:
         self._jobs = trace.jobs
-        self._cluster = TracedCluster(queues, trace.nodes)
+        self._cluster = cluster
         self._policy = policy
-        self._checkpoint_seconds = checkpoint_seconds
-        self._preempt = preempt
+        self._settings = settings
         self._left = [job.duration for job in trace.jobs]
         self._runs: list[list[Run]] = [[] for _ in trace.jobs]
         # The time, the job, and which of its runs that ends, unless it is evicted first.
@@ -148,7 +147,7 @@ class _Simulation:
             shape=job.cards,
             usage=Usage(job.cards * CARD),
             large=job.cards > 1,
-            preempts=self._preempt,
+            preempts=self._settings.control.preempt,
         )
 
     def _start(self, start: Start[Spot], now: float) -> None:
@@ -162,7 +161,7 @@ class _Simulation:
 
     def _evict(self, index: int, now: float) -> None:
         run = self._runs[index][-1] = self._runs[index][-1]._replace(end=now)
-        ran, every = now - run.start, self._checkpoint_seconds
+        ran, every = now - run.start, self._settings.checkpoint_seconds
         self._left[index] += RESTART_SECONDS - (ran // every * every if every else 0)
         self._cluster.stop(_key(index))
         self._policy.put(self._waiting(index, self._jobs[index]))
