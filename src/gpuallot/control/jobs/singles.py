@@ -10,7 +10,7 @@ from gpuallot.control.jobs.dispatcher import Dispatcher
 from gpuallot.model.claims import has_own_claims
 from gpuallot.model.pod import Pod
 from gpuallot.scheduling.cache import Cache
-from gpuallot.scheduling.jobs import Job, Jobs
+from gpuallot.scheduling.jobs import Jobs
 from gpuallot.scheduling.line import Line
 from gpuallot.scheduling.line_cluster import ViewCluster
 from gpuallot.scheduling.line_types import Why
@@ -80,7 +80,7 @@ class Singles:
 
     async def _for_newcomer(self, pod: Pod) -> Shut | None:
         cache, line, dispatcher = self._cache, self._line, self._dispatcher
-        may_keep_limit = bool(cache.queues) and cache.is_limited(pod.namespace)
+        may_keep_limit = line.keeps_limits and cache.is_limited(pod.namespace)
         # A pod with no queue would not join the line, and kept room protects those that it passes.
         may_overtake = dispatcher.is_behind and (dispatcher.is_quick or bool(cache.queues))
         if not (line.kept or may_keep_limit or may_overtake):
@@ -89,7 +89,7 @@ class Singles:
         if info.demand is None:
             return Shut(_KEPT, line.kept.nodes) if line.kept and has_own_claims(pod) else None
         cluster = self._cluster()
-        newcomer = cluster.waiting(Job.of_one(info))
+        newcomer = cluster.newcomer(info)
         if may_overtake and line.overtakes(newcomer, cluster):
             if dispatcher.is_quick:
                 await dispatcher.catch_up()
