@@ -396,7 +396,7 @@ def test_a_job_of_volcanos_has_a_pod_for_each_replica_of_each_task(plan):
     tasks = [{"name": "ps", "replicas": 1}, {"replicas": 2}, {"name": "none"}]
     tasks = [task | {"template": template} for task in tasks]
     job = {"apiVersion": "batch.volcano.sh/v1alpha1", "kind": "Job", "metadata": {"name": "j"}}
-    outcomes = plan(gpu_node(2000), job | {"spec": {"tasks": tasks}})
+    outcomes = plan(gpu_node(2000), job | {"spec": {"tasks": tasks, "minAvailable": 2}})
     assert {name: o["outcome"] for name, o in outcomes.items()} == {
         "j-ps-0": "placed",
         "j-default1-0": "placed",
