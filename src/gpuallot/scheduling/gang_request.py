@@ -143,6 +143,9 @@ class Request:
 
     def _first_minimum(self) -> Selection:
         ranked = sorted((place, at) for at, places in enumerate(self._places) for place in places)
+        # A role's first member, such as the only parameter server, goes before any second one.
+        firsts = {self.shapes[at].role: place for place, at in reversed(ranked)}
+        ranked.sort(key=lambda each: firsts[self.shapes[each[1]].role] != each[0])
         return self._fill(at for _, at in ranked)
 
     def _fill(self, members: Iterator[int]) -> Selection:
