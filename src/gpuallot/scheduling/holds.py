@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from math import floor, inf, log2
+from math import inf
 from typing import Any
 
 from gpuallot.model.usage import NO_USAGE
@@ -74,12 +74,18 @@ class Holds:
         What counts as old changes each time that the job's wait has doubled. So a node that won't
         empty is given up, and in the end any that will is kept for long enough.
         """
-        unit = max(self.after_seconds, 1)
-        period = unit * 2 ** floor(log2(max(now - job.since, unit) / unit))
+        period = self.period(job, now)
         for age in (period / 2, 2 * period, 8 * period, inf):
             if emptying := cluster.keep(job, job.since + period - age):
                 return emptying
         return None
+
+    def period(self, job: Waiting, now: float) -> float:
+        """The job's wait when it last doubled."""
+        period = max(self.after_seconds, 1)
+        while job.since + 2 * period <= now:
+            period *= 2
+        return period
 
     def _free_by(self, emptying: Emptying, since: float) -> float:
         """Where a pod has declared no end, those that fill in may add one more hold's wait."""

@@ -65,7 +65,9 @@ class ViewCluster:
         self._preempt = preempt
         # Those that `waiting` was given, by key. A newcomer is not in `jobs`.
         self._given: dict[str, Job] = {}
-        self._may_fit: dict[bytes, bool] = {}
+        # For each demand, the nodes that have cards for it.
+        self._fitting: dict[bytes, frozenset[str]] = {}
+        self._fitting_at = cache.version
         self._models: dict[str, list[str]] | None = None
         # The UIDs of the victims of `take`.
         self._taken: set[str] = set()
@@ -94,8 +96,7 @@ class ViewCluster:
             queue=queue if allowed else "",
             priority=job.priority,
             since=job.since,
-            # Quotas go by these too.
-            shape=(shape, job.namespace, pod.spec.priority_class_name, allowed),
+            shape=(shape, allowed),
             usage=usage,
             large=allowed and (job.needed > 1 or usage.total > _HALF_A_CARD),
             preempts=allowed and self._preempt and pod.spec.preemption_policy != "Never",
@@ -204,24 +205,33 @@ class ViewCluster:
     # Room.
 
     def may_fit(self, job: Waiting) -> bool:
-        """Whether any node has cards for its first member. Many queues share that answer."""
         found = self._job(job)
-        if found is None:
-            return False
-        demand = next(filter(None, (info.demand for info in found.waiting)), None)
-        if demand is None or found.needed < len(found.waiting):
+        return found is not None and self._has_cards(found, frozenset())
+
+    def _has_cards(self, job: Job, avoid: frozenset[str]) -> bool:
+        """Whether some node has cards for its first member. Many queues share that answer."""
+        demand = next(filter(None, (info.demand for info in job.waiting)), None)
+        if demand is None or job.needed < len(job.waiting):
             return True
         key = encode(demand)
-        if key not in self._may_fit:
+        if key not in self._fitting:
             placer = self._view.placer()
             ranking = placer.rank(demand, NO_HOST, list(placer.fleet.names()))
-            self._may_fit[key] = bool(ranking.fits.any())
-        return self._may_fit[key]
+            self._fitting[key] = frozenset(ranking.fitting())
+        return not self._fitting[key] <= avoid
 
     def fit(self, job: Waiting, avoid: frozenset[str]) -> Room[JobPlan] | None:
         found = self._job(job)
-        plan = self._planner.plan_job(self._view, found, avoid=avoid) if found else None
-        return Room(plan, self._usage_of(plan)) if isinstance(plan, JobPlan) else None
+        if found is None or not self._has_cards(found, avoid):
+            return None
+        plan = self._planner.plan_job(self._view, found, avoid=avoid)
+        if isinstance(plan, JobPlan):
+            return Room(plan, self._usage_of(plan))
+        # A start may have taken those cards. Finding that out once spares the others a plan.
+        if self._fitting_at != self._cache.version:
+            self._fitting_at = self._cache.version
+            self._fitting.clear()
+        return None
 
     def clear(
         self, job: Waiting, offered: Sequence[Offered], avoid: frozenset[str], permits: Permits
@@ -253,7 +263,9 @@ class ViewCluster:
         placed = {member.info.pod.uid for member in plan.members}
         plan = plan._replace(left=tuple(i for i in found.waiting if i.pod.uid not in placed))
         room = Room(plan, self._usage_of(plan), parts(plan.victims))
+        # Carrying it out changes who runs, and may leave room over.
         self._tenants.clear()
+        self._fitting.clear()
         return room
 
     def _minimum_of(self, job: Job) -> Job:

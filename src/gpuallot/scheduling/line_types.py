@@ -137,7 +137,7 @@ class Why(StrEnum):
     MIN_RUN = "it is within its queue's quota, and waits for borrowers to reach their minRunSeconds"
     LIMIT = "it would take its queue, or one above that, beyond its limit"
     LIMIT_KEPT = "what is left of its queue's limit is kept for a large job that has waited longer"
-    KEPT = "the room that it fits in is kept for a large job that has waited longer"
+    KEPT = "it has no room outside the nodes that are kept for a large job that has waited longer"
     EMPTYING = "room is kept for it, and it starts once enough of the pods there have ended"
 
 

@@ -49,9 +49,9 @@ class Turns(Generic[Plan]):
             else:
                 self._again_at(at)
         self._holds.choose(overdue, self.share, self.cluster, self._now)
-        if overdue:
+        if kept := self._holds.kept:
             # A node that won't empty is given up even if nothing happens.
-            self._again_at(self._now + max(self._holds.after_seconds, 1))
+            self._again_at(kept.job.since + 2 * self._holds.period(kept.job, self._now))
 
     def before(self, start: Start[Plan]) -> None:
         """Note a start, while what was kept for the job still is."""
@@ -108,7 +108,7 @@ class Turns(Generic[Plan]):
         room = self._preempt(job, shut)
         if room:
             return Start(job, room, Cause.PRIORITY)
-        return Why.KEPT if shut and not limited and self.has_room(job) else why
+        return Why.KEPT if shut and not limited and cluster.may_fit(job) else why
 
     def _free_room(
         self, job: Waiting, shut: frozenset[str], borrowed: frozenset[str]

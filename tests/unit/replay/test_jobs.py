@@ -3,7 +3,6 @@
 import json
 import random
 from collections import Counter
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -14,8 +13,8 @@ from gpuallot.files.text import InputError
 from gpuallot.model.config import ControlConfig
 from gpuallot.model.usage import CARD, Usage
 from gpuallot.replay.jobs.cluster import TracedCluster
-from gpuallot.replay.jobs.figures import figures_of
-from gpuallot.replay.jobs.simulation import Settings, baseline, replay
+from gpuallot.replay.jobs.figures import DAY, busy_window
+from gpuallot.replay.jobs.simulation import Settings, replay
 from gpuallot.replay.jobs.trace import Trace, TracedJob, read_jobs
 from gpuallot.sandbox import examples
 from gpuallot.scheduling.line import Line
@@ -23,7 +22,6 @@ from gpuallot.scheduling.line_types import Start, Waiting
 from gpuallot.scheduling.turns import EVICTION_SECONDS
 from lining import World, queue
 
-PHILLY = Path(__file__).parents[4] / "shared/philly"
 HEADER = "timestamp,duration,num_gpus,cluster"
 
 
@@ -124,6 +122,7 @@ def test_times_as_people_write_them(files, time):
         ("10/09/2017 07:01,1,1,a", "a,1", "jobs.csv:2: timestamp .* year first"),
         ("2017-13-01,1,1,a", "a,1", "jobs.csv:2: timestamp"),
         ('0,"1,234",1,a', "a,1", "jobs.csv:2: duration .* no mark between thousands"),
+        ("43017.29,1,1,a", "a,1", "jobs.csv: .* a spreadsheet's days"),
         ("0,-5,1,a", "a,1", "jobs.csv:2: duration"),
         ("0,nan,1,a", "a,1", "jobs.csv:2: duration"),
         ("0,1,0.5,a", "a,1", "jobs.csv:2: num_gpus"),
@@ -248,13 +247,18 @@ def summary(start, now):
     return start and (start.job.key, start.cause, lost)
 
 
-@pytest.mark.skipif(not PHILLY.exists(), reason="needs the Philly trace")
-def test_fifo_on_philly_gives_the_figures_of_another_simulator():
-    given = {"jobs": PHILLY / "philly.csv", "teams": PHILLY / "philly_vc.csv"}
-    trace = read_jobs(**given, nodes=80, min_run_seconds=600)
-    figures = figures_of("", trace, baseline(trace, strict=False))
-    assert (figures.wait.jobs, figures.large_wait.jobs) == (82229, 289)
-    assert figures.wait.mean_hours == pytest.approx(3.13, abs=0.005)
-    assert figures.large_wait.mean_hours == pytest.approx(56.2, abs=0.05)
-    assert figures.in_quota_wait.p99_hours == pytest.approx(11.3, abs=0.05)
-    assert figures.allocated_percent == pytest.approx(93.6, abs=0.05)
+def test_the_figures_of_both_kinds_of_fifo(files, command):
+    """The large job blocks the last one, or is passed over for it."""
+    result, _ = command(files("0,3600,8,a", "0,3600,16,b", "0,7200,8,b"), 2)
+    best_effort, strict = result["baselines"]
+    assert (best_effort["wait"]["mean_hours"], strict["wait"]["mean_hours"]) == (2 / 3, 1)
+    assert best_effort["large_wait"] == {"jobs": 1, "mean_hours": 2, "p99_hours": 2}
+    assert strict["in_quota_wait"] == {"jobs": 1, "mean_hours": 0, "p99_hours": 0}
+    assert result["busy"] == {"start": 0, "end": 7200}
+    assert (best_effort["allocated_percent"], strict["allocated_percent"]) == (75, 75)
+
+
+def test_the_busy_weeks_begin_on_a_monday(files):
+    days = "03-04", "03-17", "03-18", "04-12", "04-12", "04-30"
+    trace = read_jobs(**files(*(f"2026-{day},1,1,a" for day in days)), nodes=1, min_run_seconds=0)
+    assert busy_window(trace) == (12 * DAY, 40 * DAY)

@@ -1,5 +1,6 @@
 """The results of a replay of jobs, as a table and as JSON."""
 
+import json
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Final
@@ -14,6 +15,9 @@ from gpuallot.replay.jobs.simulation import Run, Settings
 from gpuallot.replay.jobs.trace import CARDS_PER_NODE, Trace
 
 UNREPORTED: Final = "gpuallot, no reports"
+# What a date can hold. A job's end, or a zone's offset, may go beyond that.
+_FIRST_DAY: Final = datetime(1, 1, 2, tzinfo=UTC).timestamp()
+_LAST_DAY: Final = datetime(9999, 12, 31, tzinfo=UTC).timestamp()
 
 
 def as_json(
@@ -34,7 +38,7 @@ def as_json(
         "left_out": [{"row": row, "cause": cause} for row, cause in trace.left_out.items()],
         "jobs": jobs,
     }
-    return msgspec.json.encode(result).decode()
+    return json.dumps(msgspec.to_builtins(result))
 
 
 def _run(run: Run, cards: int) -> dict[str, object]:
@@ -87,8 +91,8 @@ def _hours(hours: float | None) -> str:
 
 
 def _time(seconds: float) -> str:
-    # The last day of the year 9999, which a job's end may pass.
-    return datetime.fromtimestamp(min(seconds, 253402214400), UTC).strftime("%Y-%m-%d %H:%M")
+    shown = min(max(seconds, _FIRST_DAY), _LAST_DAY)
+    return datetime.fromtimestamp(shown, UTC).strftime("%Y-%m-%d %H:%M")
 
 
 def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:

@@ -23,6 +23,8 @@ _MAX_CARDS: Final = MAX_NODES * CARDS_PER_NODE
 _MAX_SECONDS: Final = 10 * 365 * 86400
 _MAX_PRIORITY: Final = 2**31 - 1
 _NAMES_SHOWN: Final = 5
+# The years 2009 to 2050, as a spreadsheet numbers their days.
+_SERIAL_DAYS: Final = range(40_000, 55_000)
 
 
 class TracedJob(NamedTuple):
@@ -67,7 +69,13 @@ def read_jobs(*, jobs: Path, teams: Path, nodes: int, min_run_seconds: int) -> T
             kept.append(job)
     if not kept:
         raise InputError(f"{name_of(jobs)}: no job is left to replay: {remarks(left_out)[0]}")
-    epoch = min(job.submitted for job in kept)
+    times = [job.submitted for job in kept]
+    if all(int(time) in _SERIAL_DAYS for time in times) and any(time % 1 for time in times):
+        raise InputError(
+            f"{name_of(jobs)}: timestamps such as {times[0]:g} look like a spreadsheet's days; "
+            "save them as 2017-10-09 19:01:55, or as seconds from the first job"
+        )
+    epoch = min(times)
     kept = [job._replace(submitted=job.submitted - epoch) for job in kept]
     kept.sort(key=lambda job: job.submitted)
     return Trace(kept, list(queues.values()), nodes, epoch, left_out)
