@@ -16,6 +16,8 @@ class Holds:
     def __init__(self, after_seconds: float) -> None:
         self.after_seconds = after_seconds
         self.kept: Kept | None = None
+        # Whether `choose` leaves the nodes as they are.
+        self.is_pinned = False
         # By the name of the queue that has the limit.
         self._limits: dict[str, Waiting] = {}
         # When kept room last started a job, by its queue and size.
@@ -67,6 +69,8 @@ class Holds:
             if not blocked:
                 since = before.since if before and before.job.key == job.key else now
                 self.kept = Kept(job, emptying.nodes, since, self._free_by(emptying, since))
+        if self.is_pinned:
+            self.kept = before
 
     def _nodes_for(self, job: Waiting, cluster: Cluster[Any], now: float) -> Emptying | None:
         """Prefer nodes with no old pod: one that has run long is likely to run long yet.

@@ -77,6 +77,10 @@ class Line:
         """Whether `takes_kept_limit` can be true of any job."""
         return self._holds.keeps_limits
 
+    def pin(self, kept: Kept | None) -> None:
+        """Keep these nodes or none, and choose no others: what another line keeps has a history."""
+        self._holds.kept, self._holds.is_pinned = kept, True
+
     def put(self, job: Waiting) -> None:
         """Add the job, in place of any with its key."""
         known = self._jobs.get(job.key)
@@ -104,7 +108,7 @@ class Line:
         """Give each job its turn.
 
         Make the cluster show each `Start` before asking for the next step. Between steps the caller
-        may change the line and the cluster, or stop. Jobs that it puts in wait for the next pass.
+        may change the line and the cluster, or stop. No job starts twice in one pass.
         """
         turns = Turns(cluster, share=self._rules(cluster), holds=self._holds, now=now)
         yield from _Pass(self, list(self._groups.values()), turns).steps()

@@ -38,6 +38,7 @@ class Turns(Generic[Plan]):
         self._no_room: set[Hashable] = set()
         # By key, since the last start. A job that room is kept for has more than one turn.
         self._refused: dict[str, Why] = {}
+        self._started: set[str] = set()
 
     def choose_holds(self, large: Sequence[Waiting]) -> None:
         """Decide what is kept, given the oldest large job of each kind."""
@@ -56,6 +57,7 @@ class Turns(Generic[Plan]):
     def before(self, start: Start[Plan]) -> None:
         """Note a start, while what was kept for the job still is."""
         self._holds.note_start(start.job, self._now)
+        self._started.add(start.job.key)
 
     def after(self, start: Start[Plan]) -> None:
         """Go on from a start, whose victims may leave room for jobs that were passed over."""
@@ -81,6 +83,10 @@ class Turns(Generic[Plan]):
 
     def take(self, job: Waiting) -> Start[Plan] | Why:
         """Find the job room in the least harmful way that it has a right to."""
+        if job.key in self._started:
+            # It was put back. With one start for each job, a pass always ends.
+            self._again_at(self._now)
+            return Why.UNTRIED
         result = self._refused.get(job.key) or self._try(job)
         if isinstance(result, Why):
             self._refused[job.key] = result

@@ -268,3 +268,12 @@ def test_jobs_may_come_and_go_while_a_pass_is_paused():
     world.carry_out(next(steps))
     world.end("two").submit("four").feed()
     assert next(steps).job.key == "three"
+
+
+def test_a_pass_ends_though_each_start_fails_and_is_put_back():
+    world = World(2).submit("one").submit("two")
+    world.feed()
+    for number, step in enumerate(world.line.run(world.cluster(), now=world.now)):
+        assert number < 3
+        world.line.put(step.job)
+    assert (len(world.line), world.line.due) == (2, world.now)
