@@ -119,6 +119,24 @@ def test_a_limit_holds_however_a_pod_comes_and_lifts_when_it_eases(cluster, add_
     assert not [p for p in cluster.pods() if "deletionTimestamp" in p["metadata"]]
 
 
+def test_control_works_until_an_upgrade_brings_the_crd(cluster, add_node, add_queues):
+    crds = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
+    crd = cluster.get(f"{crds}/queues.gpuallot.io")
+    add_node("a", 10000)
+    cluster.request("DELETE", f"{crds}/queues.gpuallot.io")
+    try:
+        eventually(lambda: cluster.http.get(f"{crds}/queues.gpuallot.io").is_error)
+        cluster.restart("control")
+        cluster.create(pod("before", share(5000), **OTHERS))
+        await_grant(cluster, "before")
+    finally:
+        cluster.request("POST", crds, crd | {"metadata": {"name": "queues.gpuallot.io"}})
+        eventually(lambda: cluster.get(QUEUES))
+    add_queues(queue("late", limit=0.5, namespaces=["default"]))
+    cluster.create(pod("after", share(100), **OTHERS))
+    cluster.unbound("after", "has a limit of 0.5 cards with 0.5 cards used")
+
+
 TEAMS = {"red": 4, "green": 4, "blue": 8}
 # In order of arrival, ten seconds apart in the replay. A name starts with its team's.
 JOBS = {"red-1": 8, "green-1": 4, "green-2": 4, "blue-1": 2, "red-2": 2, "blue-2": 4}

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from datetime import datetime
 from typing import Final
 
 import msgspec
@@ -14,6 +13,7 @@ from gpuallot.kube.client import Client, KubeError
 from gpuallot.kube.informer import Informer
 from gpuallot.kube.queues import QUEUES, has_kueue
 from gpuallot.model.queue import VALID, Condition, History, Queue, QueueStatus, decayed
+from gpuallot.model.timestamps import epoch_seconds
 from gpuallot.model.usage import CARD, in_cards
 from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.standings import Standing, standings
@@ -122,7 +122,7 @@ class StatusKeeper:
         await reconcile(self._round, retry=retry)
 
     async def _round(self) -> float:
-        began = time.monotonic()
+        began = time.thread_time()
         self._sum_history()
         queues = {queue.name: queue for queue in self._watch.items.values()}
         wanted = {
@@ -136,7 +136,7 @@ class StatusKeeper:
         resting = [name for name in due if self._last.get(name, wanted[name]) == wanted[name]]
         moving = [name for name in due if self._last.get(name, wanted[name]) != wanted[name]]
         self._last = wanted
-        pause = max(_ROUND_SECONDS, _REST * (time.monotonic() - began))
+        pause = max(_ROUND_SECONDS, _REST * (time.thread_time() - began))
         for name in resting[:_RESTING_WRITES] + moving[:_MOVING_WRITES]:
             await self._write(name, wanted[name])
         return pause
@@ -154,7 +154,7 @@ class StatusKeeper:
         stored = queue.status.history
         if stored is None or replace(queue.status, history=None) != wanted:
             return True
-        is_old = self._summed_at - _seconds_of(stored.at) > _HISTORY_SECONDS
+        is_old = _age(stored, self._summed_at) > _HISTORY_SECONDS
         return is_old and round(stored.cards, 3) != in_cards(self._cache.history[queue.name])
 
     async def _write(self, name: str, status: QueueStatus) -> None:
@@ -193,13 +193,8 @@ def _resumed(status: QueueStatus, now: float) -> float:
     """The history now. What a queue holds has not changed for long without being written."""
     if status.history is None:
         return 0
-    return CARD * decayed(
-        status.history.cards, status.granted, now - _seconds_of(status.history.at)
-    )
+    return CARD * decayed(status.history.cards, status.granted, _age(status.history, now))
 
 
-def _seconds_of(timestamp: str) -> float:
-    try:
-        return datetime.fromisoformat(timestamp).timestamp()
-    except ValueError:
-        return 0
+def _age(history: History, now: float) -> float:
+    return now - (epoch_seconds(history.at) or 0)

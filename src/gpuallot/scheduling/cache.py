@@ -111,12 +111,6 @@ class Cache(View):
             self.version += 1
         self._accounts.on_quota(old, new, self.version)
 
-    def on_queue(self, old: Queue | None, new: Queue | None) -> None:
-        if old and new and old.spec == new.spec:
-            return
-        others = (queue for name, queue in self._queues.items() if not old or name != old.name)
-        self.set_queues([*others, *([new] if new else ())])
-
     def set_queues(self, queues: Iterable[Queue]) -> None:
         """Replace all Queues. Pods that hold cards keep them, and may count against others."""
         had_queues = bool(self._queues)
