@@ -27,9 +27,11 @@ _KUEUE_SECONDS: Final = 15.0
 _ROUND_SECONDS: Final = 1.0
 # Rest this many times as long as it took to count the waiting pods.
 _REST: Final = 99
-# The most writes in a round: of figures that have come to rest, and of those that still move.
-_RESTING_WRITES: Final = 20
-_MOVING_WRITES: Final = 2
+# Status competes with Bindings for the API server. So a round has few writes while the
+# figures of more than a few queues move, and catches up once they have come to rest.
+_QUIET_WRITES: Final = 20
+_BUSY_WRITES: Final = 2
+_FEW_QUEUES: Final = 4
 # A history that alone has changed is written this seldom. A new leader works out the rest.
 _HISTORY_SECONDS: Final = 300.0
 
@@ -133,11 +135,10 @@ class StatusKeeper:
         self._written_at = {name: self._written_at.get(name, 0.0) for name in wanted}
         due = [name for name in wanted if self._is_due(queues[name], wanted[name])]
         due.sort(key=self._written_at.__getitem__)
-        resting = [name for name in due if self._last.get(name, wanted[name]) == wanted[name]]
-        moving = [name for name in due if self._last.get(name, wanted[name]) != wanted[name]]
+        moving = sum(_figures(was) != _figures(wanted.get(n, was)) for n, was in self._last.items())
         self._last = wanted
         pause = max(_ROUND_SECONDS, _REST * (time.thread_time() - began))
-        for name in resting[:_RESTING_WRITES] + moving[:_MOVING_WRITES]:
+        for name in due[: _BUSY_WRITES if moving > _FEW_QUEUES else _QUIET_WRITES]:
             await self._write(name, wanted[name])
         return pause
 
@@ -187,6 +188,10 @@ def _status_of(standing: Standing, stored: QueueStatus) -> QueueStatus:
         waiting=standing.waiting,
         conditions=(replace(valid, last_transition_time=next(since, "")),),
     )
+
+
+def _figures(status: QueueStatus) -> tuple[float, int]:
+    return status.granted, status.waiting
 
 
 def _resumed(status: QueueStatus, now: float) -> float:
