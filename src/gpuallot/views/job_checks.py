@@ -36,8 +36,11 @@ def job_findings(lineup: Lineup) -> Iterator[tuple[str, Finding]]:
 def _of_gang(job: Job, lineup: Lineup) -> Iterator[Finding]:
     cluster = lineup.cluster
     row = gang_row(job, lineup.cache, cluster)
-    is_overdue = cluster.now - job.started > TORN_SECONDS + _PATIENCE_SECONDS
-    if row.state == "partial" and job.is_torn and is_overdue:
+    torn_seconds = cluster.now - job.started if row.state == "partial" and job.is_torn else None
+    if torn_seconds is not None and torn_seconds < _PATIENCE_SECONDS:
+        # Its other Bindings are on their way.
+        return
+    if torn_seconds is not None and torn_seconds > TORN_SECONDS + _PATIENCE_SECONDS:
         problem = "a gang was bound in part, and control has neither completed nor undone that"
         fix = "See that control has a leader and may evict the members, or delete them."
         yield Finding("jobs", Level.FAULT, problem, fix)

@@ -21,7 +21,7 @@ from gpuallot.model.budget import Budget
 from gpuallot.model.cards import GPUNode
 from gpuallot.model.claims import ResourceClaim, own_claims
 from gpuallot.model.config import Config
-from gpuallot.model.gang import GangKey, Group
+from gpuallot.model.gang import GangKey, Group, Member
 from gpuallot.model.limit_range import LimitRange
 from gpuallot.model.node import Node
 from gpuallot.model.objects import Metadata, Object
@@ -87,7 +87,8 @@ class Reader:
         self._clock_offset = 0.0
         self._unknown: set[type] = set()
         self._has_kueue = False
-        self._succeeded: list[Pod] = []
+        self._succeeded: dict[str, Pod] = {}
+        self._groups_sought: set[GangKey] = set()
         self._groups: dict[GangKey, Group] = {}
 
     @property
@@ -121,7 +122,7 @@ class Reader:
     async def follow(self) -> None:
         """After `read`: keep `snapshot` current by watches, which cost the server little."""
         watches = [informer.run() for informer in self._informers.values()]
-        await asyncio.gather(*watches, self._follow_gangs())
+        await asyncio.gather(*watches, self._follow_groups(), self._follow_succeeded())
 
     def snapshot(self) -> ClusterState:
         gaps = sorted(self._gaps.values())
@@ -158,8 +159,8 @@ class Reader:
             queues=None if Queue in self._gaps else self._items(Queue) or [],
             has_kueue=self._has_kueue,
             groups=self._groups,
-            all_groups=Group not in self._gaps,
-            succeeded=self._succeeded,
+            all_groups=Group not in self._gaps and self._groups_named() <= self._groups_sought,
+            succeeded=list(self._succeeded.values()),
             budgets=self._items(Budget) or [],
             job_events=self._items(Event) or [],
         )
@@ -188,31 +189,53 @@ class Reader:
         return list(informer.items.values()) if informer else None
 
     async def _pods_and_gangs(self, extras: Collection[Extra]) -> None:
+        """With no gang, no more than the pods is read."""
         await self._pods(extras)
-        await self._gangs()
-
-    async def _gangs(self) -> None:
-        """Read what gangs need besides their unfinished pods. With no gang that costs nothing."""
-        pods = (pod for pod in self._items(Pod) or () if pod.spec.scheduler_name == names.SCHEDULER)
-        members = list(filter(None, map(member_of, pods)))
         # A cluster may keep thousands of Jobs' pods, so only the gangs' namespaces are asked.
-        namespaces = sorted({member.key.namespace for member in members})
+        namespaces = sorted({member.key.namespace for member in self._members()})
         addresses = [paths.PODS] if len(namespaces) > _FEW else map(paths.pods, namespaces)
         lists = (listed(self._client, each, Pod, _SUCCEEDED, _is_member) for each in addresses)
-        self._succeeded = [pod for found in await asyncio.gather(*lists) for pod in found or ()]
-        dialects = {member.group.dialect for member in members if member.group}
+        found = await asyncio.gather(*lists)
+        self._succeeded = {pod.uid: pod for pods in found for pod in pods or ()}
+        await self._read_groups()
+
+    def _members(self) -> list[Member]:
+        pods = (pod for pod in self._items(Pod) or () if pod.spec.scheduler_name == names.SCHEDULER)
+        return list(filter(None, map(member_of, pods)))
+
+    def _groups_named(self) -> set[GangKey]:
+        return {member.group for member in self._members() if member.group}
+
+    async def _read_groups(self) -> None:
+        named = self._groups_named()
         namespace = None if self._all_pods else self._namespace
+        dialects = {key.dialect for key in named}
         self._groups, unread = await list_groups(self._client, dialects, namespace)
+        self._groups_sought = named
         self._gaps.pop(Group, None)
         if unread:
             self._gaps[Group] = f"you may not list the gangs' objects of {', '.join(unread)}"
 
-    async def _follow_gangs(self) -> None:
+    async def _follow_groups(self) -> None:
+        """They are of a dozen kinds, most of which a cluster lacks, so they are not watched."""
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
             # `snapshot` tells of a server that is away.
             with suppress(KubeError):
-                await self._gangs()
+                await self._read_groups()
+
+    async def _follow_succeeded(self) -> None:
+        def note(old: Pod | None, new: Pod | None) -> None:
+            if new:
+                self._succeeded[new.uid] = new
+            elif old:
+                self._succeeded.pop(old.uid, None)
+
+        # Not before there is a gang, for the sake of the server.
+        while not self._members():  # noqa: ASYNC110
+            await asyncio.sleep(_WATCH_SECONDS)
+        path = paths.PODS if self._all_pods else paths.pods(self._namespace)
+        await Informer(self._client, path, Pod, note, _SUCCEEDED, _is_member).run()
 
     async def _queues(self) -> None:
         if await self._list(Queue, QUEUES):

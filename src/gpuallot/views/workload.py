@@ -12,6 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuallot.dialects import BadDemandError, demand_or_none, read_demand
+from gpuallot.dialects.gangs import member_of
 from gpuallot.dialects.ranges import bounds_of, within_bounds
 from gpuallot.dialects.routing import takes_over
 from gpuallot.dialects.terms import with_terms
@@ -230,7 +231,14 @@ def _tried(pod: Pod, lineup: Lineup) -> Explanation:
     plugin = runs_plugin(cluster.nodes or (), cluster.pods)
     has_cards = bool(demand_or_none(pod) or pod.spec.resource_claims)
     pod = as_admitted(pod, plugin=plugin, has_cards=has_cards)
-    return replace(explain_alone(pod, None, lineup), gaps=[])
+    about = replace(explain_alone(pod, None, lineup), gaps=[])
+    if member := member_of(pod):
+        remark = (
+            f"This is for one pod, and the gang {quoted(member.key.name)} starts only whole. "
+            "`gpuallot plan --cluster` tries all of it."
+        )
+        return replace(about, remarks=[*about.remarks, remark])
+    return about
 
 
 def is_for_gpus(maker: Member, said: str) -> bool:
