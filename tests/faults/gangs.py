@@ -34,7 +34,9 @@ _WRITE = f"""
     ? '' : 'gate'
 """
 _PASSES = f"""
-    (has(request.dryRun) && request.dryRun) || !request.name.endsWith('-1')
+    (has(object.deleteOptions) && has(object.deleteOptions.dryRun)
+        && size(object.deleteOptions.dryRun) > 0)
+    || !request.name.endsWith('-1')
     || variables.write != namespaceObject.metadata.labels['{_HOLD}']
 """
 
