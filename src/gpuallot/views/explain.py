@@ -122,6 +122,9 @@ def explain_alone(pod: Pod, said: str | None, lineup: Lineup) -> Explanation:
 
 def _without_gpus(base: Explanation, pod: Pod, cluster: ClusterState) -> Explanation:
     """It may have been meant to ask for one."""
+    if pod.is_stand_in:
+        reason = "it stands in for waiting work, so that an autoscaler adds a node, and never runs"
+        return replace(base, outcome="no-gpu", reason=reason, gaps=[])
     offered = {name for node in cluster.nodes or () for name in node.status.allocatable}
     remarks = list(unread(pod, False, cluster.config.peers.resource_names, offered.__contains__))
     reason = "it asks for no GPU in a way that gpuallot reads" if remarks else "it asks for no GPU"

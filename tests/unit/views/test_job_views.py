@@ -282,3 +282,14 @@ def test_pods_behind_our_gates_are_explained_and_found_where_they_are_stuck():
     free.control = lease("gpuallot-control", YESTERDAY)
     assert "is down" in about_pod(free, "train-0")[0].reason
     assert {level for level, *_ in findings(free)} == {"fault"}
+
+
+def test_an_autoscalers_stand_in_is_nobodys_waiting_pod():
+    stand_in = made("stand-in", since=YESTERDAY, namespace="vision")
+    stand_in["spec"]["schedulerName"] = names.STAND_IN_SCHEDULER
+    seen = teams(stand_in)
+    figures = top(seen, None, None)
+    assert [row.state for row in figures.pods] == ["granted", "granted"]
+    assert {row.waiting for row in figures.queues} == {0}
+    assert diagnose(seen, [], {}).findings == []
+    assert "stands in for waiting work" in about_pod(seen, "stand-in")[0].reason
