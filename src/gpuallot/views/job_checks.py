@@ -57,12 +57,15 @@ def _of_gang(job: Job, lineup: Lineup) -> Iterator[Finding]:
 
 
 def _of_gates(pod: Pod, lineup: Lineup) -> Iterator[Finding]:
-    gate = next((gate for gate in (names.JOB_GATE, names.ROOM_GATE) if pod.has_gate(gate)), None)
+    gate = next((gate for gate in names.GATES if pod.has_gate(gate)), None)
     if gate is None:
         return
     if lineup.cluster.control_is_down:
         problem = f"pods wait behind the gate {gate}, which only control lifts"
         yield Finding("jobs", Level.FAULT, problem, CONTROL_IS_DOWN.fix)
+    elif gate == names.FREE_CARDS_GATE:
+        problem = f"control has not lifted the gate {gate}, which takes it a moment"
+        yield Finding("jobs", Level.FAULT, problem, "Read the log of control.")
     elif gate == names.JOB_GATE and not lineup.jobs.is_member(pod.uid):
         yield Finding("jobs", Level.FAULT, f"a pod waits, since {STRAY_GATE.cause}", STRAY_GATE.fix)
     elif lineup.cluster.sees_all and _has_room(pod, lineup):

@@ -89,10 +89,19 @@ class Lineup:
             promised = job.key in self.evictions or nominated_node(job.pod)
             if job.waiting and not job.problem and not promised:
                 self._line.put(self._view.waiting(job))
+        if self.cluster.control:
+            self._line.pin(self._kept_by_control())
         for step in self._line.run(self._view, now=self.cluster.now):
             if isinstance(step, Start):
                 self.starts[step.job.key] = step
                 self._view.take(step)
+
+    def _kept_by_control(self) -> Kept | None:
+        room = _record_of(self.cluster).kept
+        holder = next((job for job in self._line if room and job.key == room.job), None)
+        if not (room and holder):
+            return None
+        return Kept(holder, frozenset(room.nodes), since=self.cluster.now, until=room.until)
 
     @cached_property
     def places(self) -> dict[str, Place]:

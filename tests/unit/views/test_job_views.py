@@ -8,7 +8,7 @@ import pytest
 from builders import GPU, GRANT, pod, share, typed_node, uuid
 from gpuallot.dialects.gangs import read_groups
 from gpuallot.model import names
-from gpuallot.model.line_record import Eviction, write_record
+from gpuallot.model.line_record import Eviction, KeptRoom, write_record
 from gpuallot.model.pod import Pod
 from gpuallot.model.queue import Queue
 from gpuallot.views.bars import Drawing
@@ -21,7 +21,7 @@ from gpuallot.views.top import top
 from gpuallot.views.workload import alike_pods, summarise
 from operators import coscheduling
 from queueing import queue, typed_queue
-from viewing import A_MINUTE_AGO, cluster, lease, named, text_of
+from viewing import A_MINUTE_AGO, NOW, cluster, lease, named, text_of
 
 MIB = 10000
 CARD = {GPU: 1}
@@ -64,6 +64,14 @@ def gang(name, size, exist=None, **keywords):
 
 def state(gpu_nodes, *pods, **more):
     return cluster(gpu_nodes, [msgspec.convert(each, Pod) for each in pods], **more)
+
+
+def leader(*evictions, kept=None):
+    control = lease("gpuallot-control", A_MOMENT_AGO)
+    metadata = msgspec.to_builtins(control.metadata)
+    record = write_record(evictions, kept)
+    metadata["annotations"] = {names.ROOM_FOR: record} if record else {}
+    return named(Lease, "", metadata=metadata, spec=msgspec.to_builtins(control.spec))
 
 
 def about_pod(seen, name):
@@ -181,6 +189,11 @@ def test_kept_room_is_told_to_its_holder_and_to_those_that_it_shuts_out():
     assert (about.outcome, about.alternatives) == ("waits", [])
     assert "node0: it is kept for gang default/train, which has waited 24h" in text
     assert about_pod(seen, "brief")[0].outcome == "fits"
+    # The leader's own record counts, since only it knows when the room was first kept.
+    seen.control = leader(kept=KeptRoom("default/train/gpuallot", ("node0",), NOW.timestamp() + 4))
+    assert "activeDeadlineSeconds up to 4 may use it" in about_pod(seen, "brief")[1]
+    seen.control = leader()
+    assert about_pod(seen, "small")[0].outcome == "fits"
 
 
 def test_room_that_victims_leave_is_told_as_the_gangs():
@@ -188,11 +201,7 @@ def test_room_that_victims_leave_is_told_as_the_gangs():
     planned = Eviction(
         "default/train/gpuallot", {"train-0": "node0", "train-1": "node0"}, {"victim": 0}, ("why",)
     )
-    control = lease("gpuallot-control", A_MOMENT_AGO)
-    metadata = msgspec.to_builtins(control.metadata)
-    metadata["annotations"] = {names.ROOM_FOR: write_record((planned,), None)}
-    control = named(Lease, "", metadata=metadata, spec=msgspec.to_builtins(control.spec))
-    seen = state(nodes(2), victim, *members, made("late"), control=control)
+    seen = state(nodes(2), victim, *members, made("late"), control=leader(planned))
     (report,) = about_gang(seen, "train")[0].gangs
     assert (report.state, [each.pod for each in report.in_the_way]) == (
         "evicts",
