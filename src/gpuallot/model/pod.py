@@ -47,12 +47,20 @@ class Resources(Value, frozen=True):
         return self.requests | self.limits
 
 
+class Port(Value, frozen=True):
+    """An entry of a container's `ports`. With `hostNetwork`, the API server sets `hostPort`."""
+
+    host_port: int = 0
+    protocol: str = "TCP"
+
+
 class Container(Value, frozen=True):
     """A container or an init container. One of the latter that always restarts is a sidecar."""
 
     name: str
     resources: Resources = Resources()
     restart_policy: str = ""
+    ports: tuple[Port, ...] | None = None
 
 
 class Toleration(Value, frozen=True):

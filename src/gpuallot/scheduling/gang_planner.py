@@ -147,8 +147,16 @@ class Planner:
         busy = Room(_seen_by(view, job), setting.sites, request, open_to_it).busy()
 
         def will_empty(node: int) -> bool:
-            pods = (info.pod for info in view.tenants_on(names[node]))
-            return not any(pod.uid in bound or (pod.uid not in own and stays(pod)) for pod in pods)
+            tenants = view.tenants_on(names[node])
+            pods = (info.pod for info in tenants)
+            if any(pod.uid in bound or (pod.uid not in own and stays(pod)) for pod in pods):
+                return False
+            if view.spec(names[node]) is None:
+                return True
+            # Nothing keeps pods without GPUs off a kept node, so their CPU and RAM stay taken.
+            room = sum((info.host for info in tenants), view.room(names[node]))
+            left = (room - shape.host for shape in request.shapes if shape.demand)
+            return any(min(each.cpu_milli, each.ram_mib) >= 0 for each in left)
 
         order = busy.argsort(kind="stable")
         order = order[(open_to_it & np.isfinite(busy)).take(order)]

@@ -16,7 +16,7 @@ from gpuallot.dialects import is_resource, renamed_in
 from gpuallot.dialects.gangs import member_of
 from gpuallot.model import names
 from gpuallot.model.demand import PodDemand
-from gpuallot.model.pod import Pod, PodAffinityTerm, Resources
+from gpuallot.model.pod import Pod, PodAffinityTerm, Port, Resources
 from gpuallot.model.quantity import parse_quantity
 from gpuallot.placement.domains import CLIQUE, HOSTNAME
 from gpuallot.placement.hosts import Host
@@ -48,6 +48,7 @@ class Shape:
     # Other drivers' resources, such as NICs.
     extras: dict[str, int]
     refused: frozenset[str]
+    ports: frozenset[Port]
     # Its ComputeDomain, or empty.
     channel: str
 
@@ -109,6 +110,10 @@ class Request:
         self.needed_by_role = self._needed_by_role()
         any_shuns = any(anti_terms(info.pod) for info in (*job.waiting, *job.bound))
         self.shuns = [self._shuns(shape) if any_shuns else [] for shape in self.shapes]
+        for at, shape in enumerate(self.shapes):
+            if shape.ports:
+                same = (n for n, other in enumerate(self.shapes) if shape.ports & other.ports)
+                self.shuns[at].append(Neighbours(HOSTNAME, tuple(same), ()))
         self.seeks = [self._seeks(shape) for shape in self.shapes]
         self.parts = self._parts(channels)
         order = {info.pod.uid: place for place, info in enumerate(job.waiting)}
@@ -237,6 +242,11 @@ def anti_terms(pod: Pod) -> tuple[PodAffinityTerm, ...]:
     return pod.spec.affinity.pod_anti_affinity.required
 
 
+def host_ports(pod: Pod) -> frozenset[Port]:
+    """The ports of its node that the pod takes, which no other pod there can have."""
+    return frozenset(p for each in pod.spec.containers for p in each.ports or () if p.host_port)
+
+
 def selects(term: PodAffinityTerm, owner: Pod, other: Pod) -> bool:
     """Whether a term of `owner` is about the other pod. A namespace selector matches any."""
     if term.label_selector is None or not term.label_selector.selects(other.metadata.labels):
@@ -291,6 +301,7 @@ def _group(job: Job, channels: Channels) -> dict[Hashable, list[PodInfo]]:
             role_of(pod) if job.gang else "",
             channels.of(pod),
             job.refused.get(pod.uid),
+            host_ports(pod),
             tuple(selects(term, owner, pod) for term, owner in terms.values()),
         )
         alike.setdefault(key, []).append(info)
@@ -322,6 +333,7 @@ def _shape(job: Job, members: list[PodInfo], channels: Channels) -> Shape:
         role=role_of(pod) if job.gang else "",
         selectors=encode((spec.node_name, spec.node_selector, required, spec.tolerations, extras)),
         extras=extras,
+        ports=host_ports(pod),
         refused=job.refused.get(pod.uid, frozenset()),
         channel=channels.of(pod),
     )

@@ -14,7 +14,14 @@ from gpuallot.placement.nodes import Offer
 from gpuallot.placement.refusal import Cause, Refusal, Unavailable
 from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.gang_channels import Channels
-from gpuallot.scheduling.gang_request import Request, Shape, anti_terms, extra_of, shun_each_other
+from gpuallot.scheduling.gang_request import (
+    Request,
+    Shape,
+    anti_terms,
+    extra_of,
+    host_ports,
+    shun_each_other,
+)
 from gpuallot.scheduling.gang_sites import Sites
 from gpuallot.scheduling.holdings import PodInfo
 from gpuallot.scheduling.snapshot import View
@@ -147,6 +154,8 @@ class Trial:
             self._is_near(node, label, shapes, ()) for label, shapes, _ in wider
         ):
             return Unavailable(Cause.SELECTOR, "pod anti-affinity rules the node out")
+        if wanted.ports and any(wanted.ports & host_ports(each.pod) for each in tenants):
+            return Unavailable(Cause.RESOURCE, "another pod has one of its host ports")
         if not all(self._is_near(node, *each) for each in request.seeks[shape]):
             return Unavailable(Cause.SELECTOR, "the node isn't near the pods of its affinity")
         channel = wanted.channel

@@ -3,11 +3,14 @@
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from math import inf
-from typing import Any
+from typing import Any, Final
 
 from gpuallot.model.usage import NO_USAGE
 from gpuallot.scheduling.fair_share import FairShare
 from gpuallot.scheduling.line_types import Cluster, Emptying, Kept, Teams, Waiting
+
+_DAY: Final = 86400
+_CENTURY: Final = 36525 * _DAY
 
 
 class Holds:
@@ -79,7 +82,9 @@ class Holds:
         empty is given up, and in the end any that will is kept for long enough.
         """
         period = self.period(job, now)
-        for age in (period / 2, 2 * period, 8 * period, inf):
+        # With no age at all, a pod that never exits counts as one that its owner will soon delete.
+        oldest = inf if period < _DAY else _CENTURY
+        for age in (period / 2, 2 * period, 8 * period, oldest):
             if emptying := cluster.keep(job, job.since + period - age):
                 return emptying
         return None

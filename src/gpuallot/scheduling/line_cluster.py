@@ -194,7 +194,8 @@ class ViewCluster:
         return Running(
             key=job.key,
             queue=queue,
-            priority=job.priority,
+            # Evicting the least urgent member would take the others along.
+            priority=max((info.pod.spec.priority for info in job.bound), default=job.priority),
             started=job.started,
             usage=sum(map(self._view.usage_of, holders), NO_USAGE),
             stays=_is_service(job.pod),

@@ -1,5 +1,7 @@
 """The line's order, reclaim and kept room, on a real cache and planner."""
 
+from msgspec.structs import replace
+
 from builders import GPU, share
 from gpuallot.model.usage import CARD
 from gpuallot.scheduling.line_types import Cause, Start, Why
@@ -277,3 +279,47 @@ def test_a_pass_ends_though_each_start_fails_and_is_put_back():
         assert number < 3
         world.line.put(step.job)
     assert (len(world.line), world.line.due) == (2, world.now)
+
+
+def with_port(port):
+    limits = {"resources": {"limits": {GPU: 1}}}
+    return {"containers": [{"name": "main", "ports": [{"hostPort": port}], **limits}]}
+
+
+def test_nobody_is_evicted_for_members_whose_host_ports_would_clash():
+    world = World(2)
+    world.start("low", 2)
+    assert not world.submit("wide", pods=2, priority=5, **with_port(29500)).settle()
+    world.node("node1", 2)
+    assert (world.settle(), world.nodes_of("wide")) == (["wide"], {"node0", "node1"})
+
+
+def test_a_pod_goes_where_its_host_port_is_free():
+    world = World(4, 4)
+    for name, port in {"a": 80, "b": 81, "c": 80}.items():
+        world.start(name, **with_port(port))
+    assert world.nodes_of("a") == world.nodes_of("b") != world.nodes_of("c")
+
+
+def test_a_gang_is_as_safe_as_its_most_urgent_member():
+    world = World(2).submit("gang", pods=2, priority=10)
+    lowly = world.pods["gang-1"]
+    world._tell(lowly.uid, replace(lowly, spec=replace(lowly.spec, priority=0)))
+    assert world.settle() == ["gang"]
+    assert not world.submit("middling", priority=5).settle()
+
+
+def test_no_node_is_kept_whose_cpu_is_taken_by_pods_without_gpus():
+    world = World().node("node0", 2, cpu=8).node("node1", 2, cpu=8)
+    world.run("node0", {"cpu": 4})
+    world.run("node1", {GPU: 1}, restartPolicy="Never")
+    world.submit("large", {GPU: 2, "cpu": 6}).settle(after=2000)
+    assert world.line.kept.nodes == {"node1"}
+
+
+def test_nodes_are_not_kept_for_ever_behind_a_bare_pod_that_never_exits():
+    world = World(2, 2)
+    world.start("shell", restartPolicy="Always")
+    world.submit("wide", 2, pods=2).settle(after=2000)
+    assert not world.submit("small").settle()
+    assert world.settle(after=2 * 86400) == ["small"]
