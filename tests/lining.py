@@ -105,7 +105,7 @@ class World(Cluster):
                 metadata = replace(info.pod.metadata, annotations=notes)
                 self._create(Pod(replace(info.pod.spec, node_name=""), metadata=metadata))
         for info, offer in start.room.plan.members:
-            grant = {GRANT: msgspec.json.encode(offer.placement.grant).decode()}
+            grant = {GRANT: msgspec.json.encode(offer.placement.grant).decode()} if offer else {}
             metadata = replace(info.pod.metadata, annotations=info.pod.metadata.annotations | grant)
             bound = PodCondition("PodScheduled", last_transition_time=stamp(self.now))
             spec = replace(info.pod.spec, node_name=info.node)

@@ -131,6 +131,8 @@ def _in_turn(jobs: Sequence[Waiting]) -> Iterator[Waiting]:
 
 
 def _goes_before(job: Waiting, holder: Waiting, share: FairShare, teams: Teams) -> bool:
+    if job.is_awaited:
+        return True
     if job.queue == holder.queue:
         return job.key == holder.key or job.priority > holder.priority
     return share.is_owed(teams, job) and not share.is_owed(teams, holder)

@@ -44,7 +44,8 @@ def _age(job: Waiting) -> tuple[float, str]:
 
 
 def _kind(job: Waiting) -> Hashable:
-    return job.queue, job.priority, job.shape, job.usage.total, job.large, job.preempts, job.ends_in
+    rights = job.large, job.preempts, job.ends_in, job.is_awaited
+    return job.queue, job.priority, job.shape, job.usage.total, rights
 
 
 class Line:

@@ -101,6 +101,8 @@ class ViewCluster:
             large=allowed and (job.needed > 1 or usage.total > _HALF_A_CARD),
             preempts=allowed and self._preempt and pod.spec.preemption_policy != "Never",
             ends_in=max(filter(None, ends)) if all(ends) else None,
+            # One without GPUs may be a launcher, which is made only once its workers run.
+            is_awaited=job.runs_in_part or not any(info.demand for info in job.waiting),
         )
 
     def take(self, start: Start[JobPlan]) -> None:

@@ -30,6 +30,8 @@ class Waiting(NamedTuple):
     preempts: bool = False
     # How long it has declared that it runs at most.
     ends_in: float | None = None
+    # Whether pods that run may be unable to end without it, as a gang without a lost member.
+    is_awaited: bool = False
 
 
 class Running(NamedTuple):

@@ -151,7 +151,8 @@ class Turns(Generic[Plan]):
         if offered:
             room = cluster.clear(job, offered, avoid, only_borrowed(debtors, cluster.staying))
             # A share is a larger part of a small card than the least that it could count as.
-            if room and share.within_quota(cluster, job.queue, room.usage):
+            # Quota is of cards, so pods without any are owed nothing.
+            if room and room.usage and share.within_quota(cluster, job.queue, room.usage):
                 return room
         if not protected:
             return Why.NO_VICTIMS

@@ -3,11 +3,13 @@
 from msgspec.structs import replace
 
 from builders import GPU, share
+from gpuallot.model import names
 from gpuallot.model.usage import CARD
 from gpuallot.scheduling.line_types import Cause, Start, Why
 from lining import World, queue
 from planning import member
 
+SIZE_OF_TWO = {names.GANG_SIZE: "2"}
 SERVICE = {
     "restartPolicy": "Always",
     "metadata": {"ownerReferences": [{"kind": "ReplicaSet", "uid": "set", "controller": True}]},
@@ -323,3 +325,23 @@ def test_nodes_are_not_kept_for_ever_behind_a_bare_pod_that_never_exits():
     world.submit("wide", 2, pods=2).settle(after=2000)
     assert not world.submit("small").settle()
     assert world.settle(after=2 * 86400) == ["small"]
+
+
+def test_a_replacement_may_use_kept_nodes_which_its_gang_would_otherwise_never_leave():
+    world = World(2, 2)
+    world.start("running", pods=2)
+    world.submit("wide", 2, pods=2).settle(after=2000)
+    lost = world.pods["running-1"]
+    world._tell(lost.uid, None)
+    world.settle()
+    world._create(member("again", {GPU: 1}, labels=lost.metadata.labels, annotations=SIZE_OF_TWO))
+    assert world.settle() == ["running"]
+
+
+def test_a_gang_without_gpus_reclaims_nothing_and_is_not_kept_off_nodes():
+    world = World(queues=[queue("a"), queue("b")]).node("node0", 2, cpu=8)
+    world.start("borrower", {GPU: 1, "cpu": 4}, "a")
+    assert not world.submit("hungry", {"cpu": 4}, "b", pods=2).settle()
+    world.end("hungry").submit("wide", 2, "b").settle(after=2000)
+    assert world.line.kept
+    assert world.submit("launchers", {"cpu": 1}, "b", pods=2).settle() == ["launchers"]
