@@ -25,6 +25,8 @@ WHOLE = {"nvidia.com/gpu": 1}
 SMALL, SMALL_ROUNDS = 8, 10
 # The waiting jobs have this many different demands.
 SHAPES = 50
+# So many jobs are deleted in one request, which must end within a minute.
+AT_A_TIME = 500
 
 
 async def admitted_member(session, limits, **spec):
@@ -125,11 +127,12 @@ async def waiting(session, targets, *, single, jobs, size, rounds):
     sizes = (f"{hollow.CARD_MIB + 1 + number}Mi" for number in range(SHAPES))
     members = [await admitted_member(session, {"gpuallot.io/memory": mib}) for mib in sizes]
     alone = await bursts()
-    gangs = (gang(members[n % SHAPES], f"w{n}", 2, app="waiting") for n in range(jobs))
+    gangs = (gang(members[n % SHAPES], f"w{n}", 2, app=f"w{n // AT_A_TIME}") for n in range(jobs))
     await create(session, (pod for each in gangs for pod in each))
     await clear(session, single)
     beside = await bursts()
-    await session.delete(hollow.PODS, params={"labelSelector": "app=waiting"})
+    for part in range(jobs // AT_A_TIME + 1):
+        await session.delete(hollow.PODS, params={"labelSelector": f"app=w{part}"})
     await clear(session, single)
     alone += await bursts()
     print(f"Single pods beside {jobs} waiting gangs of {SHAPES} shapes")
