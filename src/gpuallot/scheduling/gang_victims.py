@@ -27,6 +27,8 @@ _DOMAINS: Final = 16
 # After so many tries of a node, a victim stays one if the plan at hand uses one of its cards.
 _TRIES: Final = 6000
 _TRIES_PER_SEARCH: Final = 16
+# Starting from every pod takes a plan for each that is spared, and control waits meanwhile.
+_SPARED_ONE_BY_ONE: Final = 128
 # The length of a shortlist.
 _NODES: Final = 96
 _NODES_PER_MEMBER: Final = 3
@@ -161,7 +163,8 @@ class _VictimSearch:
             nodes = plan.nodes
             there = (uid for uid in pool if losses.members[uid].info.node in nodes)
             yield from filter(None, [losses.entailed(there, frozenset())])
-            yield from filter(None, [losses.entailed(pool, frozenset())])
+            if len(pool) <= _SPARED_ONE_BY_ONE:
+                yield from filter(None, [losses.entailed(pool, frozenset())])
 
     def _cleared(
         self, losses: Losses, pool: Sequence[str], wanted: Selection, domains: list[list[Flags]]
