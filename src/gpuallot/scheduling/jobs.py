@@ -7,7 +7,7 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from gpuallot.dialects.gangs import member_of, resolve
+from gpuallot.dialects.gangs import member_of, resolve, spelling
 from gpuallot.model import names
 from gpuallot.model.demand import PodDemand
 from gpuallot.model.gang import BadGang, Gang, GangKey, Groups, Member
@@ -163,7 +163,7 @@ class Jobs:
         return self.version != before
 
     def on_succeeded(self, old: Pod | None, new: Pod | None) -> None:
-        """Count a pod that has succeeded, for as long as it exists."""
+        """Count a pod that has succeeded, until it is deleted. An evicted one may exit with 0."""
         for pod in filter(None, (old, new)):
             member = member_of(pod)
             if member is None:
@@ -171,7 +171,7 @@ class Jobs:
             key = key_of_gang(member.key)
             done = self._succeeded.setdefault(key, {})
             done[pod.uid] = pod
-            if pod is not new:
+            if pod is not new or pod.metadata.deletion_timestamp:
                 del done[pod.uid]
             if not done:
                 del self._succeeded[key]
@@ -382,6 +382,14 @@ def _controller(pod: Pod) -> str:
     return next((owner.uid for owner in pod.metadata.owner_references if owner.controller), "")
 
 
+def _run(pod: Pod) -> str:
+    """What the members of one run share. A JobSet's have a controller for each of its Jobs."""
+    labels = pod.metadata.labels
+    if uid := labels.get(spelling.JOB_SET_UID):
+        return f"{uid}/{labels.get(spelling.JOB_SET_ATTEMPT, '')}"
+    return _controller(pod)
+
+
 def _plans(infos: Iterable[PodInfo]) -> set[str]:
     return {info.pod.metadata.annotations.get(names.PLANNED, "") for info in infos} - {""}
 
@@ -394,13 +402,13 @@ def _of_this_run(succeeded: Collection[Pod], members: Collection[PodInfo]) -> li
     """An earlier run with the same name may have left pods, beside which this would start short."""
     if not succeeded:
         return []
-    owners = {_controller(info.pod) for info in members} - {""}
+    runs = {_run(info.pod) for info in members} - {""}
     plans, live = _plans(members), {info.pod.uid for info in members}
     return [
         pod
         for pod in succeeded
         if pod.uid not in live
-        and (_controller(pod) in owners or pod.metadata.annotations.get(names.PLANNED) in plans)
+        and (_run(pod) in runs or pod.metadata.annotations.get(names.PLANNED) in plans)
     ]
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 import operators
-from gpuallot.dialects.gangs import member_of, read_groups
+from gpuallot.dialects.gangs import member_of, read_groups, spelling
 from gpuallot.model import names
 from gpuallot.model.demand import Policy
 from gpuallot.model.pod import Pod, PodStatus
@@ -60,6 +60,24 @@ def test_members_that_succeeded_count_only_for_their_own_run():
     again = only(*done, ours("c", owner="first"))
     assert (again.problem, again.needed, again.succeeded) == ("", 1, 2)
     assert only(*done, ours("c", owner="second")).problem == "1 of 3 members exist"
+
+
+def test_the_last_member_of_a_job_set_is_replaced_after_its_other_jobs_have_succeeded():
+    def of_set(name, attempt="0", **fields):
+        made = ours(name, owner=f"job-{name}", **fields)
+        run = {spelling.JOB_SET_UID: "set", spelling.JOB_SET_ATTEMPT: attempt}
+        return replace(made, metadata=replace(made.metadata, labels=made.metadata.labels | run))
+
+    done = [of_set(name, phase="Succeeded") for name in "ab"]
+    assert not only(*done, of_set("c")).problem
+    assert only(*done, of_set("c", attempt="1")).problem == "1 of 3 members exist"
+
+
+def test_an_evicted_member_that_exits_cleanly_has_not_succeeded():
+    ended = ours("old", owner="job", phase="Succeeded")
+    metadata = replace(ended.metadata, deletion_timestamp="2027-01-02T00:00:00Z")
+    again = [ours(name, owner="job") for name in "abc"]
+    assert only(replace(ended, metadata=metadata), *again).needed == 3
 
 
 def test_workers_do_not_start_without_their_head_however_many_they_are():

@@ -53,6 +53,8 @@ JOB_INDEX: Final = "batch.kubernetes.io/job-completion-index"
 STATEFUL_INDEX: Final = "apps.kubernetes.io/pod-index"
 
 JOB_SET_NAME: Final = "jobset.sigs.k8s.io/jobset-name"
+JOB_SET_UID: Final = "jobset.sigs.k8s.io/jobset-uid"
+JOB_SET_ATTEMPT: Final = "jobset.sigs.k8s.io/restart-attempt"
 JOB_SET_ROLE: Final = "jobset.sigs.k8s.io/replicatedjob-name"
 JOB_SET_INDEX: Final = "jobset.sigs.k8s.io/job-index"
 JOB_SET_EXCLUSIVE: Final = "alpha.jobset.sigs.k8s.io/exclusive-topology"
