@@ -10,6 +10,7 @@ from typing import Final
 from gpuallot.control.jobs.attempts import Attempts
 from gpuallot.control.jobs.evictor import Evictor
 from gpuallot.control.jobs.own_claims import OwnClaims
+from gpuallot.control.jobs.pacing import REST, SLICE_SECONDS, Failures, Pace
 from gpuallot.daemon import Changes, reconcile, wait_for
 from gpuallot.model import names
 from gpuallot.placement.hosts import host_of
@@ -26,12 +27,7 @@ from gpuallot.scheduling.queue import Waiting
 _ROUND_SECONDS: Final = 1.0
 # Victims also appear with no sign: a budget eases, or a spared pod's time is up.
 _LOOK_AGAIN_SECONDS: Final = 10.0
-# Work that started nothing is followed by a rest this many times as long, so that a long line
-# doesn't slow the binding of other pods.
-_REST: Final = 29
 _MAX_REST_SECONDS: Final = 2.0
-# The scheduler and the webhook wait at most about this long for a pass to pause.
-_SLICE_SECONDS: Final = 0.001
 _CATCH_UP_SECONDS: Final = 0.1
 _TORN_PAUSE_SECONDS: Final = 0.25
 
@@ -47,6 +43,7 @@ class Dispatcher:
         waiting: Waiting,
         line: Line,
         cluster: Callable[[], ViewCluster],
+        failures: Failures,
         planner: Planner,
         attempts: Attempts,
         evictor: Evictor,
@@ -59,6 +56,7 @@ class Dispatcher:
         self._waiting = waiting
         self._line = line
         self._cluster = cluster
+        self._failures = failures
         self._planner = planner
         self._attempts = attempts
         self._evictor = evictor
@@ -127,7 +125,7 @@ class Dispatcher:
     @property
     def is_quick(self) -> bool:
         """Whether the scheduler, which places no other pod meanwhile, can wait for a pass."""
-        return self._wasted_seconds < _SLICE_SECONDS
+        return self._wasted_seconds < SLICE_SECONDS
 
     async def catch_up(self) -> None:
         """Offer that room now."""
@@ -139,7 +137,7 @@ class Dispatcher:
                 await self._passes.until(lambda: self._passed_version >= version)
 
     async def _step(self) -> float:
-        pace = _Pace()
+        pace = Pace()
         self._enlister.refresh(time.time())
         cluster, has_news = self._cluster(), False
         for key in self._keys_to_feed():
@@ -149,7 +147,7 @@ class Dispatcher:
         if has_news:
             await self._pass(pace)
         self._reopen_nodes()
-        await wait_for(self._hurried, min(_REST * pace.wasted, _MAX_REST_SECONDS))
+        await wait_for(self._hurried, min(REST * pace.wasted, _MAX_REST_SECONDS))
         self._hurried.clear()
         return min(max(self._pass_at - time.time(), 0), _ROUND_SECONDS)
 
@@ -236,7 +234,7 @@ class Dispatcher:
                 del self.aside[key]
                 self._evictor.begin(job, plan, Cause.ROOM)
 
-    async def _pass(self, pace: "_Pace") -> None:
+    async def _pass(self, pace: Pace) -> None:
         version = self._cache.version
         if self._line:
             for step in self._line.run(self._cluster(), now=time.time()):
@@ -244,8 +242,9 @@ class Dispatcher:
                     self._start(step)
                 await pace.step(is_useful=isinstance(step, Start))
             await pace.step()
+        again = min(self._failures.take_due(), _LOOK_AGAIN_SECONDS)
         due = self._line.due if self._line else None
-        self._pass_at = min(due or inf, time.time() + _LOOK_AGAIN_SECONDS)
+        self._pass_at = min(due or inf, time.time() + again)
         self._passed_version, self._wasted_seconds = version, pace.wasted
         self._passes.notify()
 
@@ -282,20 +281,3 @@ class Dispatcher:
             self._waiting.reconsider(node)
         if reopened:
             self._changes.notify()
-
-
-class _Pace:
-    """Lets the event loop have a turn now and then, and sums the work that started no job."""
-
-    def __init__(self) -> None:
-        self.wasted = 0.0
-        self._at = self._resumed_at = time.thread_time()
-
-    async def step(self, *, is_useful: bool = False) -> None:
-        now = time.thread_time()
-        if not is_useful:
-            self.wasted += now - self._at
-        self._at = now
-        if now > self._resumed_at + _SLICE_SECONDS:
-            await asyncio.sleep(0)
-            self._at = self._resumed_at = time.thread_time()

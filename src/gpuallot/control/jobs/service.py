@@ -11,6 +11,7 @@ from gpuallot.control.jobs.dispatcher import Dispatcher
 from gpuallot.control.jobs.evictor import Evictor
 from gpuallot.control.jobs.launcher import Launcher
 from gpuallot.control.jobs.own_claims import OwnClaims
+from gpuallot.control.jobs.pacing import Failures, PacedCluster
 from gpuallot.control.jobs.record import Record
 from gpuallot.control.jobs.singles import Singles
 from gpuallot.control.metrics.collector import Decisions
@@ -54,9 +55,11 @@ class JobService:
         settings, preemption = config.control, preemptor.preemption
         line = Line(hold_after_seconds=settings.hold_after_seconds)
         planner = Planner(cache, preemption)
+        failures = Failures(lambda: cache.version)
 
         def cluster() -> ViewCluster:
-            return ViewCluster(
+            return PacedCluster(
+                failures,
                 cache,
                 cache=cache,
                 jobs=jobs,
@@ -96,6 +99,7 @@ class JobService:
             waiting=waiting,
             line=line,
             cluster=cluster,
+            failures=failures,
             planner=planner,
             attempts=attempts,
             evictor=self._evictor,
