@@ -331,6 +331,31 @@ async def test_nobody_is_evicted_where_a_members_volume_keeps_it_from_running(cl
         assert scene.evicted() == victims
 
 
+@pytest.mark.parametrize(
+    ("kind", "on", "victims"),
+    [("podAffinity", "node2", ["b"]), ("podAntiAffinity", "node1", ["b"]), ("podAffinity", "", [])],
+)
+@scene_test
+async def test_nobody_is_evicted_where_an_affinity_to_other_pods_rules_a_member_out(
+    kind, on, victims
+):
+    scene, app = Jobs(1, 1), {"app": "cache"}
+    for name in scene.nodes:
+        labelled = {"metadata": {"name": name, "labels": {"rack": name}}}
+        scene.cache.on_node(None, msgspec.convert(labelled, Node))
+    scene.put("a", on=("node1", 0))
+    scene.put("b", on=("node2", 0), priority=1)
+    scene.put("cache", {}, nodeName=on)
+    scene.change("cache", "metadata", labels=app)
+    term = {"labelSelector": {"matchLabels": app}, "topologyKey": "rack"}
+    async with scene.leading():
+        affinity = {kind: {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
+        scene.gang("high", 1, priority=9, affinity=affinity)
+        setbacks = scene.service._attempts.setbacks.values()
+        await until(lambda: scene.evicted() or any("every node" in each.why for each in setbacks))
+        assert scene.evicted() == victims
+
+
 @scene_test
 async def test_the_next_leader_finishes_an_eviction_and_keeps_its_room():
     async with full().leading() as first:

@@ -9,6 +9,7 @@ from typing import Final
 
 from msgspec.structs import replace
 
+from gpuallot.control.jobs.affinities import check_affinities
 from gpuallot.control.jobs.attempt import Attempt, Stage
 from gpuallot.control.jobs.attempts import Attempts
 from gpuallot.control.jobs.record import Record
@@ -163,7 +164,7 @@ class Evictor:
         victims = [pod for uid, pod in attempt.victims.items() if uid in attempt.reasons]
         try:
             if victims:
-                await self._check_volumes(attempt)
+                await self._check_members(attempt)
             # Evicting some and failing on the rest would cost their work and gain nothing.
             errors = await asyncio.gather(*map(self._rehearse, victims))
             if error := next(filter(None, errors), None):
@@ -181,14 +182,16 @@ class Evictor:
             self._preemptor.forget(left)
             self._attempts.fail(attempt, f"pod {left[0].full_name} can't be evicted")
 
-    async def _check_volumes(self, attempt: Attempt) -> None:
-        """End the attempt if they would keep a member off its node. Raises KubeError."""
+    async def _check_members(self, attempt: Attempt) -> None:
+        """End the attempt if a volume or an affinity keeps one off its node. Raises KubeError."""
         members = [seat.info for seat in attempt.seats.values()]
-        hindrance = await check_volumes(self._client, members, self._cache.hosting.nodes)
+        pods, nodes = self._pods.values(), self._cache.hosting.nodes
+        hindrance = check_affinities(members, pods=pods, victims=attempt.victims, nodes=nodes)
+        hindrance = hindrance or await check_volumes(self._client, members, nodes)
         if hindrance is None:
             return
-        for uid, nodes in hindrance.refused.items():
-            self._jobs.refuse(uid, nodes)
+        for uid, refused in hindrance.refused.items():
+            self._jobs.refuse(uid, refused)
         self._attempts.fail(attempt, hindrance.why, pauses=not hindrance.refused)
         if hindrance.refused:
             self._attempts.note_refusal(attempt.job.key)

@@ -21,7 +21,7 @@ class Hindrance(NamedTuple):
     """Why a plan can't be carried out."""
 
     why: str
-    # By a member's UID, the nodes that its volumes don't reach. Empty if no other plan would do.
+    # By a member's UID, the nodes that it can't use. Empty if no other plan would do.
     refused: dict[str, frozenset[str]]
 
 
