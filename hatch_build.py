@@ -54,6 +54,9 @@ def build_hook(root, output, machine):
         arguments += ["-target", f"{machine}-linux-none", "-static", "-nostdlib"]
         arguments += [f"-isystem{folder}" for folder in headers]
         arguments += [musl / name for name in ("crt1.o", "crti.o", "libc.a", "crtn.o")]
+        if machine == "aarch64":
+            # Its long double is done in software, which printf needs.
+            arguments.append("-rtlib=compiler-rt")
     subprocess.run([*compiler(machine), *arguments], cwd=output, check=True)
 
 
