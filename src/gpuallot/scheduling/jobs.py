@@ -8,6 +8,7 @@ from typing import Final
 from msgspec.structs import replace
 
 from gpuallot.dialects.gangs import member_of, resolve, spelling
+from gpuallot.dialects.gangs.members import as_member
 from gpuallot.model import names
 from gpuallot.model.demand import PodDemand
 from gpuallot.model.gang import BadGang, Gang, GangKey, Groups, Member
@@ -31,7 +32,7 @@ class Job:
     key: str
     namespace: str
     name: str
-    # None for a single pod. Its minimums are less by the members that have succeeded.
+    # None for a single pod. Its minimums are less by its outsiders and those that succeeded.
     gang: Gang | None = None
     # The unbound members that can be planned, neighbours in turn. One with no demand has no GPU.
     waiting: tuple[PodInfo, ...] = ()
@@ -125,6 +126,8 @@ class Jobs:
         self._gangs: dict[str, _Members] = {}
         self._singles: dict[str, tuple[PodInfo, float]] = {}
         self._succeeded: dict[str, dict[str, Pod]] = {}
+        # Running members that we don't manage: another scheduler's, or from an earlier release.
+        self._outsiders: dict[str, dict[str, Pod]] = {}
         self._refused: dict[str, dict[str, frozenset[str]]] = {}
         self._built: dict[str, Job | None] = {}
         self._changed: dict[str, None] = {}
@@ -141,10 +144,12 @@ class Jobs:
     def on_pod(self, old: Pod | None, new: Pod | None) -> bool:
         """Call this after the cache has heard of the pod. Returns whether a job has changed."""
         pod = new or old
-        if pod is None or pod.spec.scheduler_name != names.SCHEDULER:
-            return False
         before = self.version
         live = new if new and not (new.finished or new.metadata.deletion_timestamp) else None
+        self._note_outsider(old, is_there=False)
+        self._note_outsider(live, is_there=True)
+        if pod is None or pod.spec.scheduler_name != names.SCHEDULER:
+            return self.version != before
         member = member_of(live) if live else None
         key = self._keys.get(pod.uid)
         if key and not (member and key == key_of_gang(member.key)):
@@ -287,6 +292,22 @@ class Jobs:
         """Have `take_changed` give every job."""
         self._changed.update(dict.fromkeys([*self._gangs, *self._singles]))
 
+    def _note_outsider(self, pod: Pod | None, *, is_there: bool) -> None:
+        counted = as_member(pod) if pod and pod.spec.node_name else None
+        if counted is None or (counted is pod and counted.spec.scheduler_name == names.SCHEDULER):
+            return
+        member = member_of(counted)
+        assert member
+        key = key_of_gang(member.key)
+        outsiders = self._outsiders.setdefault(key, {})
+        outsiders[counted.uid] = counted
+        if not is_there:
+            del outsiders[counted.uid]
+        if not outsiders:
+            del self._outsiders[key]
+        if key in self._gangs:
+            self.touch(key)
+
     def _join(self, pod: Pod, member: Member) -> None:
         key, since = key_of_gang(member.key), created(pod)
         members = self._gangs.get(key)
@@ -326,12 +347,13 @@ class Jobs:
         waiting = tuple(info for info in unbound if not _other_gate(info.pod))
         gated = tuple(info for info in unbound if _other_gate(info.pod))
         done = _of_this_run(self._succeeded.get(key, {}).values(), infos)
+        others = [*done, *self._outsiders.get(key, {}).values()]
         found = resolve(members.key, pods, self._groups)
         if isinstance(found, BadGang):
             gang, problem = Gang(members.key, minimum=len(pods)), found.cause
         else:
-            gang = _without(found, done)
-            problem = _missing(found, [*pods, *done], gated) if unbound else ""
+            gang = _without(found, others)
+            problem = _missing(found, [*pods, *others], gated) if unbound else ""
         have = _roles(info.pod for info in bound) if gang.roles else Counter()
         by_roles = sum(max(role.minimum - have[role.name], 0) for role in gang.roles)
         return Job(
@@ -412,12 +434,12 @@ def _of_this_run(succeeded: Collection[Pod], members: Collection[PodInfo]) -> li
     ]
 
 
-def _without(gang: Gang, succeeded: Collection[Pod]) -> Gang:
-    if not succeeded:
+def _without(gang: Gang, others: Collection[Pod]) -> Gang:
+    if not others:
         return gang
-    done = _roles(succeeded)
+    done = _roles(others)
     roles = tuple(replace(r, minimum=max(r.minimum - done[r.name], 0)) for r in gang.roles)
-    minimum = max(gang.minimum - len(succeeded), sum(role.minimum for role in roles), 1)
+    minimum = max(gang.minimum - len(others), sum(role.minimum for role in roles), 1)
     return replace(gang, minimum=minimum, roles=roles)
 
 

@@ -3,14 +3,17 @@
 from datetime import UTC, datetime
 
 import msgspec
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
 import operators
 from gpuallot.dialects.gangs import member_of, read_groups, spelling
+from gpuallot.dialects.gangs.admission import admitted
 from gpuallot.model import names
 from gpuallot.model.demand import Policy
+from gpuallot.model.peers import PeersConfig
 from gpuallot.model.pod import Pod, PodStatus
 from gpuallot.model.timestamps import epoch_seconds
 from gpuallot.scheduling.cache import Cache
@@ -78,6 +81,23 @@ def test_an_evicted_member_that_exits_cleanly_has_not_succeeded():
     metadata = replace(ended.metadata, deletion_timestamp="2027-01-02T00:00:00Z")
     again = [ours(name, owner="job") for name in "abc"]
     assert only(replace(ended, metadata=metadata), *again).needed == 3
+
+
+@pytest.mark.parametrize("scheduler", [names.SCHEDULER, "another"])
+@pytest.mark.parametrize("made", [operators.ray(), operators.volcano()])
+def test_a_replacement_goes_alone_beside_members_from_before_an_upgrade(made, scheduler):
+    groups = {key: group for each in made.objects for key, group in read_groups(each).items()}
+    *earlier, last = map(typed, made.pods)
+    asked = replace(last, spec=replace(last.spec, scheduler_name=operators.KAI))
+    last = admitted(asked, groups=groups, peers=PeersConfig(scheduler_names=(operators.KAI,)))
+    running = [
+        replace(each, spec=replace(each.spec, node_name="n", scheduler_name=scheduler))
+        for each in earlier
+    ]
+    jobs = indexed(*running, last, groups=groups)
+    assert (jobs.job_of(last.uid).problem, jobs.job_of(last.uid).needed) == ("", 1)
+    jobs.on_pod(running[0], None)
+    assert "exist" in jobs.job_of(last.uid).problem
 
 
 def test_workers_do_not_start_without_their_head_however_many_they_are():

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Final, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from gpuallot.dialects.gangs import spelling
 from gpuallot.dialects.gangs.spelling import number
@@ -120,6 +121,21 @@ def _of_owner(pod: Pod, recorded: GangOf) -> Member:
         name += f"/{role_of(pod)}"
     role = recorded.role or role_of(pod)
     return Member(owner._replace(name=name), group=owner, role=role, rank=_rank(pod))
+
+
+def as_member(pod: Pod) -> Pod | None:
+    """The pod as it would be in its owner's gang, had the webhook recorded one. None for no gang.
+
+    A Job's pods are left out, since they are many and few are in a gang that they don't spell.
+    """
+    if member_of(pod):
+        return pod
+    owner = owner_of(pod)
+    if owner is None or owner.dialect in (spelling.JOB, spelling.VOLCANO_JOB):
+        return None
+    record = msgspec.json.encode(GangOf(version=1, kind=owner.dialect, name=owner.name)).decode()
+    annotations = pod.metadata.annotations | {names.GANG_OF: record}
+    return replace(pod, metadata=replace(pod.metadata, annotations=annotations))
 
 
 def owner_of(pod: Pod) -> GangKey | None:
