@@ -49,7 +49,7 @@ _NODE_LABEL: Final = re.compile(r"nvidia\.com/(gpu|cuda|mig|mps)\.")
 # Managers write these on pods, or their own programs carry them, so a copied pod has them.
 _NO_REQUEST: Final = re.compile(
     r"gpuallot\.io/(grant|terms|woken-at|nominated-node|about-control|ticket|agent|configuration)$"
-    r"|gpuallot\.io/(evicting|planned-at|gang-of|ends-within)$"
+    r"|gpuallot\.io/(evicting|planned-at|gang-of|ends-within|checkpointed-at)$"
     r"|(hami\.io|4pd\.io|volcano\.sh)/(bind-|.*(-time|-node|-ids|-ids-new|-index|-allocated|"
     r"-allocate|-allocations)$)|tencent\.com/(predicate-|gpu-assigned)|ALIYUN_COM_GPU_"
     r"|runai-(gpu-group|gpu$|allocated-|podgroup-|total-|current-)|run\.ai/reserve_|runai/shared-"
