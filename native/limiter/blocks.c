@@ -2,6 +2,10 @@
 #include "books.h"
 
 #define ALIGNMENT 512
+/* An array is made of whole tiles, and those of a large one are stacked in whole groups. */
+#define TILE_BYTES 64
+#define TILE_ROWS 8
+#define GROUP_TILES 16
 
 /* The driver gives a large block pages of its own. */
 static uint64_t footprint(uint64_t bytes) {
@@ -99,7 +103,7 @@ TWINS(cuMemFreeAsync, (CUdeviceptr address, CUstream stream), {
     return result;
 })
 
-/* Padding, and formats that are larger than this, are found by the next measurement. */
+/* Formats that are larger than this are found by the next measurement. */
 static uint64_t element_bytes(CUarray_format format, unsigned channels) {
     switch (format) {
     case CU_AD_FORMAT_UNSIGNED_INT32:
@@ -122,6 +126,14 @@ static uint64_t element_bytes(CUarray_format format, unsigned channels) {
     }
 }
 
+/* A smaller array has the smallest group that holds it, in a power of two. */
+static uint64_t grouped(uint64_t tiles) {
+    uint64_t group = 1;
+    while (group < least(tiles, GROUP_TILES))
+        group *= 2;
+    return round_up(tiles, group);
+}
+
 static uint64_t array_bytes(const CUDA_ARRAY3D_DESCRIPTOR *shape, unsigned levels) {
     /* These two kinds are backed by cuMemCreate. */
     if (!shape || shape->Flags & (CUDA_ARRAY3D_SPARSE | CUDA_ARRAY3D_DEFERRED_MAPPING))
@@ -129,10 +141,13 @@ static uint64_t array_bytes(const CUDA_ARRAY3D_DESCRIPTOR *shape, unsigned level
     bool layered = shape->Flags & (CUDA_ARRAY3D_LAYERED | CUDA_ARRAY3D_CUBEMAP);
     uint64_t bytes = 0;
     for (unsigned level = 0; level < least(most(levels, 1), 32); level++) {
-        uint64_t face = times(most(shape->Width >> level, 1), most(shape->Height >> level, 1));
-        uint64_t elements = times(face, most(layered ? shape->Depth : shape->Depth >> level, 1));
-        bytes +=
-            least(times(elements, element_bytes(shape->Format, shape->NumChannels)), 1ULL << 56);
+        uint64_t row =
+            times(most(shape->Width >> level, 1), element_bytes(shape->Format, shape->NumChannels));
+        uint64_t high = round_up(most(shape->Height >> level, 1), TILE_ROWS) / TILE_ROWS;
+        uint64_t tiles = shape->Depth && !layered
+                             ? times(high, grouped(most(shape->Depth >> level, 1)))
+                             : times(grouped(high), most(shape->Depth, 1));
+        bytes += least(times(times(round_up(row, TILE_BYTES), TILE_ROWS), tiles), 1ULL << 56);
     }
     return bytes;
 }

@@ -5,6 +5,10 @@
 
 /* Two processes can each see the other's reservation, and both step back. */
 #define ATTEMPTS 3
+/* A process that grows is measured first, unless it just was and takes this small a part of the
+ * room. The part allows for blocks that take several times their size. */
+#define JUST_NS (20 * MILLISECOND)
+#define SMALL_PART 16
 
 struct account {
     uint64_t plain, managed, unseen, first_context;
@@ -12,6 +16,10 @@ struct account {
      * what happened while it ran. */
     uint64_t open, risen, changes;
     uint64_t measured_at;
+    /* The least that `plain` and `managed` have come to since then. */
+    uint64_t lowest;
+    /* What NVML showed for the container's other processes, and they had not yet found. */
+    uint64_t unpublished;
     _Atomic unsigned contexts;
 };
 
@@ -42,15 +50,32 @@ static void change(unsigned card, enum kind kind, uint64_t from, uint64_t to, me
         return;
     *(kind == MANAGED ? &account->managed : &account->plain) += to - from;
     account->risen += kind == PLAIN ? excess(to, from) : 0;
+    account->lowest = least(account->lowest, account->plain + account->managed);
     account->changes++;
     publish(card, order);
 }
 
-bool books_try(unsigned card, enum kind kind, uint64_t bytes) {
-    uint64_t limit = limits->cards[card].memory_bytes;
+static uint64_t room(unsigned card) {
+    return excess(limits->cards[card].memory_bytes, share_held(card) + accounts[card].unpublished);
+}
+
+uint64_t books_room(unsigned card) {
     HOLD(lock);
+    return room(card);
+}
+
+static bool is_stale(unsigned card, uint64_t bytes, uint64_t left) {
+    const struct account *account = &accounts[card];
+    uint64_t growth = account->plain + account->managed - account->lowest + least(bytes, left);
+    return growth > left / SMALL_PART ||
+           (growth >= PAGE && now_ns() - account->measured_at > JUST_NS);
+}
+
+static bool take(unsigned card, enum kind kind, uint64_t bytes, uint64_t left) {
+    uint64_t limit = limits->cards[card].memory_bytes;
     if (bytes) {
-        if (bytes > excess(limit, share_held(card)))
+        /* The smallest block may need a new page. */
+        if (most(bytes, PAGE) > left)
             return false;
         /* Write, then read: of two processes that race, at least one sees the other. */
         change(card, kind, 0, bytes, memory_order_seq_cst);
@@ -63,6 +88,19 @@ bool books_try(unsigned card, enum kind kind, uint64_t bytes) {
     /* Even with no bytes: a pool may have shrunk unnoticed, and be about to grow back. */
     accounts[card].changes++;
     return true;
+}
+
+bool books_try(unsigned card, enum kind kind, uint64_t bytes) {
+    HOLD(lock);
+    return take(card, kind, bytes, bytes ? room(card) : 0);
+}
+
+void books_prepare(unsigned card, uint64_t bytes) {
+    pthread_mutex_lock(&lock);
+    bool stale = is_stale(card, bytes, room(card));
+    pthread_mutex_unlock(&lock);
+    if (stale)
+        books_measure(card, 0);
 }
 
 /* Said once, since frameworks find their limits by running into them. */
@@ -85,11 +123,11 @@ static void refuse(unsigned card, const char *what, uint64_t bytes) {
 }
 
 bool books_insist(unsigned card, enum kind kind, uint64_t bytes) {
-    books_measure(card, 0);
     for (unsigned attempt = 0; attempt < ATTEMPTS; attempt++) {
         if (attempt)
             sleep_ns(20000 * (1 + own_slot % 8));
         share_reap();
+        books_measure(card, 0);
         if (books_try(card, kind, bytes))
             return true;
     }
@@ -98,6 +136,13 @@ bool books_insist(unsigned card, enum kind kind, uint64_t bytes) {
 }
 
 CUresult books_reserve(unsigned card, enum kind kind, uint64_t bytes) {
+    pthread_mutex_lock(&lock);
+    uint64_t left = room(card);
+    bool taken = !is_stale(card, bytes, left) && take(card, kind, bytes, left);
+    pthread_mutex_unlock(&lock);
+    if (taken)
+        return CUDA_SUCCESS;
+    books_measure(card, 0);
     if (books_try(card, kind, bytes))
         return CUDA_SUCCESS;
     /* The driver does the same before it gives up. */
@@ -162,17 +207,19 @@ static uint64_t held_under_same_pid(unsigned card) {
 /* True if NVML answered and nothing moved meanwhile. */
 static bool measure(unsigned card) {
     struct account *account = &accounts[card];
-    uint64_t seen;
+    uint64_t seen, unpublished = 0;
     pthread_mutex_lock(&lock);
     uint64_t plain = account->plain, risen = account->risen, changes = account->changes;
     bool still = !account->open;
     account->measured_at = now_ns();
+    account->lowest = account->plain + account->managed;
     pthread_mutex_unlock(&lock);
-    bool answered = probe_bytes(card, &seen);
+    bool answered = probe_bytes(card, &seen, &unpublished);
     /* A pool that has shrunk unnoticed would make the rest look smaller than it is. */
     pools_refresh();
     HOLD(lock);
     still = still && !account->open && !books_unsettled && changes == account->changes;
+    account->unpublished = unpublished;
     if (answered) {
         /* While allocations come and go, only a lower bound can be had. */
         uint64_t unseen = excess(seen, plain + account->risen - risen + held_under_same_pid(card));

@@ -19,7 +19,9 @@ enum space { ADDRESSES, ARRAYS, SPACES };
  * is quick. The second reclaims what it can first, and counts and explains a refusal. */
 bool books_try(unsigned card, enum kind kind, uint64_t bytes);
 bool books_insist(unsigned card, enum kind kind, uint64_t bytes);
-/* Both in turn, with a trim of the pools between. */
+/* Measures the process, if it is about to grow by enough for what has gone unseen to matter. */
+void books_prepare(unsigned card, uint64_t bytes);
+/* All three in turn, with a trim of the pools before the last resort. */
 CUresult books_reserve(unsigned card, enum kind kind, uint64_t bytes);
 void books_settle(unsigned card, enum kind kind, uint64_t reserved, uint64_t taken);
 /* For memory that went with no reservation. `books_unsettled` counts the calls that are under way
@@ -40,13 +42,16 @@ bool books_has_context(unsigned card);
 /* What one context for each of the container's processes takes, as far as this one can tell. */
 uint64_t books_overhead(unsigned card);
 
+/* What the container may still take. */
+uint64_t books_room(unsigned card);
 void books_measure(unsigned card, uint64_t max_age_ns);
 /* Measures, and says whether the container is within its limit. If not, that is a refusal. */
 bool books_within_limit(unsigned card, const char *what);
 
 /* probe.c: this process as NVML sees it. */
 void probe_identify(unsigned card, CUcontext context);
-bool probe_bytes(unsigned card, uint64_t *bytes);
+/* `unpublished` is what NVML shows for the container's other processes beyond their books. */
+bool probe_bytes(unsigned card, uint64_t *bytes, uint64_t *unpublished);
 
 /* contexts.c: the current context, counted even if it was made by a call that we don't know. */
 CUresult current_context(unsigned *card, CUcontext *context);

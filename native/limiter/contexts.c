@@ -7,9 +7,13 @@
 static _Atomic(CUcontext) primaries[MAX_CARDS];
 
 CUresult current_context(unsigned *card, CUcontext *context) {
-    TRY(card_of_current(card));
+    *card = 0;
     *context = NULL;
     REAL(cuCtxGetCurrent)(context);
+    /* The usual case, which saves each allocation a call. */
+    if (books_has_context(0) && *context == primaries[0] && limits->card_count == 1)
+        return CUDA_SUCCESS;
+    TRY(card_of_current(card));
     /* A forked child has its parent's handle, and no context. */
     size_t free_bytes, total;
     if (books_has_context(*card) || REAL(cuMemGetInfo_v2)(&free_bytes, &total))

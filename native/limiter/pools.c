@@ -7,6 +7,8 @@
 #include "compute.h"
 
 #define WORTH_A_WAIT (32 * MIB)
+/* A pool grows by multiples of this. */
+#define STEP (32 * MIB)
 #define MANY ((CUstream)UINTPTR_MAX)
 
 struct pool {
@@ -131,11 +133,13 @@ void pools_trim(unsigned card) {
 
 /* Reserves what the pool must grow by in order to hold `bytes`. */
 static bool reserve(struct pool *pool, uint64_t bytes, bool insist, uint64_t *reserved) {
-    *reserved = excess(bytes, pool->charged);
+    if (bytes > pool->charged && !insist)
+        books_prepare(pool->card, round_up(bytes - pool->charged, STEP));
+    *reserved = round_up(excess(bytes, pool->charged), STEP);
     return (insist ? books_insist : books_try)(pool->card, pool->kind, *reserved);
 }
 
-/* A pool may grow by more than was reserved: in steps, or because its free room is in pieces. */
+/* A pool may grow by more than was reserved, because its free room is in pieces. */
 static bool settle_growth(struct pool *pool, uint64_t reserved, bool insist) {
     settle(pool, reserved, size_of(pool));
     return share_held(pool->card) <= limits->cards[pool->card].memory_bytes ||

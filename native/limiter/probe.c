@@ -93,10 +93,24 @@ void probe_identify(unsigned card, CUcontext context) {
     REAL(cuCtxPopCurrent_v2)(&context);
 }
 
-bool probe_bytes(unsigned card, uint64_t *bytes) {
+static uint64_t beyond_books(unsigned card, const struct list *list) {
+    uint64_t bytes = 0;
+    for (unsigned slot = 0; slot < least(usage->slot_count, SLOTS); slot++) {
+        unsigned pid = usage->host_pids[slot];
+        if (pid && pid != usage->host_pids[own_slot])
+            bytes += excess(bytes_of(list, pid), usage->cards[card].held_bytes[slot]);
+    }
+    return bytes;
+}
+
+bool probe_bytes(unsigned card, uint64_t *bytes, uint64_t *unpublished) {
     HOLD(lock);
     if (!usage->host_pids[own_slot] || !read_list(card, &during))
         return false;
     *bytes = bytes_of(&during, usage->host_pids[own_slot]);
+    /* A block that was freed just after one reading is not in the next. */
+    *unpublished = beyond_books(card, &during);
+    if (*unpublished && read_list(card, &during))
+        *unpublished = least(*unpublished, beyond_books(card, &during));
     return true;
 }

@@ -8,7 +8,7 @@
 
 static uint64_t room(unsigned card, uint64_t free_on_card) {
     share_reap();
-    return least(excess(limits->cards[card].memory_bytes, share_held(card)), free_on_card);
+    return least(books_room(card), free_on_card);
 }
 
 /* vLLM won't start unless 92% of the total is free, and in a small share its contexts alone take

@@ -74,7 +74,9 @@ static CUresult take_for(const struct sim_block *block, int sign) {
         int64_t bytes = (int64_t)sim_round_up(block->bytes, SIM_PAGE);
         return sim_take(device, sign * bytes, block->kind == SIM_MANAGED);
     }
-    uint64_t small = device->small_bytes + (uint64_t)sign * sim_round_up(block->bytes, PITCH);
+    /* No block lies across two pages, so the end of each is lost. */
+    uint64_t each = SIM_PAGE / (SIM_PAGE / sim_round_up(block->bytes, PITCH));
+    uint64_t small = device->small_bytes + (uint64_t)sign * each;
     uint64_t pages = sim_round_up(small, SIM_PAGE) - sim_round_up(device->small_bytes, SIM_PAGE);
     SIM_TRY(sim_take(device, (int64_t)pages, false));
     device->small_bytes = small;
@@ -154,6 +156,13 @@ CUresult cuMemFree_v2(CUdeviceptr address) {
     return CUDA_SUCCESS;
 }
 
+/* As an H100 pads: to a power of two, and beyond `most` to a multiple of that. */
+static uint64_t padded(uint64_t count, uint64_t least, uint64_t most) {
+    return least >= count  ? least
+           : least == most ? sim_round_up(count, most)
+                           : padded(count, 2 * least, most);
+}
+
 static CUresult make_array(void *handle, const CUDA_ARRAY3D_DESCRIPTOR *shape, unsigned levels) {
     SIM_CALL(handle && shape && shape->Width && shape->Width <= 131072 && shape->Height <= 65536 &&
              shape->Depth <= 16384 && levels && levels <= 18);
@@ -165,7 +174,8 @@ static CUresult make_array(void *handle, const CUDA_ARRAY3D_DESCRIPTOR *shape, u
     for (unsigned level = 0; level < levels; level++) {
         uint64_t row = (shape->Width >> level) * element * shape->NumChannels;
         uint64_t rows = shape->Height >> level, planes = shape->Depth >> level;
-        bytes += sim_round_up(row, PITCH) * (rows ? rows : 1) * (planes ? planes : 1);
+        bytes +=
+            sim_round_up(row, 64) * padded(rows, 8, shape->Depth ? 8 : 128) * padded(planes, 1, 16);
     }
     CUdeviceptr address;
     SIM_TRY(allocate(&address, SIM_ARRAY, bytes));

@@ -133,7 +133,7 @@ def array(mib):
 
 
 def volume(mib):
-    made = ok(cu.cuArray3DCreate(shaped(cu.CUDA_ARRAY3D_DESCRIPTOR(), 4, mib)))
+    made = ok(cu.cuArray3DCreate(shaped(cu.CUDA_ARRAY3D_DESCRIPTOR(), 8, mib // 2)))
     return lambda: ok(cu.cuArrayDestroy(made))
 
 

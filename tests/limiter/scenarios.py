@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import signal
 import sys
 import time
 
@@ -22,6 +23,7 @@ from bindings import (
     ordered,
     really_held_mib,
     refused,
+    shaped,
     start,
     virtual,
 )
@@ -205,11 +207,57 @@ def what_the_driver_takes_unasked():
     assert refused(kernel, b".global .b8 table[%d];" % (4000 * MIB))
     assert refused(lambda: ok(cu.cuCtxSetLimit(cu.CUlimit.CU_LIMIT_STACK_SIZE, 32768)))
     assert really_held_mib() == CONTEXT_MIB
-    # Local memory comes with a launch, where nothing can refuse it. It is soon counted.
+    # Local memory comes with a launch, where nothing can refuse it. The next block finds it.
     launch(kernel(b".local .b8 scratch[8192];"), 0)
-    time.sleep(1.6)
     assert refused(linear, 3000)
     assert free_mib() == 4096 - really_held_mib()
+
+
+def beside_a_process_that_has_grown_unasked():
+    """The other one is stopped, so it can't tell of its growth itself."""
+    if not (child := os.fork()):
+        start()
+        launch(kernel(b".local .b8 scratch[8192];"), 0)
+        os.kill(os.getpid(), signal.SIGSTOP)
+    try:
+        os.waitpid(child, os.WUNTRACED)
+        start()
+        fill(lambda: linear(64))
+    finally:
+        os.kill(child, signal.SIGKILL)
+
+
+def fill(take):
+    """With no pause, in which the limiter's own thread might find what a block really takes."""
+    while not refused(take):
+        assert really_held_mib() <= 4096
+    assert really_held_mib() > 4096 - 128
+
+
+def blocks_that_leave_a_part_of_each_page():
+    start()
+    fill(lambda: ok(cu.cuMemAlloc(700 * 1024)))
+
+
+def arrays_that_are_padded():
+    """Each takes the MiB that it took on an H100."""
+    start()
+    for height, depth, mib in ((0, 0, 2), (3, 0, 2), (65, 0, 32), (257, 0, 96), (9, 33, 192)):
+        shape, before = shaped(cu.CUDA_ARRAY3D_DESCRIPTOR(), height, depth), really_held_mib()
+        made = ok(cu.cuArray3DCreate(shape))
+        assert really_held_mib() - before == mib
+        ok(cu.cuArrayDestroy(made))
+        free = linear(free_mib() - mib + 2)
+        assert refused(lambda shape=shape: ok(cu.cuArray3DCreate(shape)))
+        free()
+
+
+def a_pool_that_grows_in_steps():
+    start()
+    fill(lambda: ordered(17))
+    most = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH
+    reached = int(ok(cu.cuMemPoolGetAttribute(ok(cu.cuDeviceGetDefaultMemPool(0)), most)))
+    assert CONTEXT_MIB + reached // MIB <= 4096
 
 
 def nvml_alone():
