@@ -9,6 +9,7 @@
 /* Work that outlasts this for each neighbour, with no new launch, fills its turns on the card. */
 #define LONG_WORK_NS (4 * MILLISECOND)
 #define MEMORY_NS (200 * MILLISECOND)
+#define SPELL_NS (60 * MILLISECOND)
 /* How long after a reservation has claimed time its neighbours keep their queues short. */
 #define TIGHT_NS (10000 * MILLISECOND)
 /* A busy reservation claims nothing while it is held, so it takes this long to know an idle one. */
@@ -19,9 +20,11 @@
 #define UNPRICED 0.0
 #define TRACE 0.001
 
-/* Busy time and launches of late. */
+/* Busy time and launches of late: in the spell that is under way and the one before it, and in the
+ * first of those alone. Older ones count for nothing, since a few would outweigh the present if the
+ * program's kernels have grown a hundredfold. */
 struct pace {
-    double ns, launches;
+    double ns, launches, spell_ns, spell_launches;
 };
 
 struct meter {
@@ -99,7 +102,13 @@ static void owe(unsigned card, const struct activity *activity, const struct sur
 }
 
 double meter_split(const double *wants, unsigned count) {
-    double level = 1.0 / count;
+    double level = 1.0 / count, unclaimed = 1;
+    for (unsigned i = 0; i < count; i++)
+        unclaimed -= wants[i];
+    /* They all have work, so the card isn't idle. It is switching between them, or their prices are
+     * out of date; and were that time free, none of them would be held and learn better. */
+    if (unclaimed > 0)
+        return wants[0] + unclaimed / count;
     /* Those who want less than an equal part leave the rest to the others. */
     for (unsigned round = 0; round < count && wants[0] > level; round++) {
         double left = 1;
@@ -118,8 +127,10 @@ double meter_split(const double *wants, unsigned count) {
 static void add_to_pace(struct pace *pace, uint64_t busy_ns, uint64_t launches) {
     pace->ns += (double)busy_ns;
     pace->launches += (double)launches;
-    if (pace->ns > MEMORY_NS)
-        *pace = (struct pace){pace->ns / 2, pace->launches / 2};
+    pace->spell_ns += (double)busy_ns;
+    pace->spell_launches += (double)launches;
+    if (pace->spell_ns > SPELL_NS)
+        *pace = (struct pace){.ns = pace->spell_ns, .launches = pace->spell_launches};
 }
 
 /* A program that waits for each short kernel is nearly always busy beside a neighbour, yet uses

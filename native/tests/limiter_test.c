@@ -54,7 +54,8 @@ static void test_the_table_against_an_array(void) {
     free(table.blocks);
 }
 
-/* Nobody gets more than they want, the parts add up, and those who want more get the same. */
+/* The parts add up to the card. Those who want more than they get have the same, and what nobody
+ * wants is shared equally. */
 static void test_splitting_a_card(void) {
     unsigned seed = 2;
     for (int round = 0; round < 2000; round++) {
@@ -66,12 +67,15 @@ static void test_splitting_a_card(void) {
             for (unsigned i = 0; i < count; i++)
                 turned[i] = wants[(own + i) % count];
             double part = meter_split(turned, count);
-            assert(part > 0 && part <= wants[own]);
-            assert(part == wants[own] || level == 0 || fabs(part - level) < 1e-9);
+            if (wanted < 1 + 1e-9)
+                assert(fabs(part - wants[own] - (1 - wanted) / count) < 1e-9);
+            else
+                assert(part > 0 && part <= wants[own]);
+            assert(part >= wants[own] || level == 0 || fabs(part - level) < 1e-9);
             level = part < wants[own] ? part : level;
             given += part;
         }
-        assert(fabs(given - (wanted < 1 ? wanted : 1)) < 1e-9);
+        assert(fabs(given - 1) < 1e-9);
     }
 }
 

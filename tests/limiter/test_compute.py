@@ -65,6 +65,13 @@ def test_a_neighbour_with_no_cap_doesnt_make_a_container_pay_for_its_time(contai
             neighbour.kill()
 
 
+def test_caps_hold_when_every_programs_kernels_grow_at_once(container):
+    """Each has priced its launches at a small part of what they now take."""
+    steps = "0 2 15000 0 busy 0 2 1500000 1"
+    (_, rate), _ = race(*((container(compute=cap), steps) for cap in (20, 50)))
+    assert rate * 0.15 == pytest.approx(20, abs=ROUGHLY)
+
+
 def test_a_stopped_neighbour_soon_counts_for_nothing(container):
     with start_try(container(compute=70), "info busy 0 60 4000000 0") as neighbour:
         neighbour.stdout.readline()
