@@ -30,6 +30,8 @@ struct record {
     /* A launch has waited in vain: the work in flight may be waiting for the program. */
     bool stalled;
     uint64_t drained_at;
+    /* Its batch is a long one, which lasts only until the watcher next looks. */
+    bool sprints;
 
     struct batch batches[2];
     unsigned filling;
@@ -195,7 +197,11 @@ static bool next_batch(struct record *record, CUstream stream, bool regardless) 
     }
     *older = (struct batch){older->end, .first = launched, .used_before_ns = used_ns};
     record->filling = !record->filling;
-    record->due = launched + (regardless ? record->excuse : record->size);
+    /* Between a framework's launches this code leaves the caches, and then takes microseconds. */
+    record->sprints = free && !regardless && gauges[card].unmetered;
+    record->due = launched + (regardless        ? record->excuse
+                              : record->sprints ? limits->loose_launches
+                                                : record->size);
     return true;
 }
 
@@ -301,6 +307,12 @@ static bool has_work(struct record *record) {
     return record->pending;
 }
 
+static void end_sprint(struct record *record) {
+    record->sprints = false;
+    record->due = least(record->due, record->lane.launched + FREE_BATCH);
+    record->lane.allowed = least(record->lane.allowed, record->due);
+}
+
 void lanes_look(struct activity *by_card) {
     HOLD(lock);
     memcpy(by_card, waits, limits->card_count * sizeof *waits);
@@ -308,6 +320,8 @@ void lanes_look(struct activity *by_card) {
     for (struct record *record = records; record < records + record_count; record++) {
         if (!record->context)
             continue;
+        if (record->sprints)
+            end_sprint(record);
         struct activity *activity = &by_card[record->lane.card];
         uint64_t launches = record->lane.launched - record->seen;
         record->seen += launches;
