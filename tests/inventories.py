@@ -23,8 +23,8 @@ class Machine:
         self.config.write_text(json.dumps({"apiVersion": "gpuallot.io/v1alpha1", **settings}))
         (root / "dev").mkdir()
 
-    def lay_out(self, node):
-        install_driver(node, self.root)
+    def lay_out(self, node, **driver):
+        install_driver(node, self.root, **driver)
         make_sysfs(node, self.root / "sys")
         make_device_nodes(node, self.root / "dev")
 

@@ -91,6 +91,7 @@ bool sim_parse(FILE *table, struct sim_machine *machine) {
         sscanf(line, "gpuallot-simulated 1 %79s", machine->driver_version) != 1)
         return false;
     machine->cgroup_limits = strstr(line, " cgroup-limits") != NULL;
+    machine->all_or_none = strstr(line, " all-or-none") != NULL;
     while (fgets(line, sizeof line, table)) {
         struct sim_card *card = &machine->cards[machine->count];
         if (gpu && strcmp(line, "mig\n") == 0) {

@@ -1,6 +1,6 @@
 /* The simulated machine's cards, read from a table that the sandbox writes from a GPUNode.
  *
- *   gpuallot-simulated 1 DRIVER_VERSION [cgroup-limits]
+ *   gpuallot-simulated 1 DRIVER_VERSION [cgroup-limits] [all-or-none]
  *   MINOR USABLE_MIB RESERVED_MIB ok|faulty|lost PCI_ADDRESS UUID MODEL...
  *   refuses CALL ERROR
  *   mig
@@ -8,6 +8,8 @@
  *   profile KIND SLICES SIZE STARTS SMS COPY DEC ENC JPEG OFA MIB NAME
  *   partition GI KIND START SIZE
  *   instance INDEX GI CI KIND GI_SLICES CI_SLICES SMS COPY DEC ENC JPEG OFA MIB UUID PROFILE
+ *
+ * With `all-or-none`, an NVML that is opened with no card attached has none, as in driver 580.
  *
  * `refuses` has every version of an NVML call about the GPU above it end with that error's number.
  * For the CALL `usedGpuMemory`, its processes are listed without their memory.
@@ -103,7 +105,7 @@ struct sim_refusal {
 
 struct sim_machine {
     char driver_version[80];
-    bool cgroup_limits;
+    bool cgroup_limits, all_or_none;
     /* Whether this process may ask about the whole of a partitioned GPU, and change one. */
     bool may_monitor, may_configure;
     /* Each GPU is followed by its instances. */

@@ -13,6 +13,8 @@
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct sim_machine machine;
 static unsigned users;
+/* Set by the first user alone. */
+static bool has_no_card;
 /* Holds the locks that say which cards are attached. */
 static int attachments = -1;
 
@@ -144,7 +146,7 @@ static uint64_t used_of(const struct sim_card *card) {
 
 /* NVML counts and numbers GPUs, and not their instances. Needs the lock. */
 static const struct sim_card *gpu_at(unsigned index) {
-    for (unsigned i = 0; i < machine.count; i++)
+    for (unsigned i = 0; !has_no_card && i < machine.count; i++)
         if (!machine.cards[i].is_instance && !index--)
             return &machine.cards[i];
     return NULL;
@@ -171,6 +173,8 @@ static nvmlReturn_t copy_text(const char *text, char *output, unsigned length) {
 nvmlReturn_t nvmlInitWithFlags(unsigned flags) {
     pthread_mutex_lock(&lock);
     bool loaded = sim_load(&machine);
+    if (!users)
+        has_no_card = machine.all_or_none && flags & NVML_INIT_FLAG_NO_ATTACH;
     users += loaded;
     for (unsigned i = 0; loaded && !(flags & NVML_INIT_FLAG_NO_ATTACH) && i < machine.count; i++)
         attach(&machine.cards[i]);
@@ -245,7 +249,7 @@ nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t *device)
 nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *uuid, nvmlDevice_t *device) {
     nvmlDevice_t handle = NULL;
     pthread_mutex_lock(&lock);
-    for (unsigned i = 0; uuid && i < machine.count; i++)
+    for (unsigned i = 0; uuid && !has_no_card && i < machine.count; i++)
         if (strcmp(machine.cards[i].uuid, uuid) == 0)
             handle = handle_of(&machine.cards[i]);
     pthread_mutex_unlock(&lock);

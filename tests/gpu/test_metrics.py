@@ -98,7 +98,7 @@ def test_fields_agree_and_what_a_card_lacks_is_left_out(opened):
         assert look.fields["DCGM_FI_DEV_COUNT"] == len(report.findall("gpu"))
 
 
-def test_a_card_can_be_read_from_an_nvml_that_opened_none(opened):
+def test_a_card_can_be_read_from_a_brief_process(opened):
     library, _, _ = opened
     looker = Looker(0, ["DCGM_FI_DEV_GPU_TEMP"], 0)
     probed = looker.probe(library)

@@ -1,8 +1,11 @@
 """The node's adapters against a real driver. Needs one NVIDIA GPU, and no cluster or download."""
 
+import json
 import os
+import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -13,6 +16,8 @@ from gpuallot.model.cards import GPUNodeSpec
 from gpuallot.model.demand import Demand
 from gpuallot.nvml.processes import ProcessReader
 from gpuallot.sandbox.bare import start_try
+from harness import eventually
+from inventories import Machine
 
 
 def mib(element, path):
@@ -63,3 +68,31 @@ def test_a_spec_holds_the_card_and_every_driver_library_that_cuda_loads(driver, 
     loaded = {Path(word).name for word in mapped if word.endswith(f".so.{scan.driver_version}")}
     assert f"libcuda.so.{scan.driver_version}" in loaded
     assert loaded | {"nvidia-smi"} <= {Path(mount.container_path).name for mount in shared.mounts}
+
+
+def test_the_agent_lets_go_of_cordoned_cards_and_takes_them_back(driver, scan, tmp_path):
+    """Nothing is reset. It is only seen whether a reset would find the agent in its way."""
+    if not driver.node("/dev/nvidiactl"):
+        pytest.skip("the agent needs device nodes")
+    machine = Machine(tmp_path)
+    settings = json.loads(machine.config.read_text())
+    settings["agent"] |= {"hostRoot": "/", "sysfsRoot": "/sys", "driverRoot": driver.root}
+    machine.config.write_text(json.dumps(settings))
+
+    def holds_a_card():
+        assert machine.faults() == faults
+        files = Path(f"/proc/{machine.process.pid}/fd").iterdir()
+        return any(re.fullmatch(r"nvidia\d+", file.resolve().name) for file in files)
+
+    machine.start()
+    try:
+        faults = machine.faults()
+        for cordons in ({}, {card.uuid: "" for card in scan.cards}) * 2:
+            machine.cordons = cordons
+            eventually(lambda cordons=cordons: holds_a_card() != bool(cordons))
+        # Long enough for looks from brief processes.
+        until = time.monotonic() + 3
+        while time.monotonic() < until:
+            assert not holds_a_card()
+    finally:
+        machine.stop()

@@ -67,7 +67,7 @@ class Nvml:
         return Scan(version, cards, count - len(cards))
 
     def listing(self, library: Path, *, attach: bool = True) -> Listing:
-        """Asks no card anything. Without `attach`, a card is opened only when it is first used."""
+        """Asks no card anything. Without `attach` it opens none, and may then count none."""
         if self._loaded not in (None, library):
             raise DriverReplacedError(f"the driver changed from {self._loaded} to {library}")
         try:

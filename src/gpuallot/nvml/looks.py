@@ -214,7 +214,7 @@ def _main(library: str, index: str, *fields: str) -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     found: CardReading | Silence
     try:
-        Nvml().listing(Path(library), attach=False)
+        Nvml().listing(Path(library))
         found = Looker(int(index), fields, 0).look()
     except NvmlError as error:
         found = Silence(str(error))

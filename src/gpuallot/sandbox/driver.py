@@ -59,11 +59,13 @@ def install_driver(
     layout: tuple[str, str, str] = STANDARD_LAYOUT,
     *,
     cgroup_limits: bool = False,
+    all_or_none: bool = False,
     refusals: Mapping[str, int] | None = None,
 ) -> None:
     """Write the simulated driver's files for these cards. Raises InputError.
 
     Doing this again changes the cards under a running program.
+    With `all_or_none`, NVML can't open only some cards, as NVIDIA's driver 580 can't.
     `refusals` has the errors of NVML's calls that fail on every card, beside its model's own.
     """
     stated = node.driver_version or ""
@@ -76,7 +78,7 @@ def install_driver(
             (libraries / f"{name}.1").symlink_to(f"{name}.{version}")
             (libraries / name).symlink_to(f"{name}.1")
     header = f"gpuallot-simulated 1 {version}" + (" cgroup-limits" if cgroup_limits else "")
-    lines = [header]
+    lines = [header + (" all-or-none" if all_or_none else "")]
     for minor, gpu in enumerate(node.gpus()):
         lines += [
             _row(minor, gpu),

@@ -106,6 +106,23 @@ def test_faults_and_new_partitions(machine):
     eventually(lambda: machine.faults()[:4] == [None] * 4)
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_driver_that_opens_all_cards_or_none_loses_none_to_a_cordon(machine, count):
+    def is_let_go():
+        assert machine.faults() == [None] * count
+        with suppress(BlockingIOError):
+            return reset_card(machine.root, 0, uuid(0)) is None
+
+    machine.lay_out(typed_node(*[16384] * count).spec, all_or_none=True)
+    machine.start()
+    for cordoned in (1, count, count - 1):
+        machine.cordons = {uuid(index): "" for index in range(cordoned)}
+        eventually(lambda let_go=cordoned == count: bool(is_let_go()) == let_go)
+    # It hears Xids again.
+    inject_fault(machine.root, uuid(count - 1), "xid 95")
+    eventually(lambda: "Xid 95" in str(machine.faults()[-1]))
+
+
 def test_an_xid_closes_what_the_driver_puts_it_down_to(machine):
     places = [{"gpuInstance": gi, "computeInstance": ci} for gi in (3, 5) for ci in (0, 1)]
     cards = [instance(0, n, "1c.2g.20gb", **place) for n, place in enumerate(places)]

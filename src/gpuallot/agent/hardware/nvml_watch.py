@@ -2,6 +2,7 @@
 
 A card can't be reset while any process has it open, and NVML closes cards only all at once. So to
 let one go, NVML is shut down and opened again without it, and a brief process takes the looks.
+NVIDIA's driver 580 opens either every card or none, so there it is all of them that are let go.
 """
 
 import asyncio
@@ -50,10 +51,11 @@ class CardWatch:
         self._rounds: Rounds[CardReading | Silence] = Rounds(self.lanes)
         self._answers: dict[int, CardReading | Silence] = {}
         self._probe_due = 0.0
-        self._can_release = True
+        self._count = 0
+        self._opens_some = True
 
     async def look(self, library: Path, count: int) -> None:
-        calls = self._calls(library, count)
+        self._count, calls = count, self._calls(library, count)
         new = calls.keys() - self._answers.keys() - self.silences.keys()
         seconds = self._config.hung_seconds if new else PATIENCE_SECONDS
         answers = self._answers | await self._rounds.ask(calls, seconds)
@@ -91,7 +93,9 @@ class CardWatch:
     async def release(self, library: Path, uuids: Collection[str]) -> bool:
         """Let go of those of these GPUs that nothing runs on. True if that changed anything."""
         wanted = frozenset(self.indices[uuid] for uuid in uuids if self._is_free(uuid))
-        if wanted == self.released or not self._can_release:
+        if not self._opens_some and len(wanted) < self._count:
+            wanted = frozenset()
+        if wanted == self.released:
             return False
         before, self.released = self.released, wanted
         kept = {self.indices[look.card.uuid]: look.card.uuid for look in self.gpus}
@@ -173,20 +177,22 @@ class CardWatch:
         self.nvml.close()
 
     def _reopen(self, library: Path, kept: dict[int, str]) -> None:
-        if self._opens(library, kept, attach=False):
+        if self.released and self._opens(library, kept, attach=False):
             return
         # Rather a card that can't be reset than its neighbours taken for lost.
-        self.released = frozenset()
+        wanted, self.released = self.released, frozenset()
         # If this fails too, it is the cards that have changed, and a later try may succeed.
-        if self._opens(library, kept, attach=True):
-            _log.warning("this driver can't open only some cards; stop the agent to reset one")
-            self._can_release = False
+        if self._opens(library, kept, attach=True) and wanted:
+            _log.warning("this driver can't open only some cards; to reset one, cordon them all")
+            self._opens_some = False
 
     def _opens(self, library: Path, kept: dict[int, str], *, attach: bool) -> bool:
         self._shut()
         try:
-            self.nvml.listing(library, attach=attach)
+            reached = self.nvml.listing(library, attach=attach).cards
         except NvmlError:
+            return False
+        if not reached and len(self.released) < self._count:
             return False
         # A look also registers its card for Xids again.
         found = {uuid: self._lookers[index].look() for index, uuid in kept.items()}
@@ -196,4 +202,5 @@ class CardWatch:
 
     def listing(self, library: Path) -> Listing:
         """In the system lane. Raises NvmlError."""
-        return self.nvml.listing(library, attach=not self.released)
+        found = self.nvml.listing(library, attach=not self.released)
+        return found._replace(cards=self._count) if self.released and not found.cards else found
