@@ -1,10 +1,14 @@
+import os
 from contextlib import closing
 
 import pytest
 
 from gpuallot.nvml import Nvml, NvmlError
 from gpuallot.selftest import CannotRunError
+from gpuallot.selftest.checks import setting_of
 from gpuallot.selftest.driver import driver_environment, find_driver
+from gpuallot.selftest.report import heading
+from gpuallot.selftest.rig import open_rig
 
 
 @pytest.fixture(scope="session")
@@ -27,3 +31,12 @@ def driver(tmp_path_factory):
 def scan(driver):
     with closing(Nvml()) as nvml:
         yield nvml.scan(driver.nvml)
+
+
+@pytest.fixture(scope="module")
+def rig(driver):
+    """`GPUALLOT_TEST_CARD` and `GPUALLOT_TEST_PYTHON` stand for `--card` and `--python`."""
+    card, python = (os.environ.get(f"GPUALLOT_TEST_{name}") for name in ("CARD", "PYTHON"))
+    with open_rig(card, python) as opened:
+        print(heading(setting_of(opened)))
+        yield opened

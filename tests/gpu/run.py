@@ -3,6 +3,9 @@
 
 It needs nothing installed, only the files that `scripts/pack_gpu_tests.py` lists. The frameworks
 that it tries are those of the Python that runs it. It fails if the tests only skip.
+
+`run.py -- WORDS` gives the words to a Python that has gpuallot instead, as in
+`run.py -- -m gpuallot selftest` or `run.py -- bench/limiter.py --real`.
 """
 
 import importlib.util
@@ -53,6 +56,8 @@ def main():
     is_installed = all(map(importlib.util.find_spec, ("gpuallot", "pytest", "hypothesis")))
     with tempfile.TemporaryDirectory(prefix="gpuallot-") as name:
         python = sys.executable if is_installed else own_python(Path(name, "venv"))
+        if sys.argv[1:2] == ["--"]:
+            sys.exit(subprocess.call([python, "-Eu", *sys.argv[2:]], env=env))
         report = Path(name, "report.xml")
         # Each check's figures are shown as it ends, in case the run is cut short.
         flags = ["--verbose", "--capture=no", "--tb=short", f"--junit-xml={report}"]

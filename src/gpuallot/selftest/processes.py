@@ -32,11 +32,11 @@ class Program:
             raise self._failure()
         return line.strip()
 
-    def go_on(self) -> None:
-        """Past a `wait` step of cuda-try."""
+    def go_on(self, words: str = "") -> None:
+        """Send it a line, which takes cuda-try past a `wait` step."""
         assert self._process.stdin
         try:
-            os.write(self._process.stdin.fileno(), b"\n")
+            os.write(self._process.stdin.fileno(), f"{words}\n".encode())
         except BrokenPipeError:
             raise self._failure() from None
 
@@ -52,7 +52,7 @@ class Program:
 
     def heed_warnings(self) -> None:
         """The limiter says so when the driver hands a program a call that it doesn't know."""
-        for line in self._error_lines():
+        for line in self.error_lines():
             if line.startswith("gpuallot: ") and "not limited" in line:
                 raise FailedError(line)
 
@@ -64,7 +64,7 @@ class Program:
         self._overdue = True
         self._kill()
 
-    def _error_lines(self) -> list[str]:
+    def error_lines(self) -> list[str]:
         size = os.fstat(self._errors.fileno()).st_size
         text = os.pread(self._errors.fileno(), size, 0).decode(errors="replace")
         return text.strip().splitlines()
@@ -81,7 +81,7 @@ class Program:
         if status < 0:
             return FailedError(f"{self._name} died: {signal.strsignal(-status)}")
         # nvidia-smi complains on its standard output.
-        lines = self._error_lines() or output.strip().splitlines()[:1]
+        lines = self.error_lines() or output.strip().splitlines()[:1]
         words = lines[-1] if lines else f"{self._name} exited with {status}, and said nothing"
         return FailedError(words[:_LAST_WORDS])
 
