@@ -101,17 +101,23 @@ def test_a_gang_of_unlike_members_runs_on_the_kubelets_node(cluster, request, ti
 
 
 def test_no_member_is_bound_until_all_pass_the_stock_filters(cluster, add_node):
-    """Control knows nothing of a host's ports, so its plan puts both members on one node."""
+    """Control knows nothing of spread constraints, so its plan puts both members on one node."""
     add_node("a", *CARDS)
-    port = {"main": {"ports": [{"containerPort": 80, "hostPort": 8080}]}}
-    cluster.create(*gang("ports", 2, **port))
-    told(cluster, "ports-0", "kube-scheduler")
-    assert nodes_of(cluster, "ports") == [None, None]
+    spread = {
+        "maxSkew": 1,
+        "minDomains": 2,
+        "topologyKey": "name",
+        "whenUnsatisfiable": "DoNotSchedule",
+        "labelSelector": {"matchLabels": {"gpuallot.io/gang": "apart"}},
+    }
+    cluster.create(*gang("apart", 2, topologySpreadConstraints=[spread]))
+    told(cluster, "apart-0", "kube-scheduler")
+    assert nodes_of(cluster, "apart") == [None, None]
     cluster.create(pod("single", {GPU: 2}, **OTHERS))
     eventually(lambda: grant_of(cluster.pod("single")))
     add_node("b", *CARDS)
     cluster.delete("single", gracePeriodSeconds=0)
-    assert sorted(bound(cluster, "ports")) == [*"ab"]
+    assert sorted(bound(cluster, "apart")) == [*"ab"]
 
 
 def test_a_gang_evicts_a_whole_gang_also_through_a_change_of_leader(cluster, add_node, urgent):
