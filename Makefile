@@ -2,6 +2,8 @@ BIN := .venv/bin
 UV := scripts/uv
 # A folder with Alibaba's trace, which is not in the repository.
 TRACES ?= ../shared/openb
+# And one with Microsoft's.
+JOBS ?= ../shared/philly
 # The commit of the last release, which `make upgrade` starts from.
 FROM ?= dec2184
 # The tests that start no cluster.
@@ -79,6 +81,9 @@ bench: .venv/installed
 	$(BIN)/python bench/packing.py $(TRACES)
 	$(BIN)/gpuallot demo -- $(BIN)/python bench/scale.py
 	$(BIN)/gpuallot demo --tickets plugin -- $(BIN)/python bench/binding.py
+	$(BIN)/gpuallot demo --tickets plugin -- $(BIN)/python bench/gangs.py
+	$(BIN)/gpuallot demo --tickets plugin -- $(BIN)/python bench/queues.py
+	$(BIN)/python bench/jobs.py $(JOBS) --holds 7200 28800
 
 pin:
 	$(UV) pip compile --quiet --universal --generate-hashes --no-header --no-annotate \
