@@ -126,6 +126,13 @@ class SpreadConstraint(Value, frozen=True):
     """An entry of a pod's `topologySpreadConstraints`."""
 
     when_unsatisfiable: str = ""
+    topology_key: str = ""
+    max_skew: int = 1
+    min_domains: int | None = None
+    label_selector: LabelSelector | None = None
+    match_label_keys: tuple[str, ...] = ()
+    node_affinity_policy: str | None = None
+    node_taints_policy: str | None = None
 
 
 class SchedulingGate(Value, frozen=True):

@@ -357,6 +357,41 @@ async def test_nobody_is_evicted_where_an_affinity_to_other_pods_rules_a_member_
 
 
 @scene_test
+async def test_nobody_is_evicted_from_a_node_where_a_plain_pod_has_the_members_host_port():
+    scene, ports = Jobs(1, 1), [{"containerPort": 80, "hostPort": 80}]
+    scene.put("a", on=("node1", 0))
+    scene.put("b", on=("node2", 0), priority=1)
+    scene.put("proxy", {}, nodeName="node1")
+    scene.change("proxy", "spec", containers=[{"name": "main", "ports": ports}])
+    async with scene.leading():
+        scene.gang("high", 1, priority=9)
+        main = {"name": "main", "ports": ports, "resources": {"limits": {"nvidia.com/gpu": 1}}}
+        scene.change("high0", "spec", containers=[main])
+        await until(scene.evicted)
+        assert scene.evicted() == ["b"]
+
+
+@scene_test
+async def test_victims_are_chosen_so_that_the_members_spread_as_they_must():
+    scene = Jobs(2, 2)
+    for name in scene.nodes:
+        labelled = {"metadata": {"name": name, "labels": {"rack": name}}}
+        scene.cache.on_node(None, msgspec.convert(labelled, Node))
+    for card in (0, 1):
+        scene.put(f"cheap{card}", on=("node1", card))
+        scene.put(f"dear{card}", on=("node2", card), priority=1)
+    rule = {
+        "topologyKey": "rack",
+        "whenUnsatisfiable": "DoNotSchedule",
+        "labelSelector": {"matchLabels": {"gpuallot.io/gang": "high"}},
+    }
+    async with scene.leading():
+        scene.gang("high", 2, priority=9, topologySpreadConstraints=[rule])
+        await until(lambda: len(scene.evicted()) >= 2)
+        assert [name[:-1] for name in scene.evicted()] == ["cheap", "dear"]
+
+
+@scene_test
 async def test_the_next_leader_finishes_an_eviction_and_keeps_its_room():
     async with full().leading() as first:
         first.gang("high", priority=9)

@@ -15,20 +15,15 @@ from gpuallot.scheduling.holdings import PodInfo
 
 
 def check_affinities(
-    members: Sequence[PodInfo],
-    *,
-    pods: Collection[Pod],
-    victims: Collection[str],
-    nodes: Mapping[str, Node],
+    members: Sequence[PodInfo], *, staying: Collection[Pod], nodes: Mapping[str, Node]
 ) -> Hindrance | None:
-    """Each member has its planned node. `victims` are the UIDs of the pods that will have gone."""
+    """Each member has its planned node. `staying` are all pods but the victims."""
     # By a term and whether it attracts. The members of a gang are in one namespace.
     known: dict[tuple[bytes, bool], frozenset[str]] = {}
 
     def shut_by(term: PodAffinityTerm, owner: Pod, *, attracts: bool) -> frozenset[str]:
         key = encode(term), attracts
         if key not in known:
-            staying = (pod for pod in pods if pod.uid not in victims)
             near = _near((pod for pod in staying if selects(term, owner, pod)), term, nodes)
             if not attracts:
                 known[key] = near

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from gpuallot.control.jobs.affinities import check_affinities
 from gpuallot.control.jobs.attempt import Attempt, Stage
 from gpuallot.control.jobs.attempts import Attempts
+from gpuallot.control.jobs.neighbours import check_ports, check_spread
 from gpuallot.control.jobs.record import Record
 from gpuallot.control.jobs.volumes import check_volumes
 from gpuallot.control.metrics.collector import Decisions
@@ -183,11 +184,16 @@ class Evictor:
             self._attempts.fail(attempt, f"pod {left[0].full_name} can't be evicted")
 
     async def _check_members(self, attempt: Attempt) -> None:
-        """End the attempt if a volume or an affinity keeps one off its node. Raises KubeError."""
+        """End the attempt if a filter that plans don't know would refuse one. Raises KubeError."""
         members = [seat.info for seat in attempt.seats.values()]
         pods, nodes = self._pods.values(), self._cache.hosting.nodes
-        hindrance = check_affinities(members, pods=pods, victims=attempt.victims, nodes=nodes)
-        hindrance = hindrance or await check_volumes(self._client, members, nodes)
+        staying = [pod for pod in pods if pod.uid not in attempt.victims]
+        hindrance = (
+            check_affinities(members, staying=staying, nodes=nodes)
+            or check_ports(members, staying=staying)
+            or check_spread(members, staying=staying, nodes=nodes)
+            or await check_volumes(self._client, members, nodes)
+        )
         if hindrance is None:
             return
         for uid, refused in hindrance.refused.items():
