@@ -340,10 +340,10 @@ def test_an_uninstall_leaves_pods_behind_only_where_there_may_be_claims():
         notes = {key: each["metadata"].get("annotations", {}) for key, each in objects.items()}
         return {kind for (kind, _), n in notes.items() if n.get("helm.sh/hook") == "post-delete"}
 
-    assert not hooks(render({"tickets": "plugin"}))
-    # Helm would wait for a Pod or a Job.
-    rights = {"ServiceAccount", "ClusterRole", "ClusterRoleBinding"}
-    assert hooks(render()) == {"DaemonSet", "Deployment", *rights}
+    # It lifts our gates. Helm would wait for a Pod or a Job.
+    sweeper = {"Deployment", "ServiceAccount", "ClusterRole", "ClusterRoleBinding"}
+    assert hooks(render({"tickets": "plugin"})) == sweeper
+    assert hooks(render()) == {"DaemonSet", *sweeper}
 
 
 def test_every_rule_and_host_mount_has_its_reason_in_the_manual():
