@@ -22,7 +22,7 @@ from gpuallot.model.claims import CARD_DRIVERS, CLASS_PREFIX, NVIDIAS_DEVICE
 from gpuallot.model.config import Config, Tickets
 from gpuallot.model.published import in_full
 from gpuallot.model.tickets import TICKET_DRIVER
-from gpuallot.scheduling.queue_usage import KUEUE_LABELS
+from gpuallot.scheduling.queues.usage import KUEUE_LABELS
 
 CHART = Path(__file__).parents[1] / "chart"
 NOTE = "Written by `make generate`."

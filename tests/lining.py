@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from builders import GPU, GRANT, pod
 from gpuallot.model import names
 from gpuallot.model.pod import Pod, PodCondition, PodStatus
-from gpuallot.scheduling.line import Line
-from gpuallot.scheduling.line_cluster import ViewCluster
-from gpuallot.scheduling.line_types import Start
+from gpuallot.scheduling.line.cluster import ViewCluster
+from gpuallot.scheduling.line.order import Line
+from gpuallot.scheduling.line.types import Start
 from planning import Cluster
 from queueing import typed_queue as queue
 

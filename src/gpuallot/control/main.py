@@ -59,11 +59,11 @@ from gpuallot.model.quota import ResourceQuota
 from gpuallot.model.tickets import TICKET_LABEL, awaits_claim
 from gpuallot.placement.quota import limits_gpus
 from gpuallot.scheduling.cache import Cache, concerns_gpus
-from gpuallot.scheduling.enlisting import Enlister
 from gpuallot.scheduling.jobs import Jobs
+from gpuallot.scheduling.line.enlisting import Enlister
 from gpuallot.scheduling.overflow import Overflow
 from gpuallot.scheduling.preferences import Preferences
-from gpuallot.scheduling.queue import Waiting
+from gpuallot.scheduling.waiting import Waiting
 
 # A review holds a pod twice, and the API server takes objects of up to 3 MiB.
 MAX_REQUEST_BYTES: Final = 8 * 2**20

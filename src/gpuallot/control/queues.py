@@ -16,7 +16,7 @@ from gpuallot.model.queue import VALID, Condition, History, Queue, QueueStatus, 
 from gpuallot.model.timestamps import epoch_seconds
 from gpuallot.model.usage import CARD, in_cards
 from gpuallot.scheduling.cache import Cache
-from gpuallot.scheduling.standings import Standing, standings
+from gpuallot.scheduling.queues.standings import Standing, standings
 
 _log = logging.getLogger(__name__)
 

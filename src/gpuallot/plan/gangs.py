@@ -24,11 +24,11 @@ from gpuallot.plan.cluster import Cluster
 from gpuallot.plan.operators import marked
 from gpuallot.plan.requests import Wanted
 from gpuallot.scheduling.cache import Cache
-from gpuallot.scheduling.gang_channels import CHANNEL_CLASS
-from gpuallot.scheduling.gang_plan import JobPlan, NoRoom, Placed
-from gpuallot.scheduling.gang_planner import Planner
 from gpuallot.scheduling.holdings import PodInfo
 from gpuallot.scheduling.jobs import Job, Jobs, key_of_gang
+from gpuallot.scheduling.planning.channels import CHANNEL_CLASS
+from gpuallot.scheduling.planning.plan import JobPlan, NoRoom, Placed
+from gpuallot.scheduling.planning.planner import Planner
 from gpuallot.scheduling.preemption import Preemption
 
 # What the template of a ComputeDomain asks for.

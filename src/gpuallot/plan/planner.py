@@ -33,8 +33,8 @@ from gpuallot.plan.gangs import Gangs, with_its_claims
 from gpuallot.plan.hosts import Filtered, Hosts
 from gpuallot.plan.replicas import Replicas
 from gpuallot.scheduling.cache import Cache
-from gpuallot.scheduling.gang_plan import Placed
 from gpuallot.scheduling.holdings import PodInfo
+from gpuallot.scheduling.planning.plan import Placed
 
 _BY_KUBELET: Final = "its kubelet chooses the cards"
 _NO_NODES: Final = (

@@ -31,10 +31,10 @@ from gpuallot.placement.refusal import Cause, Refusal, Unavailable
 from gpuallot.scheduling.claims import Claimed, as_expected, is_later, keys_of
 from gpuallot.scheduling.holdings import NodeInfo, PodInfo
 from gpuallot.scheduling.host_resources import Hosting
+from gpuallot.scheduling.queues.tree import Balance, QueueTree
 from gpuallot.scheduling.quota_usage import Accounts
 from gpuallot.scheduling.reservations import Expected, Reservation, State
 from gpuallot.scheduling.snapshot import Engine, Snapshot, View
-from gpuallot.scheduling.teams import Balance, QueueTree
 
 
 def concerns_gpus(pod: Pod) -> bool:

@@ -25,7 +25,7 @@ from gpuallot.placement.partitions import relocated, untangled
 from gpuallot.placement.quota import allowances, over_quota
 from gpuallot.placement.refusal import Refusal
 from gpuallot.scheduling.holdings import PodInfo
-from gpuallot.scheduling.queue_usage import QueueUsage
+from gpuallot.scheduling.queues.usage import QueueUsage
 from gpuallot.scheduling.quota_usage import Accounts
 
 

@@ -16,7 +16,7 @@ from gpuallot.model.pod import Pod
 from gpuallot.model.tickets import TICKET_GATE
 from gpuallot.placement.refusal import Refusal, summarise
 from gpuallot.scheduling.cache import Cache
-from gpuallot.scheduling.queue import Waiter, Waiting, urgency
+from gpuallot.scheduling.waiting import Waiter, Waiting, urgency
 
 # A retry costs about 15 microseconds a node, and comes every 10 s. This many pods times nodes
 # take under 3% of kube-scheduler's time.

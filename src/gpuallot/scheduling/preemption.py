@@ -13,15 +13,15 @@ from gpuallot.placement.quota import over_quota
 from gpuallot.placement.victims import Candidate, choose_victims, harm
 from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.disruptions import Disruptions
-from gpuallot.scheduling.gang_channels import Channels
-from gpuallot.scheduling.gang_losses import Losses
-from gpuallot.scheduling.gang_plan import Candidate as RunningJob
-from gpuallot.scheduling.gang_request import Request
-from gpuallot.scheduling.gang_sites import Sites
-from gpuallot.scheduling.gang_trial import Setting
-from gpuallot.scheduling.gang_victims import find_victims
 from gpuallot.scheduling.holdings import PodInfo
 from gpuallot.scheduling.jobs import Job, Jobs
+from gpuallot.scheduling.planning.channels import Channels
+from gpuallot.scheduling.planning.losses import Losses
+from gpuallot.scheduling.planning.plan import Candidate as RunningJob
+from gpuallot.scheduling.planning.request import Request
+from gpuallot.scheduling.planning.sites import Sites
+from gpuallot.scheduling.planning.trial import Setting
+from gpuallot.scheduling.planning.victims import find_victims
 from gpuallot.scheduling.reservations import State
 
 

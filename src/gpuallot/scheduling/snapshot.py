@@ -18,8 +18,8 @@ from gpuallot.placement.quota import Account, Allowance, allowances, charged, re
 from gpuallot.placement.refusal import Refusal
 from gpuallot.scheduling.arrivals import Arrivals
 from gpuallot.scheduling.holdings import NodeInfo, PodInfo
-from gpuallot.scheduling.queue_usage import QueueUsage
-from gpuallot.scheduling.teams import Balance, Membership, QueueTree
+from gpuallot.scheduling.queues.tree import Balance, Membership, QueueTree
+from gpuallot.scheduling.queues.usage import QueueUsage
 
 
 class View(ABC):

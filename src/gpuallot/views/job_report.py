@@ -8,10 +8,10 @@ from msgspec.structs import replace
 from gpuallot.model.text import counted
 from gpuallot.model.usage import in_cards
 from gpuallot.placement.refusal import Cause
-from gpuallot.scheduling.gang_plan import NoRoom
 from gpuallot.scheduling.holdings import PodInfo
 from gpuallot.scheduling.jobs import Job
-from gpuallot.scheduling.line_types import Why
+from gpuallot.scheduling.line.types import Why
+from gpuallot.scheduling.planning.plan import NoRoom
 from gpuallot.views.explanation import InLine, JobReport, Members, Obstacle, Occupant
 from gpuallot.views.gangs import GangRow, gang_row
 from gpuallot.views.lineup import Lineup, leavers_of

@@ -12,14 +12,14 @@ from gpuallot.model.demand import PodDemand
 from gpuallot.model.line_record import NO_RECORD, Eviction, LineRecord, read_record
 from gpuallot.model.pod import Pod
 from gpuallot.scheduling.cache import Cache
-from gpuallot.scheduling.enlisting import joins_line
-from gpuallot.scheduling.gang_plan import Candidate, JobPlan, NoRoom
-from gpuallot.scheduling.gang_planner import Planner
 from gpuallot.scheduling.holdings import PodInfo
 from gpuallot.scheduling.jobs import Job, Jobs
-from gpuallot.scheduling.line import Line
-from gpuallot.scheduling.line_cluster import ViewCluster
-from gpuallot.scheduling.line_types import Kept, Place, Start
+from gpuallot.scheduling.line.cluster import ViewCluster
+from gpuallot.scheduling.line.enlisting import joins_line
+from gpuallot.scheduling.line.order import Line
+from gpuallot.scheduling.line.types import Kept, Place, Start
+from gpuallot.scheduling.planning.plan import Candidate, JobPlan, NoRoom
+from gpuallot.scheduling.planning.planner import Planner
 from gpuallot.scheduling.preemption import Preemption
 from gpuallot.views.claims import named_by
 from gpuallot.views.state import ClusterState

@@ -8,8 +8,8 @@ from gpuallot.model.pod import Pod
 from gpuallot.model.queue import UNLISTED, VALID, Bound, Queue, of_model
 from gpuallot.model.usage import in_cards
 from gpuallot.scheduling.cache import Cache
-from gpuallot.scheduling.standings import Standing, standings
-from gpuallot.scheduling.teams import Problem
+from gpuallot.scheduling.queues.standings import Standing, standings
+from gpuallot.scheduling.queues.tree import Problem
 from gpuallot.views.queue_row import ModelRow, QueueRow
 from gpuallot.views.state import ClusterState
 

@@ -24,7 +24,7 @@ from gpuallot.model.claims import NVIDIAS_DEVICE, ResourceClaim, device_name
 from gpuallot.model.config import Config
 from gpuallot.model.partitions import instance_id
 from gpuallot.model.quota import ResourceQuota
-from gpuallot.scheduling.queue import find_too_small
+from gpuallot.scheduling.waiting import find_too_small
 from gpuallot.views.explain import explain
 from gpuallot.views.state import ClusterState
 from machines import mig_uuid

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from builders import GPU, GRANT, grant_text, share, uuid
 from gpuallot.control.scheduler.extender import _Candidates
 from gpuallot.model.claims import CARD_DRIVER, ResourceClaim, device_name
-from gpuallot.scheduling.queue import Round
+from gpuallot.scheduling.waiting import Round
 from scenes import Scene, play
 
 

@@ -22,7 +22,7 @@ from gpuallot.model.pod import Pod
 from gpuallot.model.quota import ResourceQuota
 from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.jobs import Jobs
-from gpuallot.scheduling.queue import Waiting
+from gpuallot.scheduling.waiting import Waiting
 from harness import samples_of
 from queueing import labelled_pod, typed_queue
 

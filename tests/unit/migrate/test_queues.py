@@ -10,7 +10,7 @@ from gpuallot.model.node import Node
 from gpuallot.model.pod import Pod
 from gpuallot.model.queue import Queue
 from gpuallot.model.usage import CARD, Usage
-from gpuallot.scheduling.teams import QueueTree
+from gpuallot.scheduling.queues.tree import QueueTree
 from queueing import QUEUE, labelled_pod
 
 NODES = [msgspec.convert({"status": {"allocatable": {GPU: "8"}}}, Node)] * 2

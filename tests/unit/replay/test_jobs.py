@@ -17,9 +17,9 @@ from gpuallot.replay.jobs.figures import DAY, busy_window
 from gpuallot.replay.jobs.simulation import Settings, replay
 from gpuallot.replay.jobs.trace import Trace, TracedJob, read_jobs
 from gpuallot.sandbox import examples
-from gpuallot.scheduling.line import Line
-from gpuallot.scheduling.line_types import Start, Waiting
-from gpuallot.scheduling.turns import EVICTION_SECONDS
+from gpuallot.scheduling.line.order import Line
+from gpuallot.scheduling.line.turns import EVICTION_SECONDS
+from gpuallot.scheduling.line.types import Start, Waiting
 from lining import World, queue
 
 HEADER = "timestamp,duration,num_gpus,cluster"

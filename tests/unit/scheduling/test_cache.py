@@ -23,8 +23,8 @@ from gpuallot.placement.cards import Placement
 from gpuallot.placement.refusal import Refusal
 from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.preferences import Preferences
-from gpuallot.scheduling.queue import Round, Waiting
 from gpuallot.scheduling.reservations import State
+from gpuallot.scheduling.waiting import Round, Waiting
 
 NODES = ("a", "b")
 picks = st.integers(0, 100)

@@ -4,7 +4,7 @@ import msgspec
 
 from gpuallot.model.claims import CARD_DRIVER, ResourceClaim, device_name
 from gpuallot.model.pod import Pod
-from gpuallot.scheduling.line_types import Start
+from gpuallot.scheduling.line.types import Start
 from lining import World, queue
 from queueing import labelled_pod
 

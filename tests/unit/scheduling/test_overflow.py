@@ -15,7 +15,7 @@ from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.census import is_gated
 from gpuallot.scheduling.open_nodes import OpenNodes
 from gpuallot.scheduling.overflow import Overflow, head_of_line
-from gpuallot.scheduling.queue import Round, Waiting
+from gpuallot.scheduling.waiting import Round, Waiting
 
 HEAD = head_of_line(2)
 

@@ -25,10 +25,10 @@ from gpuallot.model.quota import ResourceQuota
 from gpuallot.placement.cards import Placement, choose_cards
 from gpuallot.placement.victims import Candidate, choose_victims
 from gpuallot.scheduling.cache import Cache
-from gpuallot.scheduling.enlisting import Enlister
 from gpuallot.scheduling.jobs import Jobs
+from gpuallot.scheduling.line.enlisting import Enlister
 from gpuallot.scheduling.preemption import Preemption
-from gpuallot.scheduling.queue import Round, Waiting
+from gpuallot.scheduling.waiting import Round, Waiting
 
 residents = st.tuples(strategies.limits, st.integers(0, 2), st.sampled_from([None, None, "b"]))
 

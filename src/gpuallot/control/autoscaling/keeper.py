@@ -19,11 +19,11 @@ from gpuallot.kube.informer import Informer
 from gpuallot.model.autoscaling import STAND_IN_LABEL
 from gpuallot.model.config import Config
 from gpuallot.model.pod import Pod
+from gpuallot.scheduling.autoscaling.pools import Stalls
+from gpuallot.scheduling.autoscaling.stand_ins import Need, Shortage, waiting_jobs
 from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.jobs import Jobs
-from gpuallot.scheduling.pools import Stalls
-from gpuallot.scheduling.queue import Waiting
-from gpuallot.scheduling.stand_ins import Need, Shortage, waiting_jobs
+from gpuallot.scheduling.waiting import Waiting
 
 _log = logging.getLogger(__name__)
 

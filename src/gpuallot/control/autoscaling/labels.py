@@ -13,8 +13,8 @@ from gpuallot.kube.pods import lift_gates
 from gpuallot.model import names
 from gpuallot.model.autoscaling import FREE_CARDS_LABEL
 from gpuallot.model.pod import Pod
+from gpuallot.scheduling.autoscaling.free_cards import FreeCardLabels
 from gpuallot.scheduling.cache import Cache
-from gpuallot.scheduling.free_cards import FreeCardLabels
 
 _log = logging.getLogger(__name__)
 

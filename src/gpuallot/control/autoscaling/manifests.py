@@ -9,7 +9,7 @@ import msgspec
 
 from gpuallot.model import names
 from gpuallot.model.autoscaling import FREE_CARDS_LABEL, HOSTNAME, STAND_IN_LABEL
-from gpuallot.scheduling.stand_ins import Need, StandIn
+from gpuallot.scheduling.autoscaling.stand_ins import Need, StandIn
 
 Json: TypeAlias = dict[str, Any]
 

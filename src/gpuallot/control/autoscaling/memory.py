@@ -13,8 +13,8 @@ from gpuallot.kube.client import Client
 from gpuallot.model import names
 from gpuallot.model.config import Config
 from gpuallot.model.objects import Object
+from gpuallot.scheduling.autoscaling.pools import Pool, Pools
 from gpuallot.scheduling.cache import Cache
-from gpuallot.scheduling.pools import Pool, Pools
 
 _log = logging.getLogger(__name__)
 

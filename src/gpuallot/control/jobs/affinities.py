@@ -10,8 +10,8 @@ from msgspec.msgpack import encode
 from gpuallot.control.jobs.volumes import Hindrance
 from gpuallot.model.node import Node
 from gpuallot.model.pod import Pod, PodAffinityTerm
-from gpuallot.scheduling.gang_request import anti_terms, selects
 from gpuallot.scheduling.holdings import PodInfo
+from gpuallot.scheduling.planning.request import anti_terms, selects
 
 
 def check_affinities(

@@ -14,11 +14,11 @@ from gpuallot.kube.client import Client
 from gpuallot.kube.pods import CONTROL, tell
 from gpuallot.model.text import counted
 from gpuallot.scheduling.cache import Cache
-from gpuallot.scheduling.gang_plan import NoRoom
-from gpuallot.scheduling.gang_planner import Planner
 from gpuallot.scheduling.jobs import Job, Jobs
-from gpuallot.scheduling.line import Line
-from gpuallot.scheduling.line_types import Why
+from gpuallot.scheduling.line.order import Line
+from gpuallot.scheduling.line.types import Why
+from gpuallot.scheduling.planning.plan import NoRoom
+from gpuallot.scheduling.planning.planner import Planner
 
 # A reason must stand for two rounds, so that a gang whose pods are being made says nothing.
 _ROUND_SECONDS: Final = 1.0

@@ -9,9 +9,9 @@ from enum import Enum, auto
 
 from gpuallot.model.demand import PodDemand
 from gpuallot.model.pod import Pod
-from gpuallot.scheduling.gang_request import role_of
 from gpuallot.scheduling.holdings import PodInfo
 from gpuallot.scheduling.jobs import Job
+from gpuallot.scheduling.planning.request import role_of
 
 
 class Stage(Enum):

@@ -10,8 +10,8 @@ from gpuallot.daemon import Changes
 from gpuallot.model import names
 from gpuallot.model.pod import Pod
 from gpuallot.scheduling.cache import Cache
-from gpuallot.scheduling.gang_plan import JobPlan, Placed
 from gpuallot.scheduling.jobs import Job, Jobs
+from gpuallot.scheduling.planning.plan import JobPlan, Placed
 from gpuallot.scheduling.reservations import WITH_ITS_JOB
 
 _log = logging.getLogger(__name__)

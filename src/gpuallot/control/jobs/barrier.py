@@ -22,9 +22,9 @@ from gpuallot.model.pod import Pod
 from gpuallot.placement.nodes import Offer
 from gpuallot.placement.refusal import Refusal
 from gpuallot.scheduling.cache import Cache
-from gpuallot.scheduling.gang_plan import JobPlan, Placed
-from gpuallot.scheduling.gang_planner import Planner
 from gpuallot.scheduling.jobs import Jobs
+from gpuallot.scheduling.planning.plan import JobPlan, Placed
+from gpuallot.scheduling.planning.planner import Planner
 
 # More would wait for a connection, and use up the time in which a Binding may land.
 _BINDINGS_AT_ONCE: Final = 32

@@ -15,14 +15,14 @@ from gpuallot.daemon import Changes, reconcile, wait_for
 from gpuallot.model import names
 from gpuallot.placement.hosts import host_of
 from gpuallot.scheduling.cache import Cache
-from gpuallot.scheduling.enlisting import Enlister
-from gpuallot.scheduling.gang_plan import JobPlan
-from gpuallot.scheduling.gang_planner import Planner
 from gpuallot.scheduling.jobs import TORN_SECONDS, Job, Jobs
-from gpuallot.scheduling.line import Line
-from gpuallot.scheduling.line_cluster import ViewCluster
-from gpuallot.scheduling.line_types import Cause, Start
-from gpuallot.scheduling.queue import Waiting
+from gpuallot.scheduling.line.cluster import ViewCluster
+from gpuallot.scheduling.line.enlisting import Enlister
+from gpuallot.scheduling.line.order import Line
+from gpuallot.scheduling.line.types import Cause, Start
+from gpuallot.scheduling.planning.plan import JobPlan
+from gpuallot.scheduling.planning.planner import Planner
+from gpuallot.scheduling.waiting import Waiting
 
 _ROUND_SECONDS: Final = 1.0
 # Victims also appear with no sign: a budget eases, or a spared pod's time is up.

@@ -22,9 +22,9 @@ from gpuallot.kube.client import Client, KubeError
 from gpuallot.model.line_record import Eviction
 from gpuallot.model.pod import Pod
 from gpuallot.scheduling.cache import Cache
-from gpuallot.scheduling.gang_plan import JobPlan, Placed, Victim
 from gpuallot.scheduling.jobs import TORN_SECONDS, Job, Jobs
-from gpuallot.scheduling.line_types import Cause
+from gpuallot.scheduling.line.types import Cause
+from gpuallot.scheduling.planning.plan import JobPlan, Placed, Victim
 
 _log = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ from gpuallot.model.pod import Pod
 from gpuallot.model.text import counted
 from gpuallot.placement.nodes import Offer
 from gpuallot.scheduling.cache import Cache
-from gpuallot.scheduling.gang_plan import Placed
+from gpuallot.scheduling.planning.plan import Placed
 
 _log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from gpuallot.control.jobs.volumes import Hindrance
 from gpuallot.model.node import Node
 from gpuallot.model.pod import Affinity, Pod, SpreadConstraint, Toleration
 from gpuallot.placement.hosts import refuse_node
-from gpuallot.scheduling.gang_request import host_ports
 from gpuallot.scheduling.holdings import PodInfo
+from gpuallot.scheduling.planning.request import host_ports
 
 
 def check_ports(members: Sequence[PodInfo], *, staying: Collection[Pod]) -> Hindrance | None:

@@ -7,9 +7,9 @@ from functools import partial
 from math import inf
 from typing import Any, Final, TypeVar
 
-from gpuallot.scheduling.gang_plan import JobPlan
-from gpuallot.scheduling.line_cluster import ViewCluster
-from gpuallot.scheduling.line_types import Emptying, Offered, Permits, Room, Waiting
+from gpuallot.scheduling.line.cluster import ViewCluster
+from gpuallot.scheduling.line.types import Emptying, Offered, Permits, Room, Waiting
+from gpuallot.scheduling.planning.plan import JobPlan
 
 _T = TypeVar("_T")
 

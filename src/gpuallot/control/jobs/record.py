@@ -23,7 +23,7 @@ from gpuallot.model.line_record import (
 )
 from gpuallot.model.objects import Lease
 from gpuallot.model.published import CONTROL_LEASE
-from gpuallot.scheduling.line_types import Kept
+from gpuallot.scheduling.line.types import Kept
 
 _log = logging.getLogger(__name__)
 

@@ -24,12 +24,12 @@ from gpuallot.model import names
 from gpuallot.model.config import Config
 from gpuallot.model.pod import Pod
 from gpuallot.scheduling.cache import Cache
-from gpuallot.scheduling.enlisting import Enlister
-from gpuallot.scheduling.gang_planner import Planner
 from gpuallot.scheduling.jobs import Jobs
-from gpuallot.scheduling.line import Line
-from gpuallot.scheduling.line_cluster import ViewCluster
-from gpuallot.scheduling.queue import Waiting
+from gpuallot.scheduling.line.cluster import ViewCluster
+from gpuallot.scheduling.line.enlisting import Enlister
+from gpuallot.scheduling.line.order import Line
+from gpuallot.scheduling.planning.planner import Planner
+from gpuallot.scheduling.waiting import Waiting
 
 
 class JobService:

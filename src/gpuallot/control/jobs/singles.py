@@ -11,9 +11,9 @@ from gpuallot.model.claims import has_own_claims
 from gpuallot.model.pod import Pod
 from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.jobs import Jobs
-from gpuallot.scheduling.line import Line
-from gpuallot.scheduling.line_cluster import ViewCluster
-from gpuallot.scheduling.line_types import Why
+from gpuallot.scheduling.line.cluster import ViewCluster
+from gpuallot.scheduling.line.order import Line
+from gpuallot.scheduling.line.types import Why
 
 _KEPT: Final = "the node is kept for a large job that has waited longer"
 

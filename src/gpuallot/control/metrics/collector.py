@@ -24,8 +24,8 @@ from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.census import State, Stranding, free_mib, is_gated, state_of
 from gpuallot.scheduling.holdings import PodInfo
 from gpuallot.scheduling.jobs import Jobs
-from gpuallot.scheduling.queue import Waiter, Waiting
-from gpuallot.scheduling.standings import standings
+from gpuallot.scheduling.queues.standings import standings
+from gpuallot.scheduling.waiting import Waiter, Waiting
 
 _BUCKETS: Final = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 # Enough running pods to find the commonest demands. Reading 100,000 would outlast a scrape.

@@ -11,7 +11,7 @@ from prometheus_client.core import GaugeMetricFamily
 from gpuallot.model.queue import VALID
 from gpuallot.model.usage import CARD
 from gpuallot.scheduling.jobs import Job
-from gpuallot.scheduling.standings import Standing
+from gpuallot.scheduling.queues.standings import Standing
 
 _BY_QUEUE: Final = {
     "quota_cards": "What the queue is owed.",

@@ -14,7 +14,7 @@ import msgspec
 from gpuallot.daemon import reconcile
 from gpuallot.placement.refusal import Cause
 from gpuallot.scheduling.cache import Cache
-from gpuallot.scheduling.queue import Waiter, Waiting
+from gpuallot.scheduling.waiting import Waiter, Waiting
 
 # No scheduler has turned it down yet.
 QUEUED: Final = "queued"

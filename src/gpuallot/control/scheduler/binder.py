@@ -24,8 +24,8 @@ from gpuallot.model.pod import Pod
 from gpuallot.placement.refusal import Refusal
 from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.claims import Promise
-from gpuallot.scheduling.queue import Waiting
 from gpuallot.scheduling.reservations import Reservation, State
+from gpuallot.scheduling.waiting import Waiting
 
 _log = logging.getLogger(__name__)
 

@@ -31,7 +31,7 @@ from gpuallot.model.pod import Pod
 from gpuallot.model.tickets import TICKET_PREFIX, is_ticket
 from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.claims import Use, moves
-from gpuallot.scheduling.queue import TooSmall, find_too_small
+from gpuallot.scheduling.waiting import TooSmall, find_too_small
 
 _log = logging.getLogger(__name__)
 

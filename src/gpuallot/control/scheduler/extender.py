@@ -30,7 +30,7 @@ from gpuallot.placement.nodes import Offer
 from gpuallot.placement.refusal import reasons_by_node
 from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.preferences import Preferences
-from gpuallot.scheduling.queue import TooSmall, Waiting
+from gpuallot.scheduling.waiting import TooSmall, Waiting
 
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")

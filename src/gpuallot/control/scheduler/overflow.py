@@ -10,7 +10,7 @@ from gpuallot.kube.pods import CONTROL, tell
 from gpuallot.model import names
 from gpuallot.model.pod import Pod
 from gpuallot.scheduling.overflow import Overflow
-from gpuallot.scheduling.queue import Waiting
+from gpuallot.scheduling.waiting import Waiting
 
 _ROUND_SECONDS: Final = 1.0
 # The API server drops an event after an hour.

@@ -29,10 +29,10 @@ from gpuallot.model.pod import Pod
 from gpuallot.placement.hosts import host_of
 from gpuallot.placement.victims import harm
 from gpuallot.scheduling.cache import Cache
-from gpuallot.scheduling.enlisting import Enlister
+from gpuallot.scheduling.line.enlisting import Enlister
 from gpuallot.scheduling.preemption import Preemption, PreemptionPlan
-from gpuallot.scheduling.queue import Waiter, Waiting
 from gpuallot.scheduling.reservations import State
+from gpuallot.scheduling.waiting import Waiter, Waiting
 
 _log = logging.getLogger(__name__)
 

@@ -24,8 +24,8 @@ from gpuallot.model.cards import Decider
 from gpuallot.model.pod import Pod
 from gpuallot.model.tickets import counted_by, tickets_of
 from gpuallot.scheduling.cache import Cache
-from gpuallot.scheduling.queue import urgency
 from gpuallot.scheduling.reservations import State
+from gpuallot.scheduling.waiting import urgency
 
 _log = logging.getLogger(__name__)
 

@@ -20,7 +20,7 @@ from gpuallot.kube.pods import lift_gates, requeue, timestamp
 from gpuallot.model import names
 from gpuallot.model.pod import Pod
 from gpuallot.scheduling.cache import Cache
-from gpuallot.scheduling.queue import Round, Waiting
+from gpuallot.scheduling.waiting import Round, Waiting
 
 _log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from heapq import heapify, heappop, nsmallest
 from gpuallot.model.queue import decayed
 from gpuallot.model.usage import CARD, NO_USAGE, Usage
 from gpuallot.replay.jobs.nodes import Nodes, Spot, node_name, pods_of
-from gpuallot.scheduling.line_types import Emptying, Offered, Permits, Room, Running, Waiting
-from gpuallot.scheduling.teams import QueueTree
+from gpuallot.scheduling.line.types import Emptying, Offered, Permits, Room, Running, Waiting
+from gpuallot.scheduling.queues.tree import QueueTree
 
 _Harm = tuple[float, float]
 

@@ -11,9 +11,9 @@ from gpuallot.model.usage import CARD, Usage
 from gpuallot.replay.jobs.cluster import TracedCluster
 from gpuallot.replay.jobs.nodes import Spot
 from gpuallot.replay.jobs.trace import Trace, TracedJob
-from gpuallot.scheduling.line import Line
-from gpuallot.scheduling.line_types import Cause, Start, Waiting
-from gpuallot.scheduling.teams import QueueTree
+from gpuallot.scheduling.line.order import Line
+from gpuallot.scheduling.line.types import Cause, Start, Waiting
+from gpuallot.scheduling.queues.tree import QueueTree
 
 # What an evicted job takes to get back to its last checkpoint.
 RESTART_SECONDS: Final = 60

@@ -1,0 +1,1 @@
+"""What an autoscaler is shown of the work that waits."""

@@ -1,0 +1,1 @@
+"""The line of jobs: who goes first, who gives way, and for whom room is kept."""

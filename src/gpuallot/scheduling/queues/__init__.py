@@ -1,0 +1,1 @@
+"""The tree of Queues, and what each holds."""
