@@ -40,8 +40,7 @@ _ZONE = {"matchExpressions": [{"key": "zone", "operator": "In", "values": ["0"]}
 _PREFERRED = {
     "preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 1, "preference": _ZONE}]
 }
-# Each has a demand and more of a pod's spec. With a soft affinity our scheduler scores every node
-# that fits, as the stock one always does.
+# Each has a demand and more of a pod's spec. With a soft affinity the scheduler's own scores count.
 WORKLOADS = {
     "whole": (lambda _: {"nvidia.com/gpu": 1}, {}),
     "shares": (hollow.any_demand, {}),

@@ -95,8 +95,9 @@ class PodAffinityTerm(Value, frozen=True):
 
 
 class Preference(Value, frozen=True):
-    """A preferred term of an affinity. Of one for nodes, we read only that it is there."""
+    """A preferred term of an affinity, for nodes or for pods."""
 
+    preference: NodeSelectorTerm = NodeSelectorTerm()
     pod_affinity_term: PodAffinityTerm = PodAffinityTerm()
 
 

@@ -1,12 +1,14 @@
 """Whether kube-scheduler's own scores could favour another node than the one that we rank first.
 
 For most pods they can't. Such a pod is then offered that node alone, which spares the scheduler
-scoring thousands of others to the same end.
+scoring thousands of others to the same end. A pod that only prefers some labels of nodes is offered
+our best node for each value of those.
 """
 
 from collections import Counter
-from collections.abc import Iterator
-from typing import TypeAlias
+from collections.abc import Iterator, Sequence
+from sys import intern
+from typing import Final, TypeAlias
 
 import msgspec
 
@@ -15,6 +17,8 @@ from gpuallot.model.objects import LabelSelector
 from gpuallot.model.pod import Pod
 
 _Label: TypeAlias = tuple[str, str]
+
+_REMEMBERED_KEYS: Final = 16
 
 
 class Preferences:
@@ -26,6 +30,9 @@ class Preferences:
         self._selectors: dict[_Label | None, dict[bytes, LabelSelector]] = {}
         self._uses: Counter[bytes] = Counter()
         self._shunned: set[str] = set()
+        self._nodes: dict[str, Node] = {}
+        # For the label keys that some pod prefers by: a text that nodes share if they score alike.
+        self._looks: dict[frozenset[str], dict[str, str]] = {}
 
     def on_pod(self, old: Pod | None, new: Pod | None) -> None:
         for selector in _scored_selectors(new) if new else ():
@@ -43,6 +50,13 @@ class Preferences:
     def on_node(self, old: Node | None, new: Node | None) -> None:
         if old:
             self._shunned.discard(old.name)
+            self._nodes.pop(old.name, None)
+            for looks in self._looks.values():
+                looks.pop(old.name, None)
+        if new:
+            self._nodes[new.name] = new
+            for keys, looks in self._looks.items():
+                looks[new.name] = _look(new, keys)
         if new and any(taint.effect == "PreferNoSchedule" for taint in new.spec.taints):
             self._shunned.add(new.name)
 
@@ -52,10 +66,30 @@ class Preferences:
 
     def sway(self, pod: Pod) -> bool:
         """Whether its affinities, or other pods', score nodes. Namespaces are not looked at."""
+        return bool(pod.spec.affinity.node_affinity.preferred) or self._sway_by_pods(pod)
+
+    def contenders(self, pod: Pod, ranked: Sequence[str]) -> list[str] | None:
+        """Of the nodes that the scheduler scores alike, only our first can win.
+
+        None where we can't tell which those are.
+        """
+        terms = [each.preference for each in pod.spec.affinity.node_affinity.preferred]
+        if not terms or any(term.match_fields for term in terms) or self._sway_by_pods(pod):
+            return None
+        keys = frozenset(each.key for term in terms for each in term.match_expressions)
+        if keys not in self._looks:
+            if len(self._looks) >= _REMEMBERED_KEYS:
+                self._looks.clear()
+            self._looks[keys] = {name: _look(node, keys) for name, node in self._nodes.items()}
+        last_first = ranked[::-1]
+        firsts = dict(zip(map(self._looks[keys].get, last_first), last_first, strict=True))
+        # Our watch may be behind the scheduler's.
+        return None if None in firsts else list(firsts.values())
+
+    def _sway_by_pods(self, pod: Pod) -> bool:
         spec, affinity, labels = pod.spec, pod.spec.affinity, pod.metadata.labels
         return bool(
-            affinity.node_affinity.preferred
-            or affinity.pod_affinity.preferred
+            affinity.pod_affinity.preferred
             or affinity.pod_anti_affinity.preferred
             or any(
                 c.when_unsatisfiable == "ScheduleAnyway" for c in spec.topology_spread_constraints
@@ -66,6 +100,12 @@ class Preferences:
                 for selector in self._selectors.get(label, {}).values()
             )
         )
+
+
+def _look(node: Node, keys: frozenset[str]) -> str:
+    values = [node.metadata.labels.get(key) for key in sorted(keys)]
+    taints = [taint for taint in node.spec.taints if taint.effect == "PreferNoSchedule"]
+    return intern(repr((values, taints)))
 
 
 def _needed(selector: LabelSelector) -> _Label | None:

@@ -60,6 +60,40 @@ def test_the_quick_choice_is_the_full_filters(used, skipped, shunned, mib):
     assert quick == full
 
 
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(
+    used=st.dictionaries(st.sampled_from(NAMES), st.integers(1000, 10000), max_size=6),
+    zones=st.dictionaries(st.sampled_from(NAMES), st.sampled_from("abc"), max_size=12),
+    moved=st.sampled_from(NAMES),
+)
+def test_a_pod_that_prefers_labels_is_offered_the_best_node_of_each_value(used, zones, moved):
+    def host(name):
+        labels = {"zone": zones[name]} if name in zones else {}
+        return msgspec.convert({"metadata": {"name": name, "labels": labels}}, Node)
+
+    def best_scores(step):
+        asked = _Candidates(soft, msgspec.Raw(msgspec.json.encode(NAMES)))
+        passed = asyncio.run(step(asked))["NodeNames"]
+        scores, best = asyncio.run(extender._prioritize(_Candidates(soft, passed))), {}
+        for each in scores:
+            best[zones.get(each.Host)] = max(each.Score, best.get(zones.get(each.Host), 0))
+        return len(msgspec.json.decode(passed)), best
+
+    term = {"matchExpressions": [{"key": "zone", "operator": "In", "values": ["a"]}]}
+    preferred = {"preferredDuringSchedulingIgnoredDuringExecution": [{"preference": term}]}
+    soft = typed(pod("p", share(2000), affinity={"nodeAffinity": preferred}))
+    control = control_of(used)
+    extender = control._extender
+    for name in NAMES:
+        control._preferences.on_node(None, host(name))
+    best_scores(extender._choose)
+    before, zones = host(moved), zones | {moved: "d"}
+    control._preferences.on_node(before, host(moved))
+    (count, few), (_, among_all) = best_scores(extender._choose), best_scores(extender._filter)
+    assert few == among_all
+    assert count == len(few)
+
+
 def test_pods_that_spread_take_equal_nodes_in_the_schedulers_order():
     control, listed = control_of({}), NAMES[::-1]
     nodes, spread = msgspec.Raw(msgspec.json.encode(listed)), {"gpuallot.io/policy": "spread"}

@@ -27,6 +27,7 @@ from gpuallot.model.claims import has_own_claims, lacks_claim_names
 from gpuallot.model.demand import PodDemand, Policy
 from gpuallot.model.pod import Pod
 from gpuallot.placement.nodes import Offer
+from gpuallot.placement.ranking import Ranking
 from gpuallot.placement.refusal import reasons_by_node
 from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.preferences import Preferences
@@ -164,10 +165,10 @@ class Extender:
         self._launcher.asked_at = time.monotonic()
         if self._barrier.holds_back(pod):
             return await self._pin(candidates)
-        shut, narrow = await self._singles.shut_to(pod), not self._preferences.sway(pod)
-        if narrow and (node := self._best_of_fleet(pod, bytes(candidates.nodes), shut)):
+        shut = await self._singles.shut_to(pod)
+        if node := self._best_of_fleet(pod, bytes(candidates.nodes), shut):
             return {"NodeNames": [node]}
-        return await self._filter_single(candidates, shut, narrow=narrow)
+        return await self._filter_single(candidates, shut, narrow=True)
 
     async def _filter(self, candidates: _Candidates, *, narrow: bool = False) -> dict[str, Any]:
         """Answer with the nodes that fit, or why none does, and hold room on the best."""
@@ -203,7 +204,7 @@ class Extender:
         demand = cache.read(pod).demand
         if not demand or has_own_claims(pod) or cache.is_placed(pod.uid):
             return None
-        if shut and shut.nodes is None:
+        if (shut and shut.nodes is None) or self._preferences.sway(pod):
             return None
         # The scheduler lists zones in turn, so its order must break ties. Names sort by zone.
         if demand.policy is Policy.SPREAD:
@@ -299,7 +300,8 @@ class Extender:
         ranking = cache.rank(pod, demand, preferred)
         if len(preferred) < len(nodes) and not ranking.best():
             ranking = cache.rank(pod, demand, nodes)
-        best = ranking.best(1 if narrow else len(_SCORES))
+        wants_one = narrow and not self._preferences.sway(pod)
+        best = ranking.best(1 if wants_one else len(_SCORES))
         if demand and (not best or (shut and shut.nodes is None)):
             self._waiting.tried(pod.uid, nodes, too_small)
             self._changes.notify()
@@ -307,15 +309,19 @@ class Extender:
             return _Shortlist([], [], reasons | too_old)
         if demand:
             self._hold(pod, demand, best[0])
-        if demand and narrow and not self._preferences.shuns(best[0]):
+        if demand and wants_one and not self._preferences.shuns(best[0]):
             return _Shortlist(best, [], {})
-        scores = list(map(_Score, ranking.best(len(_SCORES)) if narrow else best, _SCORES))
-        # A pod without GPUs strands nothing on a node without cards, so those are all as good.
-        plain = [] if demand else ranking.without_cards()
-        if plain:
-            scores = [_Score(node, _TOP_SCORE) for node in plain]
-        all_fit = ranking.names is nodes and ranking.fits.all()
-        return _Shortlist(nodes if all_fit else ranking.fitting(), scores, {})
+        best = ranking.best(len(_SCORES)) if wants_one else best
+        few = self._contenders(pod, best, ranking) if demand and narrow else None
+        return few or _all_that_fit(nodes, best, ranking, has_gpus=demand is not None)
+
+    def _contenders(self, pod: Pod, best: list[str], ranking: Ranking) -> _Shortlist | None:
+        """The few nodes that could win, with the scores that they would have had among all."""
+        few = self._preferences.contenders(pod, best + ranking.fitting())
+        if few is None:
+            return None
+        scores = dict(zip(best, _SCORES, strict=False))
+        return _Shortlist(few, [_Score(node, scores[node]) for node in few if node in scores], {})
 
     async def _prioritize(self, candidates: _Candidates) -> list[_Score]:
         uid, nodes, _ = self._filtered
@@ -364,3 +370,13 @@ class Extender:
             if hold.until < now and self._cache.held(uid):
                 self._cache.release(uid)
                 self._changes.notify()
+
+
+def _all_that_fit(
+    nodes: list[str], best: list[str], ranking: Ranking, *, has_gpus: bool
+) -> _Shortlist:
+    # A pod without GPUs strands nothing on a node without cards, so those are all as good.
+    plain = [] if has_gpus else ranking.without_cards()
+    scores = [_Score(node, _TOP_SCORE) for node in plain] or list(map(_Score, best, _SCORES))
+    all_fit = ranking.names is nodes and ranking.fits.all()
+    return _Shortlist(nodes if all_fit else ranking.fitting(), scores, {})
