@@ -391,9 +391,7 @@ def read_arguments():
 
 
 async def main(arguments):
-    config = json.loads((hollow.CLUSTER / "gpuallot.yaml").read_text())
-    if config.get("claims", {}).get("tickets") != "plugin":
-        sys.exit("this needs `demo --tickets plugin`; claims.py measures the default")
+    hollow.require_plugin_tickets()
     hollow.stop("agent", "kubelet", "containerd", "controllers", "scheduler", "gpuallot-scheduler")
     make_stock_alike()
     parts, targets, have = arguments.parts or PARTS, Targets(), 1

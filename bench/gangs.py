@@ -9,7 +9,6 @@ without jobs that find no room.
 
 import argparse
 import asyncio
-import json
 import os
 import signal
 import statistics
@@ -160,9 +159,7 @@ def read_arguments():
 
 
 async def main(arguments):
-    config = json.loads((hollow.CLUSTER / "gpuallot.yaml").read_text())
-    if config.get("claims", {}).get("tickets") != "plugin":
-        sys.exit("this needs `demo --tickets plugin`")
+    hollow.require_plugin_tickets()
     hollow.stop("agent", "kubelet", "containerd", "controllers", "scheduler")
     parts, targets = arguments.parts or PARTS, Targets()
     size, rounds = arguments.members, arguments.rounds

@@ -18,6 +18,12 @@ CARDS, CARD_MIB = 8, 81920
 CONTROL = "http://127.0.0.1:9395"
 
 
+def require_plugin_tickets():
+    config = json.loads((CLUSTER / "gpuallot.yaml").read_text())
+    if config.get("claims", {}).get("tickets") != "plugin":
+        sys.exit("this needs `demo --tickets plugin`; claims.py measures the default")
+
+
 def start(*names):
     for name in names:
         subprocess.run([CLUSTER / "start", name], check=True)

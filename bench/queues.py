@@ -156,9 +156,7 @@ def read_arguments():
 
 
 async def main(arguments):
-    config = json.loads((hollow.CLUSTER / "gpuallot.yaml").read_text())
-    if config.get("claims", {}).get("tickets") != "plugin":
-        sys.exit("this needs `demo --tickets plugin`")
+    hollow.require_plugin_tickets()
     hollow.stop("agent", "kubelet", "containerd", "controllers", "scheduler")
     parts, targets, nodes = arguments.parts or PARTS, Targets(), arguments.nodes
     async with hollow.api() as session:
