@@ -91,13 +91,16 @@ class Demand(Value, frozen=True):
     needs_idle_card: bool = False
     needs_spare_compute: bool = False
     constraints: Constraints = Constraints()
+    # A share that computes only while the card's other shares don't. Its compute is 0, and any cap
+    # on it is among the pod's `bursts`.
+    background: bool = False
 
     def on(self, card: Card) -> GrantedCard:
         """What this demand comes to on one card."""
         if self.whole:
             return GrantedCard(card.uuid, card.memory_mib, 100, whole=True)
         memory_mib = self.memory_mib or max(1, int(card.memory_mib * self.memory_percent // 100))
-        return GrantedCard(card.uuid, memory_mib, self.compute)
+        return GrantedCard(card.uuid, memory_mib, self.compute, background=self.background)
 
     def __str__(self) -> str:
         if self.whole:
@@ -105,7 +108,8 @@ class Demand(Value, frozen=True):
         memory = f"{self.memory_mib} MiB" if self.memory_mib else f"{self.memory_percent:g}% memory"
         compute = f" and {self.compute}% compute" if self.compute else ""
         cards = "1 card" if self.cards == 1 else f"each of {self.cards} cards"
-        return f"{memory}{compute} on {cards}"
+        background = " in the background" if self.background else ""
+        return f"{memory}{compute} on {cards}{background}"
 
 
 class PodDemand(Value, frozen=True):
@@ -128,3 +132,8 @@ class PodDemand(Value, frozen=True):
     card_policy: Policy | None = None
     # For each container whose injector annotations name cards: those names.
     named_cards: dict[str, tuple[Wish, ...]] = {}
+
+    @property
+    def is_background(self) -> bool:
+        """Whether every container's demand is a background share."""
+        return bool(self.containers) and all(each.background for each in self.containers.values())

@@ -21,11 +21,16 @@ class GrantedCard(Value, frozen=True):
     memory_mib: Annotated[int, Meta(ge=0)] = field(name="memoryMiB")
     compute: Annotated[int, Meta(ge=0, le=100)]
     whole: bool = False
+    # It computes only while the card's other shares don't. Its compute is 0, so a release that
+    # doesn't know this key still charges the right amounts.
+    background: bool = False
 
     def amount(self) -> str:
         """The part in words, as in `6400 MiB, 60% compute`."""
         if self.whole:
             return "whole"
+        if self.background:
+            return f"{self.memory_mib} MiB, background"
         return f"{self.memory_mib} MiB" + (f", {self.compute}% compute" if self.compute else "")
 
 
@@ -42,6 +47,12 @@ class Grant(Value, frozen=True):
     def uuids(self) -> list[str]:
         """The UUIDs of its cards, each once."""
         return list({part.uuid: None for parts in self.containers.values() for part in parts})
+
+    @property
+    def is_background(self) -> bool:
+        """Whether the pod has cards, and every one of them as a background share."""
+        parts = [part for parts in self.containers.values() for part in parts]
+        return bool(parts) and all(part.background for part in parts)
 
     def to_text(self) -> str:
         return msgspec.json.encode(self).decode()
