@@ -704,6 +704,64 @@
                     - level
                     - problem
                     - fix
+                pods:
+                  type: array
+                  items:
+                    description: One pod's time on its cards, with enough of the pod
+                      to attribute it once it is deleted.
+                    type: object
+                    properties:
+                      uid:
+                        type: string
+                      namespace:
+                        type: string
+                      name:
+                        type: string
+                      startedAt:
+                        type: number
+                      countedAt:
+                        type: number
+                      ended:
+                        type: boolean
+                      labels:
+                        type: object
+                        additionalProperties:
+                          type: string
+                      owner:
+                        description: An entry of an object's `ownerReferences`.
+                        type: object
+                        properties:
+                          kind:
+                            type: string
+                          uid:
+                            type: string
+                          controller:
+                            type: boolean
+                          name:
+                            type: string
+                          apiVersion:
+                            type: string
+                        required: []
+                      held:
+                        type: object
+                        additionalProperties:
+                          type: integer
+                      seconds:
+                        type: object
+                        additionalProperties:
+                          $ref: '#/$defs/CardSeconds'
+                      idleSeconds:
+                        type: number
+                      containers:
+                        type: object
+                        additionalProperties:
+                          $ref: '#/$defs/ContainerTally'
+                    required:
+                    - uid
+                    - namespace
+                    - name
+                    - startedAt
+                    - countedAt
               required: []
       additionalPrinterColumns:
       - name: Written

@@ -1,7 +1,7 @@
 """The GPUReport: what one node's cards are really used for, and what its agent finds amiss.
 
 It is kept apart from the GPUNode because it changes all the time, and every change of a GPUNode
-makes control try its waiting pods again. Only people's commands read it.
+makes control try its waiting pods again. People's commands and control's accounts read it.
 """
 
 from typing import Final
@@ -10,6 +10,7 @@ from msgspec import field
 
 from gpuallot.model.finding import Finding
 from gpuallot.model.objects import Object, Value
+from gpuallot.model.tally import PodTally
 
 # Smaller moves are not worth a write.
 _MEMORY_STEP_MIB: Final = 128
@@ -39,6 +40,8 @@ class GPUReportSpec(Value, frozen=True):
     written_at: str = ""
     cards: tuple[CardUse, ...] = ()
     findings: tuple[Finding, ...] = ()
+    # The pods that hold cards, and those that did until lately.
+    pods: tuple[PodTally, ...] = ()
 
 
 class GPUReport(Object, frozen=True):
