@@ -16,7 +16,7 @@ rules:
 - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
 - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
 - {apiGroups: [""], resources: [events], verbs: [create]}
-- {apiGroups: [""], resources: [limitranges, nodes, resourcequotas], verbs: [list, watch]}
+- {apiGroups: [""], resources: [limitranges, namespaces, nodes, resourcequotas], verbs: [list, watch]}
 - {apiGroups: [""], resources: [resourcequotas/status], verbs: [patch]}
 - {apiGroups: [""], resources: [persistentvolumeclaims, persistentvolumes], verbs: [get]}
 - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [get]}

@@ -30,7 +30,7 @@ from gpuallot.control.scheduler.preemptor import Preemptor
 from gpuallot.control.scheduler.quota_status import keep_quotas_current
 from gpuallot.control.scheduler.ungranted import Ungranted
 from gpuallot.control.scheduler.wake import keep_waking
-from gpuallot.control.slim import slim_node, slim_pod
+from gpuallot.control.slim import slim_namespace, slim_node, slim_pod
 from gpuallot.control.status import keep_publishing
 from gpuallot.control.webhook import server
 from gpuallot.control.webhook.allocations import Allocations
@@ -43,6 +43,7 @@ from gpuallot.dialects.gangs import member_of
 from gpuallot.http_server import liveness, probe_call, readiness, serving, serving_calls
 from gpuallot.kube import paths
 from gpuallot.kube.client import Client
+from gpuallot.kube.eviction import Evictor
 from gpuallot.kube.informer import Informer
 from gpuallot.model import names
 from gpuallot.model.budget import Budget
@@ -54,6 +55,7 @@ from gpuallot.model.gang import GangKey
 from gpuallot.model.limit_range import LimitRange
 from gpuallot.model.node import Node
 from gpuallot.model.objects import Lease
+from gpuallot.model.opt_ins import Namespace
 from gpuallot.model.pod import Pod
 from gpuallot.model.quota import ResourceQuota
 from gpuallot.model.tickets import TICKET_LABEL, awaits_claim
@@ -62,6 +64,7 @@ from gpuallot.scheduling.cache import Cache, concerns_gpus
 from gpuallot.scheduling.jobs import Jobs
 from gpuallot.scheduling.line.enlisting import Enlister
 from gpuallot.scheduling.overflow import Overflow
+from gpuallot.scheduling.preemption import Preemption
 from gpuallot.scheduling.preferences import Preferences
 from gpuallot.scheduling.waiting import Waiting
 
@@ -99,6 +102,8 @@ class Control:
         self._queues = QueueWatch(client, self._cache, self._changes)
         self._groups = GroupWatch(client, peers=config.peers, on_change=self._on_group)
         self._jobs = Jobs(self._cache, self._groups.groups)
+        self._preemption = Preemption(self._cache, self._jobs)
+        self._evictor = Evictor(client, self._preemption)
         self._build_informers()
         self._discovery = DRADiscovery(client, config.claims, self._claims)
         self._tickets = TicketWriter(
@@ -152,6 +157,7 @@ class Control:
             self._hosts,
             follow(paths.LIMIT_RANGES, LimitRange, self._ranges.on_range),
             follow(paths.BUDGETS, Budget, self._on_budget),
+            follow(paths.NAMESPACES, Namespace, self._on_namespace, slim=slim_namespace),
             # A gang's member that has succeeded still counts, so that a replacement goes alone.
             follow(
                 paths.PODS,
@@ -179,6 +185,8 @@ class Control:
             cache=cache,
             waiting=self._waiting,
             enlister=enlister,
+            preemption=self._preemption,
+            evictor=self._evictor,
             pods=self._pods.items,
             changes=changes,
             decisions=self._decisions,
@@ -205,7 +213,8 @@ class Control:
             pods=self._pods.items,
             binder=self._binder,
             claim_checker=claim_checker,
-            preemptor=self._preemptor,
+            preemption=self._preemption,
+            evictor=self._evictor,
             decisions=self._decisions,
             not_ready=self._may_not_place,
             changes=changes,
@@ -448,6 +457,9 @@ class Control:
 
     def _on_budget(self, old: Budget | None, new: Budget | None) -> None:
         self._preemptor.on_budget(old, new)
+
+    def _on_namespace(self, old: Namespace | None, new: Namespace | None) -> None:
+        self._cache.opt_ins.on_namespace(old, new)
 
     def _on_quota(self, old: ResourceQuota | None, new: ResourceQuota | None) -> None:
         self._cache.on_quota(old, new)

@@ -14,6 +14,7 @@ from gpuallot.model import names
 from gpuallot.model.claims import names_some_claims
 from gpuallot.model.node import Node, NodeStatus
 from gpuallot.model.objects import Metadata, OwnerReference
+from gpuallot.model.opt_ins import KEYS, Namespace
 from gpuallot.model.pod import NodeAffinity, Pod, PodCondition, PodSpec, PodStatus
 
 _LAST_APPLIED: Final = "kubectl.kubernetes.io/last-applied-configuration"
@@ -70,3 +71,9 @@ def slim_node(node: Node) -> Node:
     return Node(
         node.spec, status, metadata=Metadata(node.name, uid=metadata.uid, labels=metadata.labels)
     )
+
+
+def slim_namespace(namespace: Namespace) -> Namespace:
+    metadata = namespace.metadata
+    annotations = {key: metadata.annotations[key] for key in KEYS if key in metadata.annotations}
+    return Namespace(metadata=Metadata(metadata.name, uid=metadata.uid, annotations=annotations))

@@ -8,6 +8,7 @@ from gpuallot.model.pod import Pod
 
 PODS: Final = "/api/v1/pods"
 NODES: Final = "/api/v1/nodes"
+NAMESPACES: Final = "/api/v1/namespaces"
 QUOTAS: Final = "/api/v1/resourcequotas"
 LIMIT_RANGES: Final = "/api/v1/limitranges"
 GPU_NODES: Final = f"/apis/{names.API_VERSION}/gpunodes"

@@ -109,25 +109,6 @@ async def mark_preempted(client: Client, pod: Pod, message: str) -> None:
     await client.merge_lists(f"{paths.pod(pod)}/status", patch)
 
 
-async def evict_if_there(client: Client, pod: Pod, *, dry_run: bool) -> bool:
-    """For control, which may read pods. False if it had gone; raises KubeError if it stays."""
-    try:
-        await evict(client, pod, dry_run=dry_run, by_agent=False)
-    except KubeError as error:
-        if error.status == 404:
-            return False
-        # A conflict is either a namesake or a busy disruption budget.
-        if error.status != 409 and (error.refused or dry_run):
-            raise
-        found = await get_pod(client, pod.namespace, pod.name, pod.uid)
-        if found is None:
-            return False
-        # With no clear answer, the eviction may have landed.
-        if error.refused or not found.metadata.deletion_timestamp:
-            raise
-    return True
-
-
 async def evict(client: Client, pod: Pod, *, dry_run: bool = False, by_agent: bool = True) -> None:
     # The policy that keeps an agent to its own node's pods looks them up only for this label.
     labels = {names.AGENT_LABEL: "true"} if by_agent else {}

@@ -23,6 +23,10 @@ class Budget(Object, frozen=True):
     spec: BudgetSpec = BudgetSpec()
     status: BudgetStatus = BudgetStatus()
 
+    @property
+    def full_name(self) -> str:
+        return f"{self.metadata.namespace}/{self.name}"
+
     def guards(self, pod: Pod) -> bool:
         """Whether evicting the pod draws on this budget.
 

@@ -24,6 +24,8 @@ class Eviction(Value, frozen=True):
     # For each victim's UID, which of `reasons` it is told.
     victims: dict[str, int]
     reasons: tuple[str, ...] = ()
+    # The event's reason that goes with each of those. Where it is missing, that is `Preempted`.
+    events: tuple[str, ...] = ()
 
 
 class KeptRoom(Value, frozen=True):

@@ -36,6 +36,9 @@ GANG_SIZE: Final = f"{GROUP}/gang-size"
 REQUIRE_DOMAIN: Final = f"{GROUP}/require-domain"
 PREFER_DOMAIN: Final = f"{GROUP}/prefer-domain"
 CHECKPOINTED_AT: Final = f"{GROUP}/checkpointed-at"
+# Also on a Namespace, as its pods' default.
+IDLE_TIMEOUT: Final = f"{GROUP}/idle-timeout"
+MOVABLE: Final = f"{GROUP}/movable"
 
 # Labels that users write.
 GANG: Final = f"{GROUP}/gang"

@@ -8,7 +8,7 @@ from msgspec import field
 from msgspec.structs import replace
 
 from gpuallot.model import names
-from gpuallot.model.objects import LabelSelector, Object, Requirement, Value
+from gpuallot.model.objects import LabelSelector, Object, OwnerReference, Requirement, Value
 from gpuallot.model.quantity import Quantity
 
 # Each stage names containers that run at the same time; the last is the pod's steady state.
@@ -242,6 +242,11 @@ class Pod(Object, frozen=True):
     def is_stand_in(self) -> bool:
         """Whether it is only there for an autoscaler to see, and so asks nothing of us."""
         return self.spec.scheduler_name == names.STAND_IN_SCHEDULER and not self.spec.node_name
+
+    @property
+    def controller(self) -> OwnerReference | None:
+        """The owner that makes a new pod when this one has gone."""
+        return next((owner for owner in self.metadata.owner_references if owner.controller), None)
 
     @property
     def belongs_to_its_node(self) -> bool:

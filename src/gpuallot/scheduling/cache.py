@@ -31,6 +31,7 @@ from gpuallot.placement.refusal import Cause, Refusal, Unavailable
 from gpuallot.scheduling.claims import Claimed, as_expected, is_later, keys_of
 from gpuallot.scheduling.holdings import NodeInfo, PodInfo
 from gpuallot.scheduling.host_resources import Hosting
+from gpuallot.scheduling.opt_ins import OptIns
 from gpuallot.scheduling.queues.tree import Balance, QueueTree
 from gpuallot.scheduling.quota_usage import Accounts
 from gpuallot.scheduling.reservations import Expected, Reservation, State
@@ -65,6 +66,7 @@ class Cache(View):
         # Those of the first that came to their node without us, and wait there for a grant.
         self._ungranted: dict[str, Pod] = {}
         self.hosting = Hosting(self._engine.stale)
+        self.opt_ins = OptIns()
         self._accounts = Accounts()
         self._queues: dict[str, Queue] = {}
         self._teams = self._engine.teams

@@ -91,6 +91,20 @@ class Disruptions:
         budgets = {budget.metadata.uid: budget for pod in pods for budget in self._guards(pod)}
         return {uid: self._allows(budget) - spent[uid] for uid, budget in budgets.items()}
 
+    def beyond_budget(self, pods: Iterable[Pod]) -> str | None:
+        """Why these pods can't go together. Of a single one, the API server is the judge."""
+        staying = [pod for pod in pods if not self.is_evicted(pod)]
+        budgets = [budget for pod in staying for budget in self._guards(pod)]
+        spent = Counter(budget.full_name for budget in budgets)
+        for budget in budgets:
+            count, allowed = spent[budget.full_name], max(self._allows(budget), 0)
+            if count > max(allowed, 1):
+                return (
+                    f"the PodDisruptionBudget {budget.full_name} allows {allowed} of the {count} "
+                    "evictions that have to be made together"
+                )
+        return None
+
     def note_in_the_way(self, budgets: Iterable[str]) -> None:
         """`on_budget` will tell when one of these eases."""
         self._in_the_way.update(budgets)

@@ -401,7 +401,7 @@ def _other_gate(pod: Pod) -> str:
 
 
 def _controller(pod: Pod) -> str:
-    return next((owner.uid for owner in pod.metadata.owner_references if owner.controller), "")
+    return pod.controller.uid if pod.controller else ""
 
 
 def _run(pod: Pod) -> str:

@@ -296,7 +296,7 @@ async def test_nobody_is_evicted_if_one_victim_would_not_go():
         scene.gang("high", priority=9)
         await until(lambda: scene.service._attempts.setbacks)
         assert (scene.evicted(), scene.cache.reservations) == ([], {})
-        assert not scene.control._preemptor.preemption.leaving("node1")
+        assert not scene.control._preemption.leaving("node1")
 
 
 ON_NODE2 = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["node2"]}]}

@@ -190,7 +190,7 @@ def test_a_preemption_that_fails_halfway_tells_its_victim_keeps_the_room_and_goe
         await scene.preempt()
         assert scene.told() == ["v1"]
         assert scene.holds_room()
-        scene.preemptor.preemption.on_time(time.monotonic() + 10, "")
+        scene.control._preemption.on_time(time.monotonic() + 10, "")
         await scene.preemptor.finish(time.monotonic() + 10)
         assert scene.told() == ["v1", "v2"]
 

@@ -15,6 +15,7 @@ from gpuallot.control.metrics.collector import Decisions
 from gpuallot.control.scheduler.preemptor import Preemptor, Proposal
 from gpuallot.daemon import Changes
 from gpuallot.dialects import read_demand
+from gpuallot.kube.eviction import Evictor
 from gpuallot.model.budget import Budget
 from gpuallot.model.cards import GPUNode
 from gpuallot.model.demand import Policy
@@ -276,7 +277,7 @@ def test_a_pod_that_waits_for_its_victims_is_woken_for_room_elsewhere():
 
 def amended(pods, going, budgets=(), refused_on=()):
     """What becomes of the scheduler's proposal for node1. Nothing is asked of the API server."""
-    cache, _ = cluster(*(each for each in pods if each.grant_text))
+    cache, preemption = cluster(*(each for each in pods if each.grant_text))
     known = {each.uid: each for each in (*pods, OURS)}
     waiting = waiting_for(cache, OURS, refused_on)
     preemptor = Preemptor(
@@ -284,6 +285,8 @@ def amended(pods, going, budgets=(), refused_on=()):
         cache=cache,
         waiting=waiting,
         enlister=Enlister(cache=cache, jobs=Jobs(cache), waiting=waiting, hold_after_seconds=60),
+        preemption=preemption,
+        evictor=Evictor(None, preemption),
         pods=known,
         changes=Changes(),
         decisions=Decisions(),

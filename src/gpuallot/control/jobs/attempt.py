@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from gpuallot.kube.eviction import Notice
 from gpuallot.model.demand import PodDemand
 from gpuallot.model.pod import Pod
 from gpuallot.scheduling.holdings import PodInfo
@@ -52,7 +53,7 @@ class Attempt:
     seats: dict[str, Seat]
     # The pods that have to go first, by UID, and what those that we evict are told.
     victims: dict[str, Pod]
-    reasons: dict[str, str]
+    reasons: dict[str, Notice]
     domain: str
     # It cost evictions, so it is worth more patience.
     is_paid: bool = field(init=False)

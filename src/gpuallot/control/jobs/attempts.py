@@ -7,6 +7,7 @@ from typing import Final, NamedTuple
 
 from gpuallot.control.jobs.attempt import Attempt, Seat, Stage, needed_among
 from gpuallot.daemon import Changes
+from gpuallot.kube.eviction import Notice
 from gpuallot.model import names
 from gpuallot.model.pod import Pod
 from gpuallot.scheduling.cache import Cache
@@ -67,7 +68,7 @@ class Attempts:
         return self._seated.get(uid)
 
     def begin(
-        self, job: Job, plan: JobPlan, *, victims: Iterable[Pod], reasons: Mapping[str, str]
+        self, job: Job, plan: JobPlan, *, victims: Iterable[Pod], reasons: Mapping[str, Notice]
     ) -> Attempt:
         """Take the plan's room. `reasons` has, by UID, what the victims that we evict are told."""
         needed = needed_among(job, (each.info.pod for each in plan.members))

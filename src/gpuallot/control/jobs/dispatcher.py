@@ -8,7 +8,7 @@ from math import inf
 from typing import Final
 
 from gpuallot.control.jobs.attempts import Attempts
-from gpuallot.control.jobs.evictor import Evictor
+from gpuallot.control.jobs.clearer import Clearer
 from gpuallot.control.jobs.own_claims import OwnClaims
 from gpuallot.control.jobs.pacing import REST, SLICE_SECONDS, Failures, Pace
 from gpuallot.daemon import Changes, reconcile, wait_for
@@ -46,7 +46,7 @@ class Dispatcher:
         failures: Failures,
         planner: Planner,
         attempts: Attempts,
-        evictor: Evictor,
+        clearer: Clearer,
         enlister: Enlister,
         own_claims: OwnClaims,
         changes: Changes,
@@ -59,7 +59,7 @@ class Dispatcher:
         self._failures = failures
         self._planner = planner
         self._attempts = attempts
-        self._evictor = evictor
+        self._clearer = clearer
         self._enlister = enlister
         self._own_claims = own_claims
         self._changes = changes
@@ -92,7 +92,7 @@ class Dispatcher:
         self.aside.clear()
         self._attempts.abandon_all()
         self._enlister.refresh(time.time())
-        self._evictor.resume()
+        self._clearer.resume()
         for job in self._jobs.gangs():
             if job.is_torn and not self._attempts.get(job.key):
                 self._complete(job)
@@ -214,7 +214,7 @@ class Dispatcher:
 
     def _is_busy(self, job: Job) -> bool:
         is_sent = any(self._cache.is_placed(info.pod.uid) for info in job.waiting)
-        return is_sent or self._evictor.is_evicting(job)
+        return is_sent or self._clearer.is_evicting(job)
 
     def _complete(self, job: Job) -> None:
         """A gang that is bound in part goes before the line, since its cards stand idle."""
@@ -227,12 +227,12 @@ class Dispatcher:
         if self._is_busy(job) or (setback and now < setback.failed_at + _TORN_PAUSE_SECONDS):
             return
         if now > since + TORN_SECONDS:
-            self._evictor.roll_back(job)
+            self._clearer.roll_back(job)
         elif not (job.problem or self._own_claims.lack(job)):
             plan = self._planner.plan_job(self._cache, job)
             if isinstance(plan, JobPlan):
                 del self.aside[key]
-                self._evictor.begin(job, plan, Cause.ROOM)
+                self._clearer.begin(job, plan, Cause.ROOM)
 
     async def _pass(self, pace: Pace) -> None:
         version = self._cache.version
@@ -255,7 +255,7 @@ class Dispatcher:
             self._jobs.touch(key)
             self._woken.set()
         else:
-            self._evictor.begin(job, plan, start.cause)
+            self._clearer.begin(job, plan, start.cause)
 
     def _is_in_vain(self, job: Job, plan: JobPlan) -> bool:
         """Whether the stock filters dropped a single pod's node for what no eviction mends."""

@@ -12,6 +12,7 @@ from gpuallot.control.jobs.attempts import Attempts
 from gpuallot.daemon import Retry, reconcile
 from gpuallot.kube import paths
 from gpuallot.kube.client import Client, KubeError
+from gpuallot.kube.eviction import Notice
 from gpuallot.model import names
 from gpuallot.model.line_record import (
     NO_RECORD,
@@ -30,6 +31,7 @@ _log = logging.getLogger(__name__)
 _ROUND_SECONDS: Final = 1.0
 # An object's annotations can have 256 KiB, and the settings are there too.
 _MAX_CHARACTERS: Final = 200_000
+_NO_NOTICE: Final = Notice(reason="", why="", avoid="")
 
 
 class Record:
@@ -85,11 +87,12 @@ class Record:
 
 def _eviction(attempt: Attempt) -> Eviction:
     """A victim that was leaving anyway has the empty reason."""
-    told = {uid: attempt.reasons.get(uid, "") for uid in attempt.victims}
+    told = {uid: attempt.reasons.get(uid, _NO_NOTICE) for uid in attempt.victims}
     numbers = {reason: number for number, reason in enumerate(dict.fromkeys(told.values()))}
     return Eviction(
         job=attempt.job.key,
         members={uid: seat.info.node for uid, seat in attempt.seats.items()},
         victims={uid: numbers[reason] for uid, reason in told.items()},
-        reasons=tuple(numbers),
+        reasons=tuple(notice.message for notice in numbers),
+        events=tuple(notice.reason for notice in numbers),
     )

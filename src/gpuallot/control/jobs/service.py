@@ -7,8 +7,8 @@ from typing import Any
 from gpuallot.control.jobs.announcer import Announcer
 from gpuallot.control.jobs.attempts import Attempts
 from gpuallot.control.jobs.barrier import Barrier
+from gpuallot.control.jobs.clearer import Clearer
 from gpuallot.control.jobs.dispatcher import Dispatcher
-from gpuallot.control.jobs.evictor import Evictor
 from gpuallot.control.jobs.launcher import Launcher
 from gpuallot.control.jobs.own_claims import OwnClaims
 from gpuallot.control.jobs.pacing import Failures, PacedCluster
@@ -17,9 +17,9 @@ from gpuallot.control.jobs.singles import Singles
 from gpuallot.control.metrics.collector import Decisions
 from gpuallot.control.scheduler.binder import Binder
 from gpuallot.control.scheduler.claim_checks import ClaimChecker
-from gpuallot.control.scheduler.preemptor import Preemptor
 from gpuallot.daemon import Changes
 from gpuallot.kube.client import Client
+from gpuallot.kube.eviction import Evictor
 from gpuallot.model import names
 from gpuallot.model.config import Config
 from gpuallot.model.pod import Pod
@@ -29,11 +29,12 @@ from gpuallot.scheduling.line.cluster import ViewCluster
 from gpuallot.scheduling.line.enlisting import Enlister
 from gpuallot.scheduling.line.order import Line
 from gpuallot.scheduling.planning.planner import Planner
+from gpuallot.scheduling.preemption import Preemption
 from gpuallot.scheduling.waiting import Waiting
 
 
 class JobService:
-    """A job goes from the dispatcher to the evictor, then the launcher, then the barrier."""
+    """A job goes from the dispatcher to the clearer, then the launcher, then the barrier."""
 
     def __init__(
         self,
@@ -47,12 +48,13 @@ class JobService:
         pods: Mapping[str, Pod],
         binder: Binder,
         claim_checker: ClaimChecker,
-        preemptor: Preemptor,
+        preemption: Preemption,
+        evictor: Evictor,
         decisions: Decisions,
         not_ready: Callable[[], str | None],
         changes: Changes,
     ) -> None:
-        settings, preemption = config.control, preemptor.preemption
+        settings = config.control
         line = Line(hold_after_seconds=settings.hold_after_seconds)
         planner = Planner(cache, preemption)
         failures = Failures(lambda: cache.version)
@@ -74,13 +76,14 @@ class JobService:
         self.record = Record(
             client=client, namespace=config.namespace, attempts=attempts, kept=lambda: line.kept
         )
-        self._evictor = Evictor(
+        self._clearer = Clearer(
             client=client,
             cache=cache,
             jobs=jobs,
             pods=pods,
             attempts=attempts,
-            preemptor=preemptor,
+            disruptions=preemption,
+            evictor=evictor,
             record=self.record,
             decisions=decisions,
             not_ready=not_ready,
@@ -102,7 +105,7 @@ class JobService:
             failures=failures,
             planner=planner,
             attempts=attempts,
-            evictor=self._evictor,
+            clearer=self._clearer,
             enlister=self._enlister,
             own_claims=self._own_claims,
             changes=changes,
@@ -154,5 +157,5 @@ class JobService:
         """What only the leader does. Load the record first."""
         self._own_claims.forget()
         self._dispatcher.resume()
-        parts = self._dispatcher, self._evictor, self.launcher, self._own_claims, self._announcer
+        parts = self._dispatcher, self._clearer, self.launcher, self._own_claims, self._announcer
         return [*(part.run() for part in parts), self.record.run()]

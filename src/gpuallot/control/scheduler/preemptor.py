@@ -3,26 +3,20 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
 from typing import Final, NamedTuple
 
 import msgspec
 
 from gpuallot.control.metrics.collector import Decisions
+from gpuallot.control.scheduler.notices import outranked_by_pod
 from gpuallot.control.scheduler.wake import wake
 from gpuallot.daemon import Changes, reconcile
 from gpuallot.dialects.gangs import member_of
 from gpuallot.kube.client import Client, KubeError
-from gpuallot.kube.pods import (
-    CONTROL,
-    evict_if_there,
-    mark_preempted,
-    nominate,
-    nominated_node,
-    tell,
-)
+from gpuallot.kube.eviction import Evictor
+from gpuallot.kube.pods import nominate, nominated_node
 from gpuallot.model.budget import Budget
 from gpuallot.model.demand import PodDemand
 from gpuallot.model.pod import Pod
@@ -38,12 +32,8 @@ _log = logging.getLogger(__name__)
 
 # Of the nodes whose pods have the lowest priority, this many that would do are compared.
 _COMPARED: Final = 256
-# How long the room stays held once it is free, and how long an eviction may take to show.
+# How long the room stays held once it is free.
 _GRACE_SECONDS: Final = 30.0
-# A pod that hangs in the driver never ends. This long after its grace period, we look elsewhere.
-STUCK: Final = timedelta(minutes=2)
-# How long a pod is passed over once its eviction was refused, as an admission policy may.
-_SPARED_SECONDS: Final = 120.0
 # Once some victims have gone for a pod, the rest are tried again this often, for this long.
 _RETRY_SECONDS: Final = 5.0
 _FINISH_SECONDS: Final = 60.0
@@ -71,6 +61,8 @@ class Preemptor:
         cache: Cache,
         waiting: Waiting,
         enlister: Enlister,
+        preemption: Preemption,
+        evictor: Evictor,
         pods: Mapping[str, Pod],
         changes: Changes,
         decisions: Decisions,
@@ -84,14 +76,15 @@ class Preemptor:
         self._changes = changes
         self._decisions = decisions
         self._enabled = enabled
-        self.preemption = Preemption(cache, enlister.jobs)
+        self._preemption = preemption
+        self._evictor = evictor
         self._look_again_at = 0.0
         self._reviewed_at = 0.0
         # The pods for which only some victims have gone, by UID, and when to give their room up.
         self._unfinished: dict[str, float] = {}
 
     def on_budget(self, old: Budget | None, new: Budget | None) -> None:
-        if self.preemption.on_budget(old, new):
+        if self._preemption.on_budget(old, new):
             self._look_again_at = 0.0
             self._changes.notify()
 
@@ -151,8 +144,7 @@ class Preemptor:
         found, victims = amended
         self._hold(pod, found)
         self._decisions.preemptions.inc(len(found.victims))
-        for victim in victims:
-            self.preemption.note_evicted(victim, time.monotonic() + _GRACE_SECONDS)
+        self._evictor.expect(victims)
         return {node: [*proposals[node].victims, *(victim.uid for victim in found.victims)]}
 
     def _amended(
@@ -163,7 +155,7 @@ class Preemptor:
         if hold and hold.node != node:
             return None
         going = list(filter(None, map(self._pods.get, proposal.victims)))
-        found = self.preemption.clear(pod, demand, node, going)
+        found = self._preemption.clear(pod, demand, node, going)
         if (
             found is None
             or (found.victims and not self._enabled)
@@ -172,42 +164,13 @@ class Preemptor:
             return None
         return found, [*going, *found.victims]
 
-    def expect(self, victims: Iterable[Pod]) -> None:
-        """Count the line's victims as leaving, so that no other plan has them too."""
-        for victim in victims:
-            self.preemption.note_evicted(victim, time.monotonic() + _GRACE_SECONDS)
-
-    def forget(self, victims: Iterable[Pod]) -> None:
-        """Undo `expect`."""
-        for victim in victims:
-            self.preemption.note_evicted(victim, 0.0)
-        self._tell_time()
-
-    async def rehearse(self, victim: Pod) -> None:
-        """Raises KubeError for a pod that can't be evicted, and spares it for a while."""
-        try:
-            await evict_if_there(self._client, victim, dry_run=True)
-        except KubeError as error:
-            if error.status:
-                self.preemption.spare(victim, time.monotonic() + _SPARED_SECONDS)
-            raise
-
-    async def evict(self, victim: Pod, why: str) -> bool:
-        """Evict the pod and tell it why. False if it had gone; raises KubeError if it stays."""
-        evicted = await evict_if_there(self._client, victim, dry_run=False)
-        self.expect([victim])
-        if evicted:
-            self._decisions.preemptions.inc()
-            await self._tell_why(victim, why)
-        return evicted
-
     def resume(self) -> None:
         """After a restart: hold again the room that victims are leaving for a nominated pod."""
-        self._tell_time()
+        self._evictor.expire()
         for waiter in sorted(self._waiting.all(), key=lambda waiter: -waiter.pod.spec.priority):
             pod = waiter.pod
             node = nominated_node(pod)
-            leaving = self.preemption.leaving(node)
+            leaving = self._preemption.leaving(node)
             offer = self._cache.offer_without(pod, waiter.demand, node, leaving) if node else None
             if offer:
                 self._hold(pod, PreemptionPlan(offer, [], []))
@@ -257,7 +220,7 @@ class Preemptor:
             or self._cache.rank(pod, demand, list(waiter.nodes or ())).best()
         ):
             return
-        found = self.preemption.clear(pod, demand, node)
+        found = self._preemption.clear(pod, demand, node)
         if found and self._has_member(found.victims):
             self._leave_to_the_line(pod)
         elif not (found and await self._carry_out(pod, found)):
@@ -273,35 +236,33 @@ class Preemptor:
             elif now > until:
                 del self._unfinished[uid]
                 await self._give_up(waiter.pod)
-            elif found := self.preemption.clear(waiter.pod, waiter.demand, hold.node):
+            elif found := self._preemption.clear(waiter.pod, waiter.demand, hold.node):
                 await self._carry_out(waiter.pod, found)
 
     async def _carry_out(self, pod: Pod, plan: PreemptionPlan) -> bool:
         """Hold the room and evict the victims. False if that failed before it had cost any."""
         self._hold(pod, plan)
-        node, evicted = plan.offer.node, list[Pod]()
+        node = plan.offer.node
         try:
-            async for victim in self._evictions(pod, plan.victims):
-                evicted.append(victim)
-                # Until the last has gone, a failure must leave the room held.
-                self._unfinished.setdefault(pod.uid, time.monotonic() + _FINISH_SECONDS)
+            is_paid = await self._evict(pod, plan)
         except KubeError as error:
             _log.warning("not preempted pod=%s node=%s: %s", pod.full_name, node, error)
-            if pod.uid not in self._unfinished:
+            is_paid = pod.uid in self._unfinished
+            if not is_paid:
                 self._release(pod)
                 return False
+            for victim in plan.victims:
+                self._preemption.spare(victim, time.monotonic() + _RETRY_SECONDS)
         else:
             self._unfinished.pop(pod.uid, None)
-        for victim in evicted:
-            await self._tell(victim, pod, node)
         # The room is paid for by now, so it stays held even if this fails.
         with suppress(KubeError):
-            if evicted:
+            if is_paid:
                 await nominate(self._client, pod, node)
         return True
 
     def _may_preempt(self, waiter: Waiter) -> bool:
-        pod, cache, preemption = waiter.pod, self._cache, self.preemption
+        pod, cache, preemption = waiter.pod, self._cache, self._preemption
         if not (self._enabled and waiter.nodes and preemption.outranks_any(pod)):
             return False
         if cache.held(pod.uid) or cache.is_placed(pod.uid) or self._waiting.is_apart(pod.uid):
@@ -317,7 +278,7 @@ class Preemptor:
         pod, nodes, best, compared = waiter.pod, list(waiter.nodes or ()), None, 0
         promising: list[tuple[float, str]] = []
         for start in range(0, len(nodes), _NODES_AT_A_TIME):
-            promising += self.preemption.promising(pod, nodes[start : start + _NODES_AT_A_TIME])
+            promising += self._preemption.promising(pod, nodes[start : start + _NODES_AT_A_TIME])
             await asyncio.sleep(0)
         for lowest, node in sorted(promising):
             # No later node can do with less than one pod of its lowest priority.
@@ -325,7 +286,7 @@ class Preemptor:
                 best.harm[:2] <= (lowest, 1) or (compared >= _COMPARED and best.harm[0] <= lowest)
             ):
                 break
-            if found := self.preemption.clear(pod, waiter.demand, node):
+            if found := self._preemption.clear(pod, waiter.demand, node):
                 best, compared = min(best or found, found, key=lambda c: c.harm), compared + 1
             await asyncio.sleep(0)
         return best
@@ -346,62 +307,34 @@ class Preemptor:
         if self._is_wanted(pod):
             await wake(self._client, pod)
 
-    async def _evictions(self, pod: Pod, victims: list[Pod]) -> AsyncIterator[Pod]:
-        """Evict each that is still there, and yield it. Raises KubeError."""
-        # Evicting some and failing on the rest would cost their work and gain nothing.
-        there = [each for each in victims if await self._evict(each, pod, dry_run=True)]
+    async def _evict(self, pod: Pod, plan: PreemptionPlan) -> bool:
+        """Evict the victims in turn. Returns whether any was there. Raises KubeError."""
+        there = await self._evictor.rehearse(plan.victims)
         # Meanwhile the pod may have been deleted, or have found room.
-        hold = self._cache.reservation(pod.uid, State.NOMINATED)
-        if not (hold and self._is_wanted(pod)):
-            return
+        if not (self._cache.reservation(pod.uid, State.NOMINATED) and self._is_wanted(pod)):
+            return False
+        has_evicted = False
         for victim in there:
-            if await self._evict(victim, pod, dry_run=False):
+            if await self._evictor.evict(victim, outranked_by_pod(victim, pod, plan.offer.node)):
+                has_evicted = True
                 self._decisions.preemptions.inc()
-                yield victim
-
-    async def _evict(self, victim: Pod, pod: Pod, *, dry_run: bool) -> bool:
-        """False for a victim that had gone anyway. Raises KubeError for one that stays."""
-        try:
-            evicted = await evict_if_there(self._client, victim, dry_run=dry_run)
-        except KubeError as error:
-            if pod.uid in self._unfinished:
-                self.preemption.spare(victim, time.monotonic() + _RETRY_SECONDS)
-            elif error.status:
-                self.preemption.spare(victim, time.monotonic() + _SPARED_SECONDS)
-            raise
-        if not (dry_run and evicted):
-            self.preemption.note_evicted(victim, time.monotonic() + _GRACE_SECONDS)
-        return evicted
-
-    async def _tell(self, victim: Pod, pod: Pod, node: str) -> None:
-        why = (
-            f"Evicted from its cards on {node} for pod {pod.full_name}, whose priority is "
-            f"{pod.spec.priority}; this pod's is {victim.spec.priority}."
-        )
-        await self._tell_why(victim, why)
-
-    async def _tell_why(self, victim: Pod, why: str) -> None:
-        await tell(self._client, victim, victim.spec.node_name, "Preempted", why, False, CONTROL)
-        # It may be gone already.
-        with suppress(KubeError):
-            await mark_preempted(self._client, victim, why)
-
-    def _tell_time(self) -> None:
-        self.preemption.on_time(time.monotonic(), f"{datetime.now(UTC) - STUCK:%FT%TZ}")
+                # Until the last has gone, a failure must leave the room held.
+                self._unfinished.setdefault(pod.uid, time.monotonic() + _FINISH_SECONDS)
+        return has_evicted
 
     async def _review_holds(self) -> None:
         """A nomination lasts while its victims are on their way out, and a little longer."""
         if time.monotonic() < self._reviewed_at + _ROUND_SECONDS:
             return
         cache = self._cache
-        self._tell_time()
+        self._evictor.expire()
         for uid in list(cache.reservations):
             hold = cache.reservation(uid, State.NOMINATED)
             if hold is None or hold.is_planned:
                 continue
             pod, node = hold.pod, hold.node
             waiter = self._waiting.get(uid) if self._is_wanted(pod) else None
-            leaving = self.preemption.leaving(node)
+            leaving = self._preemption.leaving(node)
             unfinished = uid in self._unfinished
             if not (
                 waiter and (unfinished or cache.offer_without(pod, waiter.demand, node, leaving))

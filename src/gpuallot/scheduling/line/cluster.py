@@ -325,8 +325,7 @@ def _never_exits(pod: Pod) -> bool:
 
 
 def _is_service(pod: Pod) -> bool:
-    has_controller = any(owner.controller for owner in pod.metadata.owner_references)
-    return pod.belongs_to_its_node or (has_controller and _never_exits(pod))
+    return pod.belongs_to_its_node or (pod.controller is not None and _never_exits(pod))
 
 
 def _declared_end(pod: Pod) -> float | None:

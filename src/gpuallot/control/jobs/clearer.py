@@ -1,10 +1,8 @@
 """Evict for the line's plans, also those of the last leader, and roll back gangs that are torn."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Callable, Collection, Mapping
-from datetime import UTC, datetime
 from typing import Final
 
 from msgspec.structs import replace
@@ -16,29 +14,27 @@ from gpuallot.control.jobs.neighbours import check_ports, check_spread
 from gpuallot.control.jobs.record import Record
 from gpuallot.control.jobs.volumes import check_volumes
 from gpuallot.control.metrics.collector import Decisions
-from gpuallot.control.scheduler.preemptor import STUCK, Preemptor
+from gpuallot.control.scheduler import notices
 from gpuallot.daemon import reconcile
 from gpuallot.kube.client import Client, KubeError
+from gpuallot.kube.eviction import SHOW_SECONDS, Evictor, Notice, Order, stuck_before
 from gpuallot.model.line_record import Eviction
 from gpuallot.model.pod import Pod
 from gpuallot.scheduling.cache import Cache
-from gpuallot.scheduling.jobs import TORN_SECONDS, Job, Jobs
+from gpuallot.scheduling.disruptions import Disruptions
+from gpuallot.scheduling.jobs import Job, Jobs
 from gpuallot.scheduling.line.types import Cause
 from gpuallot.scheduling.planning.plan import JobPlan, Placed, Victim
 
-_log = logging.getLogger(__name__)
-
 _ROUND_SECONDS: Final = 1.0
-_AT_ONCE: Final = 16
-# Once some victims have gone, the rest are tried again this often, for this long.
-_RETRY_SECONDS: Final = 2.0
+# Once some victims have gone, the rest are tried again for this long.
 _FINISH_SECONDS: Final = 60.0
-# How long an eviction may take to show in the watch.
-_SHOW_SECONDS: Final = 30.0
+# By then the watch shows that a gang has been rolled back.
+_SETTLE_SECONDS: Final = 2.0
 
 
-class Evictor:
-    """Takes each plan's victims to the preemptor, and ends a plan whose victims don't leave."""
+class Clearer:
+    """Takes each plan's victims to the evictor, and ends a plan whose victims don't leave."""
 
     def __init__(
         self,
@@ -48,7 +44,8 @@ class Evictor:
         jobs: Jobs,
         pods: Mapping[str, Pod],
         attempts: Attempts,
-        preemptor: Preemptor,
+        disruptions: Disruptions,
+        evictor: Evictor,
         record: Record,
         decisions: Decisions,
         not_ready: Callable[[], str | None],
@@ -58,11 +55,11 @@ class Evictor:
         self._jobs = jobs
         self._pods = pods
         self._attempts = attempts
-        self._preemptor = preemptor
+        self._disruptions = disruptions
+        self._evictor = evictor
         self._record = record
         self._decisions = decisions
         self._not_ready = not_ready
-        self._turns = asyncio.Semaphore(_AT_ONCE)
         # The attempts that have yet to be taken up, and whether each is a reclaim.
         self._new: list[tuple[Attempt, bool]] = []
         # By key: the torn gangs that are to be rolled back, and those that are being so.
@@ -70,11 +67,26 @@ class Evictor:
         self._rolling_back: set[str] = set()
 
     def begin(self, job: Job, plan: JobPlan, cause: Cause) -> None:
+        """Reserve the room that the line has found for a job."""
+
+        def notice_of(victim: Victim) -> Notice:
+            return notices.for_job(self._cache, job=job, victim=victim, cause=cause)
+
+        self.make_room(job, plan, notice_of, is_reclaim=cause is Cause.RECLAIM)
+
+    def make_room(
+        self,
+        job: Job,
+        plan: JobPlan,
+        notice_of: Callable[[Victim], Notice],
+        *,
+        is_reclaim: bool = False,
+    ) -> None:
         """Reserve the plan's room, and from now on count its victims as leaving."""
         victims = {info.pod.uid: info.pod for info in plan.leaving}
-        reasons: dict[str, str] = {}
+        reasons: dict[str, Notice] = {}
         for victim in plan.victims:
-            why = self._reason(job, victim, cause)
+            why = notice_of(victim)
             victims.update((info.pod.uid, info.pod) for info in victim.pods)
             reasons.update((info.pod.uid, why) for info in victim.pods)
             if victim.whole:
@@ -83,29 +95,22 @@ class Evictor:
                     self._attempts.fail(attempt, "it is being evicted", pauses=False)
         # A claim has no pod of its own, and goes with the pods that use it.
         there = [pod for pod in victims.values() if pod.uid in self._pods]
-        self._begin(job, plan, there, reasons, is_reclaim=cause is Cause.RECLAIM)
+        self._begin(job, plan, there, reasons, is_reclaim=is_reclaim)
 
     def _begin(
-        self, job: Job, plan: JobPlan, victims: list[Pod], why: dict[str, str], *, is_reclaim: bool
+        self,
+        job: Job,
+        plan: JobPlan,
+        victims: list[Pod],
+        why: dict[str, Notice],
+        *,
+        is_reclaim: bool,
     ) -> Attempt:
         attempt = self._attempts.begin(job, plan, victims=victims, reasons=why)
-        self._preemptor.expect([pod for pod in victims if pod.uid in why])
+        self._evictor.expect([pod for pod in victims if pod.uid in why])
         if victims:
             self._new.append((attempt, is_reclaim))
         return attempt
-
-    def _reason(self, job: Job, victim: Victim, cause: Cause) -> str:
-        other, cache = victim.job, self._cache
-        who = f"Evicted with its {other.title}" if other.gang and victim.whole else "Evicted"
-        if cause is Cause.RECLAIM:
-            return (
-                f"{who} for {job.title} of queue {cache.queue_of(job.pod)}, which takes back its "
-                f"quota from the cards that queue {cache.queue_of(other.pod)} had borrowed."
-            )
-        return (
-            f"{who} for {job.title}, whose priority is {job.priority}; "
-            f"this pod's is {other.priority}."
-        )
 
     def resume(self) -> None:
         """Take up the last leader's plans that have cost evictions, before others get the room."""
@@ -120,12 +125,12 @@ class Evictor:
             if job is None or job.problem or (staying and len(staying) == len(eviction.victims)):
                 continue
             if plan := self._plan_again(job, eviction):
-                told = {pod.uid: eviction.reasons[eviction.victims[pod.uid]] for pod in staying}
-                reasons = {uid: why for uid, why in told.items() if why}
+                told = {pod.uid: _told(eviction, pod) for pod in staying}
+                reasons = {uid: notice for uid, notice in told.items() if notice.why}
                 self._begin(job, plan, there, reasons, is_reclaim=False).is_paid = True
 
     def _plan_again(self, job: Job, eviction: Eviction) -> JobPlan | None:
-        leaving = map(self._preemptor.preemption.leaving, set(eviction.members.values()))
+        leaving = map(self._disruptions.leaving, set(eviction.members.values()))
         own = (info.pod.uid for info in job.waiting)
         view = self._cache.without(*set(eviction.victims).union(own, *leaving))
         members = []
@@ -166,21 +171,19 @@ class Evictor:
         try:
             if victims:
                 await self._check_members(attempt)
-            # Evicting some and failing on the rest would cost their work and gain nothing.
-            errors = await asyncio.gather(*map(self._rehearse, victims))
-            if error := next(filter(None, errors), None):
-                raise error
+            await self._evictor.rehearse(victims)
             await self._record.save()
         except KubeError as error:
             self._attempts.fail(attempt, f"its victims can't be evicted: {error}")
         # The first eviction decides, since a job that has lost one pod is lost whole.
         if attempt.is_over:
-            self._preemptor.forget(victims)
+            self._evictor.forget(victims)
             return
-        left = await self._evict_all(victims, attempt.reasons, is_reclaim=is_reclaim)
+        orders = [(pod, attempt.reasons[pod.uid]) for pod in victims]
+        left = await self._evict_all(orders, is_reclaim=is_reclaim)
         attempt.evicted_at = time.monotonic()
         if left:
-            self._preemptor.forget(left)
+            self._evictor.forget(left)
             self._attempts.fail(attempt, f"pod {left[0].full_name} can't be evicted")
 
     async def _check_members(self, attempt: Attempt) -> None:
@@ -202,65 +205,48 @@ class Evictor:
         if hindrance.refused:
             self._attempts.note_refusal(attempt.job.key)
 
-    async def _rehearse(self, victim: Pod) -> KubeError | None:
-        try:
-            async with self._turns:
-                await self._preemptor.rehearse(victim)
-        except KubeError as error:
-            return error
-        return None
-
-    async def _evict_all(
-        self, victims: Collection[Pod], reasons: Mapping[str, str], *, is_reclaim: bool
-    ) -> list[Pod]:
+    async def _evict_all(self, orders: Collection[Order], *, is_reclaim: bool) -> list[Pod]:
         """Returns those that the API server has gone on refusing."""
-        left, until = list(victims), time.monotonic() + _FINISH_SECONDS
-        while True:
-            each = (self._evict(pod, reasons[pod.uid], is_reclaim=is_reclaim) for pod in left)
-            done = await asyncio.gather(*each)
-            left = [pod for pod, has_gone in zip(left, done, strict=True) if not has_gone]
-            if not left or time.monotonic() > until:
-                return left
-            self._preemptor.expect(left)
-            await asyncio.sleep(_RETRY_SECONDS)
+        queues = {pod.uid: self._cache.queue_of(pod) or "" for pod, _ in orders}
 
-    async def _evict(self, victim: Pod, why: str, *, is_reclaim: bool) -> bool:
-        queue = self._cache.queue_of(victim) or ""
-        async with self._turns:
-            if self._not_ready():
-                return False
-            try:
-                if await self._preemptor.evict(victim, why) and is_reclaim:
-                    self._decisions.reclaims.labels(queue).inc()
-            except KubeError as error:
-                _log.warning("not evicted pod=%s: %s", victim.full_name, error)
-                return False
-        return True
+        def count(pod: Pod) -> None:
+            self._decisions.preemptions.inc()
+            if is_reclaim:
+                self._decisions.reclaims.labels(queues[pod.uid]).inc()
+
+        outcome = await self._evictor.evict_all(
+            orders,
+            patience_seconds=_FINISH_SECONDS,
+            may_act=lambda: not self._not_ready(),
+            on_evicted=count,
+        )
+        return outcome.left
 
     async def _roll_back(self, job: Job) -> None:
-        why = (
-            f"Evicted because only {len(job.bound)} of the {len(job.bound) + job.needed} members "
-            f"of its {job.title} were bound, and the others could not follow in "
-            f"{TORN_SECONDS:.0f} s."
-        )
-        pods = [info.pod for info in job.bound]
         self._jobs.note_evicted(job)
-        await self._evict_all(pods, {pod.uid: why for pod in pods}, is_reclaim=False)
-        await asyncio.sleep(_RETRY_SECONDS)
+        notice = notices.torn(job)
+        await self._evict_all([(info.pod, notice) for info in job.bound], is_reclaim=False)
+        await asyncio.sleep(_SETTLE_SECONDS)
         self._rolling_back.remove(job.key)
 
     def is_evicting(self, job: Job) -> bool:
         """Whether some bound members are about to go, so that a new one must not count on them."""
         if job.key in self._rolling_back or job.key in self._torn:
             return True
-        return any(self._preemptor.preemption.is_evicted(info.pod) for info in job.bound)
+        return any(self._disruptions.is_evicted(info.pod) for info in job.bound)
 
     def _review(self, attempt: Attempt) -> None:
-        if attempt.evicted_at is None or time.monotonic() < attempt.evicted_at + _SHOW_SECONDS:
+        if attempt.evicted_at is None or time.monotonic() < attempt.evicted_at + SHOW_SECONDS:
             return
-        stuck_before = f"{datetime.now(UTC) - STUCK:%FT%TZ}"
         for uid in attempt.victims:
             pod = self._pods[uid]
-            if (pod.metadata.deletion_timestamp or "") <= stuck_before:
+            if (pod.metadata.deletion_timestamp or "") <= stuck_before():
                 self._attempts.fail(attempt, f"pod {pod.full_name} doesn't leave its room")
                 return
+
+
+def _told(eviction: Eviction, victim: Pod) -> Notice:
+    """What the last leader meant to tell it. That is nothing if it was leaving anyway."""
+    index = eviction.victims[victim.uid]
+    reason = eviction.events[index] if index < len(eviction.events) else notices.PREEMPTED
+    return Notice(reason=reason, why=eviction.reasons[index], avoid="", makes_room=True)
