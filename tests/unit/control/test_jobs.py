@@ -294,7 +294,7 @@ async def test_nobody_is_evicted_if_one_victim_would_not_go():
     async with full().leading() as scene:
         scene.answers["POST pods/low1/eviction?dry"] = [429]
         scene.gang("high", priority=9)
-        await until(lambda: scene.service._attempts.setbacks)
+        await until(lambda: scene.service.attempts.setbacks)
         assert (scene.evicted(), scene.cache.reservations) == ([], {})
         assert not scene.control._preemption.leaving("node1")
 
@@ -326,7 +326,7 @@ async def test_nobody_is_evicted_where_a_members_volume_keeps_it_from_running(cl
     async with scene.leading():
         volumes = [{"name": "v", "persistentVolumeClaim": {"claimName": "data"}}]
         scene.gang("high", 1, priority=9, volumes=volumes)
-        setbacks = scene.service._attempts.setbacks.values()
+        setbacks = scene.service.attempts.setbacks.values()
         await until(lambda: scene.evicted() or any('"data"' in each.why for each in setbacks))
         assert scene.evicted() == victims
 
@@ -351,7 +351,7 @@ async def test_nobody_is_evicted_where_an_affinity_to_other_pods_rules_a_member_
     async with scene.leading():
         affinity = {kind: {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
         scene.gang("high", 1, priority=9, affinity=affinity)
-        setbacks = scene.service._attempts.setbacks.values()
+        setbacks = scene.service.attempts.setbacks.values()
         await until(lambda: scene.evicted() or any("every node" in each.why for each in setbacks))
         assert scene.evicted() == victims
 
@@ -420,7 +420,7 @@ async def test_room_that_comes_free_a_moment_after_its_victims_have_gone_is_wait
     async with full().leading() as scene:
         members = scene.gang("high", priority=9)
         await until(lambda: scene.evicted() == ["low0", "low1"])
-        (attempt,) = scene.service._attempts
+        (attempt,) = scene.service.attempts
         # As a victim's claim does.
         scene.put("lingering", on=("node1", 0), priority=99)
         scene.remove("low0", "low1")
@@ -428,7 +428,7 @@ async def test_room_that_comes_free_a_moment_after_its_victims_have_gone_is_wait
         assert set(scene.cache.reservations) == set(members)
         scene.remove("lingering")
         assert len(await scene.start(*members)) == 2
-        assert list(scene.service._attempts) == [attempt]
+        assert list(scene.service.attempts) == [attempt]
 
 
 @pytest.mark.parametrize("text", ["{", '{"version": 2}', "[]"])
@@ -510,7 +510,7 @@ async def test_a_member_that_the_scheduler_never_brings_back_ends_the_attempt():
         first, last = scene.gang("g")
         await scene.released(first, last)
         waiting = await scene.arrive(first)
-        (attempt,) = scene.service._attempts
+        (attempt,) = scene.service.attempts
         scene.service.launcher._review(attempt, time.monotonic() + 100)
         assert "did not bind pod g1" in await waiting
         assert not scene.cache.reservations

@@ -208,8 +208,11 @@ class Clearer:
     async def _evict_all(self, orders: Collection[Order], *, is_reclaim: bool) -> list[Pod]:
         """Returns those that the API server has gone on refusing."""
         queues = {pod.uid: self._cache.queue_of(pod) or "" for pod, _ in orders}
+        preempted = {pod.uid for pod, notice in orders if notice.reason == notices.PREEMPTED}
 
         def count(pod: Pod) -> None:
+            if pod.uid not in preempted:
+                return
             self._decisions.preemptions.inc()
             if is_reclaim:
                 self._decisions.reclaims.labels(queues[pod.uid]).inc()

@@ -198,6 +198,10 @@ class Dispatcher:
         self._line.drop(key)
         return False
 
+    def may_begin(self, job: Job) -> bool:
+        """Whether only room keeps the job from starting."""
+        return not (self._attempts.get(job.key) or job.is_torn or self._why_aside(job))
+
     def _why_aside(self, job: Job) -> str:
         if job.problem:
             return job.problem

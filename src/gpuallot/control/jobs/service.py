@@ -19,15 +19,17 @@ from gpuallot.control.scheduler.binder import Binder
 from gpuallot.control.scheduler.claim_checks import ClaimChecker
 from gpuallot.daemon import Changes
 from gpuallot.kube.client import Client
-from gpuallot.kube.eviction import Evictor
+from gpuallot.kube.eviction import Evictor, Notice
 from gpuallot.model import names
+from gpuallot.model.claims import has_own_claims
 from gpuallot.model.config import Config
 from gpuallot.model.pod import Pod
 from gpuallot.scheduling.cache import Cache
-from gpuallot.scheduling.jobs import Jobs
+from gpuallot.scheduling.jobs import Job, Jobs
 from gpuallot.scheduling.line.cluster import ViewCluster
 from gpuallot.scheduling.line.enlisting import Enlister
 from gpuallot.scheduling.line.order import Line
+from gpuallot.scheduling.planning.plan import JobPlan, Victim
 from gpuallot.scheduling.planning.planner import Planner
 from gpuallot.scheduling.preemption import Preemption
 from gpuallot.scheduling.waiting import Waiting
@@ -55,8 +57,8 @@ class JobService:
         changes: Changes,
     ) -> None:
         settings = config.control
-        line = Line(hold_after_seconds=settings.hold_after_seconds)
-        planner = Planner(cache, preemption)
+        self.line = line = Line(hold_after_seconds=settings.hold_after_seconds)
+        self.planner = planner = Planner(cache, preemption)
         failures = Failures(lambda: cache.version)
 
         def cluster() -> ViewCluster:
@@ -71,8 +73,10 @@ class JobService:
                 preempt=settings.preempt,
             )
 
+        self._cache = cache
         self._jobs = jobs
-        self._attempts = attempts = Attempts(cache=cache, jobs=jobs, changes=changes)
+        self._waiting = waiting
+        self.attempts = attempts = Attempts(cache=cache, jobs=jobs, changes=changes)
         self.record = Record(
             client=client, namespace=config.namespace, attempts=attempts, kept=lambda: line.kept
         )
@@ -132,10 +136,31 @@ class JobService:
             dispatcher=dispatcher,
         )
 
+    def waiting_job(self, uid: str) -> Job | None:
+        """The waiting pod's gang, or the pod alone. None unless it could start once it had room."""
+        job, waiter = self._jobs.job_of(uid), self._waiting.get(uid)
+        if job is None and waiter and not self._cache.holder(uid):
+            pod = waiter.pod
+            # Only the line reads a pod's own claims.
+            is_plain = not (pod.metadata.deletion_timestamp or has_own_claims(pod))
+            if is_plain and set(pod.gates) <= {names.ROOM_GATE}:
+                return Job.of_one(self._cache.read(pod))
+        return job if job and job.waiting and self._dispatcher.may_begin(job) else None
+
+    def make_room(self, job: Job, plan: JobPlan, notice_of: Callable[[Victim], Notice]) -> bool:
+        """Hold the plan's room, evict its victims, and start the job there. False if it can't."""
+        if self.waiting_job(job.pod.uid) is None:
+            return False
+        if job.gang is None:
+            self._enlister.insist(job.key)
+        self.line.drop(job.key)
+        self._clearer.make_room(job, plan, notice_of)
+        return True
+
     def on_pod(self, old: Pod | None, new: Pod | None) -> None:
         """Call this after the cache, the jobs and the waiting pods have heard of it."""
         self._enlister.on_pod(old, new, now=time.time())
-        self._attempts.on_pod(old, new)
+        self.attempts.on_pod(old, new)
         self._own_claims.on_pod(old, new)
         is_stray = new and new.has_gate(names.JOB_GATE) and not self._jobs.is_member(new.uid)
         if new and is_stray and not new.metadata.deletion_timestamp:

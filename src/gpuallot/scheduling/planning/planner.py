@@ -60,7 +60,7 @@ class Planner:
         among: Collection[str] | None = None,
     ) -> JobPlan | NoRoom:
         """Give each waiting member a node and cards, or say what lacks for the job's minimum."""
-        setting = self._setting()
+        setting = self.setting()
         if not setting.sites.names:
             return _no_nodes(job)
         if not job.waiting:
@@ -110,7 +110,7 @@ class Planner:
 
         Pods that are on their way out count as gone, so the plan may have no victim at all.
         """
-        setting, request, cache = self._setting(), self._request(job), self._cache
+        setting, request, cache = self.setting(), self._request(job), self._cache
         if not job.waiting or self.never_fits(job):
             return None
         uids = [uid for node in cache.nodes() for uid in sorted(self._preemption.leaving(node))]
@@ -140,7 +140,7 @@ class Planner:
         """
         if not job.waiting or self.never_fits(job):
             return ()
-        setting, request, idle = self._setting(), self._request(job), self._idle_cluster()
+        setting, request, idle = self.setting(), self._request(job), self._idle_cluster()
         names = setting.sites.names
         own, bound = ({info.pod.uid for info in each} for each in (job.waiting, job.bound))
         open_to_it = self._open(avoid, None)
@@ -192,7 +192,8 @@ class Planner:
             del self._requests[next(iter(self._requests))]
         return known
 
-    def _setting(self) -> Setting:
+    def setting(self) -> Setting:
+        """What a `Search` needs beside a view."""
         cache = self._cache
         now = cache.hosting.version, cache.specs_version
         if now != self._sites_at:
@@ -206,7 +207,7 @@ class Planner:
         return open_to_it if among is None else open_to_it & self._sites.flags(among)
 
     def _lack_when_idle(self, idle: Cache, job: Job) -> NoRoom | None:
-        setting = self._setting()._replace(cache=idle)
+        setting = self.setting()._replace(cache=idle)
         if not setting.sites.names:
             return _no_nodes(job)
         view = idle.snapshot()
@@ -232,7 +233,7 @@ class Planner:
                 idle.on_gpu_node(_gpu_node(name, old), _gpu_node(name, new))
                 idle.on_agent(name, alive=new is not None)
         self._idle_specs = specs
-        for name in self._setting().sites.names:
+        for name in self.setting().sites.names:
             room = cache.hosting.room_when_idle(name)
             if room != idle.room(name):
                 idle.set_room(name, room)
