@@ -1,10 +1,13 @@
 """Use goes to the container that causes it, with a grant or without."""
 
+import time
 from math import sqrt
 
+import msgspec
 import pytest
 
 from builders import pod, share, uuid
+from gpuallot.model.report import GPUReport
 from gpuallot.sandbox.bare import CUDA_TRY
 from harness import eventually
 
@@ -18,6 +21,13 @@ WINDOW = 18
 
 def by_pod(cluster, name):
     return {labels.get("pod"): value for labels, value in cluster.series(name)}
+
+
+def tally(cluster, uid):
+    pods = msgspec.convert(cluster.get(REPORT), GPUReport).spec.pods
+    found = [each for each in pods if each.uid == uid]
+    assert len(found) == 1
+    return found[0]
 
 
 def test_memory_that_a_host_process_holds_is_not_granted(cluster):
@@ -80,6 +90,52 @@ def test_each_pod_of_a_card_shows_its_own_use_and_so_does_one_that_never_asked(c
     shared, other = cluster.get(REPORT)["spec"]["cards"]
     assert {use["pod"]: use["memoryMiB"] for use in shared["containers"]} | {"stray": 1002} == held
     assert other["containers"][0]["ungranted"]
+    for name, cap in caps.items():
+        counted = tally(cluster, cluster.pod(name)["metadata"]["uid"])
+        (seconds,) = counted.seconds.values()
+        lived = counted.counted_at - counted.started_at
+        assert seconds.granted == pytest.approx(lived * max(2000 / 16384, cap / 100), rel=0.01)
+        assert 0 < seconds.busy < lived * (cap + 20) / 100
+        assert counted.idle_seconds == 0
+        assert counted.containers["main"].peak_mib >= held[name]
     for name in ("forty", "stray"):
         cluster.end(name)
     eventually(lambda: '"forty"' not in (page := cluster.metrics()) and '"stray"' not in page)
+
+
+def test_time_on_cards_outlives_the_agent_and_the_pod_and_a_refusal_is_an_event(cluster):
+    cluster.use_cards(16384, 16384)
+    main = GLIBC | {"command": ["cuda-try", "take", "plain", "100", "sleep"]}
+    before = time.time()
+    cluster.create(pod("idler", share(4096), main=main))
+    cluster.create(
+        pod(
+            "tiny",
+            share(100),
+            main=GLIBC | {"command": main["command"][:-1]},
+            restartPolicy="Never",
+        )
+    )
+    idler_uid, tiny_uid = (cluster.pod(name)["metadata"]["uid"] for name in ("idler", "tiny"))
+    (event,) = eventually(lambda: cluster.events("tiny", "GPUAllocationRefused"))
+    assert "share is 100 MiB" in event
+    assert "gpuallot suggest -n default pod/tiny" in event
+    eventually(lambda: tally(cluster, tiny_uid).ended)
+    idle = eventually(lambda: tally(cluster, idler_uid).idle_seconds)
+    tiny = tally(cluster, tiny_uid)
+    assert tiny.containers["main"].refusals
+    cluster.stop("agent")
+    cluster.start("agent")
+    cluster.await_ready()
+    assert eventually(lambda: by_pod(cluster, "gpuallot_pod_idle_seconds").get("idler")) > idle
+    cluster.end("idler")
+    eventually(lambda: tally(cluster, idler_uid).ended)
+    idler = tally(cluster, idler_uid)
+    (seconds,) = idler.seconds.values()
+    assert before < idler.started_at < idler.counted_at < time.time()
+    assert seconds.granted == pytest.approx((idler.counted_at - idler.started_at) / 4, rel=0.01)
+    assert (seconds.busy, seconds.unmeasured > 0) == (0, True)
+    assert tally(cluster, tiny_uid) == tiny
+    assert len(cluster.events("tiny", "GPUAllocationRefused")) == 1
+    ((_, granted),) = cluster.series("gpuallot_granted_card_seconds_total", namespace="default")
+    assert 0 < granted < seconds.granted

@@ -41,6 +41,8 @@ class NodeLedger:
         self._claims = claims
         self.store = store
         self.folders = ShareFolders(state_dir)
+        # Each is called with an owner's key, while its specs and folders still stand.
+        self.before_release: list[Callable[[str], None]] = []
         self._node = node
         self._pods = pods
         self._runtime = runtime
@@ -107,6 +109,8 @@ class NodeLedger:
         return bool(lingering)
 
     def release(self, owner: str) -> None:
+        for call in self.before_release:
+            call(owner)
         self.folders.release(owner)
         self.store.release(owner)
         _log.info("released pod_uid=%s", owner)

@@ -27,6 +27,8 @@ from gpuallot.agent.status.gpunode import Publisher
 from gpuallot.agent.status.report import Reporter
 from gpuallot.agent.usage.accounts import Accounting
 from gpuallot.agent.usage.enforcement import DriverLimits, OveruseCheck
+from gpuallot.agent.usage.meter import Meter
+from gpuallot.agent.usage.refusals import RefusalEvents
 from gpuallot.agent.usage.sampler import UsageSampler
 from gpuallot.cdi.store import SpecStore
 from gpuallot.cri import Runtime
@@ -96,6 +98,7 @@ class Agent:
         self._accounting = Accounting(
             config, context.inventory, self._usage, context.ledger, context.pods
         )
+        self._meter = Meter(context, self._usage)
 
     def _parts(self) -> list[Coroutine[Any, Any, None]]:
         """Each runs until it is cancelled."""
@@ -108,6 +111,7 @@ class Agent:
             context,
             ownership=self._publisher.ownership,
             accounting=self._accounting,
+            meter=self._meter,
             findings=findings,
         )
         return [
@@ -124,6 +128,8 @@ class Agent:
             stopper.run(),
             DriverLimits(context).run(),
             self._accounting.run(),
+            self._meter.run(),
+            RefusalEvents(context, self._meter).run(),
             CardEvents(context).run(),
             findings.run(),
             reporter.run(),
@@ -144,7 +150,7 @@ class Agent:
             await run_until_signalled(self._parts(), before_stop=self._close)
 
     def _application(self) -> web.Application:
-        sources = self._series, self._context.inventory, self._usage, self._accounting
+        sources = self._series, self._context.inventory, self._usage, self._accounting, self._meter
         metrics = AgentMetrics(
             ledger=self._context.ledger.without,
             guard_connected=lambda: self._services.nri.connected,

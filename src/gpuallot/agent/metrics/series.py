@@ -88,6 +88,7 @@ def add_containers(page: Page, views: Sequence[CardView]) -> None:
             ("refused_allocations_total", "Allocations that the limiter has refused."),
         )
     )
+    background = page.family("gpuallot_container_background", "1 for a background share.")
     for view in views:
         for tenant in view.account.tenants:
             own, claim = labels(tenant.who._asdict() | {"uuid": view.card.uuid}), tenant.claim
@@ -101,3 +102,4 @@ def add_containers(page: Page, views: Sequence[CardView]) -> None:
                 reserved.add(own, claim.part.compute, PERCENT)
                 throttled.add(own, claim.throttled_seconds)
                 refused.add(own, claim.refusals)
+                background.add(own, 1 if claim.part.background else None)

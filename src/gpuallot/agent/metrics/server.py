@@ -10,11 +10,13 @@ from prometheus_client.registry import Collector
 
 from gpuallot.agent.hardware.inventory import Inventory
 from gpuallot.agent.metrics.aliases import add_hami, add_tkestack
+from gpuallot.agent.metrics.card_time import add_card_time
 from gpuallot.agent.metrics.counters import Counter
 from gpuallot.agent.metrics.dcgm import DcgmSeries
 from gpuallot.agent.metrics.exposition import Page
 from gpuallot.agent.metrics.series import CardView, add_cards, add_containers
 from gpuallot.agent.usage.accounts import Accounting
+from gpuallot.agent.usage.meter import Meter
 from gpuallot.agent.usage.sampler import UsageSampler
 from gpuallot.model.accounts import CardAccount, granted_of
 from gpuallot.model.cards import Card
@@ -101,19 +103,19 @@ class CardSeries:
 
     def __init__(self, config: MetricsConfig, node: str, counters: Sequence[Counter]) -> None:
         self._also = config.also
-        self._node = node
+        self.node = node
         self._dcgm = DcgmSeries(config, node, counters)
 
     def page(self, views: Sequence[CardView]) -> Page:
         page = Page()
         self._dcgm.add(page, views)
-        add_cards(page, self._node, views)
+        add_cards(page, self.node, views)
         add_containers(page, views)
         for names in dict.fromkeys(self._also):
             if names is MetricNames.TKESTACK:
-                add_tkestack(page, self._node, views)
+                add_tkestack(page, self.node, views)
             else:
-                add_hami(page, self._node, views, legacy=names is MetricNames.HAMI_LEGACY)
+                add_hami(page, self.node, views, legacy=names is MetricNames.HAMI_LEGACY)
         return page
 
 
@@ -122,10 +124,12 @@ def render_node(
     inventory: Inventory,
     usage: UsageSampler,
     accounting: Accounting,
+    meter: Meter,
     *,
     ready: bool,
 ) -> bytes:
     page = series.page(list(_views(inventory, accounting)))
+    add_card_time(page, series.node, meter)
     silent = len(inventory.watch.silences)
     for name, meaning, value in (
         ("agent_ready", "1 while the node takes GPU pods.", ready),

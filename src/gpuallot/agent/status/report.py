@@ -1,4 +1,4 @@
-"""This node's GPUReport: use when it has moved, and findings as soon as they change."""
+"""This node's GPUReport: use when it has moved, pods' tallies, and findings as they change."""
 
 import asyncio
 import logging
@@ -10,16 +10,17 @@ from typing import Any, Final
 from gpuallot.agent.context import AgentContext
 from gpuallot.agent.status.findings import Findings
 from gpuallot.agent.usage.accounts import Accounting
+from gpuallot.agent.usage.meter import Meter
 from gpuallot.daemon import reconcile
 from gpuallot.kube import paths
 from gpuallot.kube.client import KubeError
 from gpuallot.kube.pods import timestamp
 from gpuallot.model import names
-from gpuallot.model.report import GPUReportSpec, has_moved
+from gpuallot.model.report import CardUse, GPUReportSpec, has_moved
+from gpuallot.model.report_pace import Pace
 
 _log = logging.getLogger(__name__)
 
-_CHECK_SECONDS: Final = 2.0
 # Nothing watches the report for us, so this is how one that was deleted comes back.
 _REFRESH_SECONDS: Final = 300.0
 
@@ -33,6 +34,7 @@ class Reporter:
         *,
         ownership: Callable[[], dict[str, Any] | None],
         accounting: Accounting,
+        meter: Meter,
         findings: Findings,
     ) -> None:
         """`ownership` gives the metadata of an object of this node's, once the Node is known."""
@@ -41,7 +43,9 @@ class Reporter:
         self._seconds = context.config.agent.report_seconds
         self._ownership = ownership
         self._accounting = accounting
+        self._meter = meter
         self._findings = findings
+        self._pace = Pace(self._seconds)
         self._written = GPUReportSpec()
         self._written_for: dict[str, Any] | None = None
         # The accounts that were last compared with the report. Each reading makes new ones.
@@ -51,23 +55,32 @@ class Reporter:
         self._failing = False
 
     async def run(self) -> None:
-        await reconcile(self._sync, on=self._changes, every=_CHECK_SECONDS, wait_first=True)
+        # The meter's changes come with every reading, so no timer is needed.
+        woken = asyncio.Event()
+        with self._changes.setting(woken), self._meter.changes.setting(woken):
+            await reconcile(self._sync, on=woken, wait_first=True)
 
     async def _sync(self) -> None:
-        now, metadata, accounts = time.monotonic(), self._ownership(), self._accounting.accounts
+        now, metadata = time.monotonic(), self._ownership()
+        if metadata is None:
+            return
         urgent = (
             metadata != self._written_for
             or self._findings.current != self._written.findings
             or now > self._refresh_at
+            or self._pace.is_due(self._meter.counts.values(), self._meter.ended, time.time())
         )
-        has_new_use = now >= self._use_due_at and accounts is not self._seen
-        if metadata is None or not (urgent or has_new_use):
-            return
-        self._seen = accounts
-        cards = tuple(account.summary(uuid) for uuid, account in accounts.items())
-        if urgent or has_moved(self._written.cards, cards):
-            spec = GPUReportSpec(timestamp(), cards, self._findings.current)
+        if urgent or (now >= self._use_due_at and self._has_new_use()):
+            pods = await self._meter.checkpoint()
+            spec = GPUReportSpec(timestamp(), self._cards(), self._findings.current, pods)
             await self._write(spec, metadata, now)
+
+    def _has_new_use(self) -> bool:
+        seen, self._seen = self._seen, self._accounting.accounts
+        return seen is not self._seen and has_moved(self._written.cards, self._cards())
+
+    def _cards(self) -> tuple[CardUse, ...]:
+        return tuple(account.summary(uuid) for uuid, account in self._accounting.accounts.items())
 
     async def _write(self, spec: GPUReportSpec, metadata: dict[str, Any], now: float) -> None:
         body = {"apiVersion": names.API_VERSION, "kind": "GPUReport", "spec": spec} | metadata
@@ -81,6 +94,7 @@ class Reporter:
             await asyncio.sleep(self._seconds * random.uniform(0.5, 1))
             return
         self._written, self._written_for, self._failing = spec, metadata, False
+        self._pace.wrote(spec.pods, time.time(), haste=random.uniform(0.8, 1))
         # A report from before the first reading shouldn't keep the first figures waiting.
         self._use_due_at = now + self._seconds if spec.cards else now
         self._refresh_at = now + _REFRESH_SECONDS * random.uniform(0.8, 1)
