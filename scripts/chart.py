@@ -16,7 +16,13 @@ from gpuallot.dialects.gangs import members, spelling
 from gpuallot.dialects.gangs.kinds import KINDS
 from gpuallot.dialects.kueue_quota import CORRECTION_NAMES
 from gpuallot.dialects.unread import SUSPECT
-from gpuallot.install.crd import gpu_node_crd, gpu_report_crd, queue_crd
+from gpuallot.install.crd import (
+    gpu_account_crd,
+    gpu_node_crd,
+    gpu_report_crd,
+    gpu_usage_crd,
+    queue_crd,
+)
 from gpuallot.install.names import NODE_GROUP
 from gpuallot.model.claims import CARD_DRIVERS, CLASS_PREFIX, NVIDIAS_DEVICE
 from gpuallot.model.config import Config, Tickets
@@ -137,10 +143,11 @@ def generated():
     monitoring = files("gpuallot") / "install" / "monitoring"
     rules = yaml.safe_load((monitoring / "alerts.yaml").read_text())
     dashboard = json.loads((monitoring / "dashboard.json").read_text())
+    crds = [gpu_node_crd(), gpu_report_crd(), queue_crd(), gpu_account_crd(), gpu_usage_crd()]
     return {
         "Chart.yaml": as_yaml(description()),
         "values.schema.json": values_schema(),
-        "generated/crds.yaml": as_yaml([gpu_node_crd(), gpu_report_crd(), queue_crd()]),
+        "generated/crds.yaml": as_yaml(crds),
         "generated/defaults.yaml": as_yaml(in_full(Config())),
         "generated/names.yaml": as_yaml(names()),
         "generated/alerts.json": json.dumps(rules) + "\n",

@@ -945,3 +945,81 @@
         jsonPath: .metadata.creationTimestamp
       subresources:
         status: {}
+- apiVersion: apiextensions.k8s.io/v1
+  kind: CustomResourceDefinition
+  metadata:
+    name: gpuaccounts.gpuallot.io
+  spec:
+    group: gpuallot.io
+    scope: Cluster
+    names:
+      kind: GPUAccount
+      plural: gpuaccounts
+      singular: gpuaccount
+    versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          type: object
+          properties:
+            spec:
+              description: One part of the cluster's accounts. Only control writes
+                it, and `gpuallot usage` reads it.
+              type: object
+              properties:
+                version:
+                  type: integer
+                data:
+                  type: string
+                  format: byte
+              required: []
+      additionalPrinterColumns:
+      - name: Version
+        type: integer
+        jsonPath: .spec.version
+      - name: Age
+        type: date
+        jsonPath: .metadata.creationTimestamp
+- apiVersion: apiextensions.k8s.io/v1
+  kind: CustomResourceDefinition
+  metadata:
+    name: gpuusages.gpuallot.io
+  spec:
+    group: gpuallot.io
+    scope: Namespaced
+    names:
+      kind: GPUUsage
+      plural: gpuusages
+      singular: gpuusage
+    versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          type: object
+          properties:
+            spec:
+              description: A namespace's own use of cards. Only control writes it,
+                and gpuallot's commands read it.
+              type: object
+              properties:
+                version:
+                  type: integer
+                writtenAt:
+                  type: string
+                periods:
+                  type: array
+                  items:
+                    type: string
+                    format: byte
+                use:
+                  type: string
+                  format: byte
+              required: []
+      additionalPrinterColumns:
+      - name: Written
+        type: date
+        jsonPath: .spec.writtenAt

@@ -23,6 +23,10 @@ rules:
 - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
 - {apiGroups: [gpuallot.io], resources: [gpunodes, queues], verbs: [list, watch]}
 - {apiGroups: [gpuallot.io], resources: [queues/status], verbs: [patch]}
+# The accounts, and each namespace's copy of its own.
+- {apiGroups: [gpuallot.io], resources: [gpureports], verbs: [list, watch]}
+- {apiGroups: [gpuallot.io], resources: [gpuaccounts], verbs: [get, list, create, update, delete, deletecollection]}
+- {apiGroups: [gpuallot.io], resources: [gpuusages], verbs: [get, create, update]}
 # Only to learn that Cluster Autoscaler runs.
 - {apiGroups: [""], resources: [configmaps], verbs: [list, watch], resourceNames: [cluster-autoscaler-status]}
 # Whatever `tickets` says, since claims outlive a change of it.

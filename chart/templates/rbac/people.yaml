@@ -1,11 +1,11 @@
-# Bound to nobody: an administrator gives it to the users of `top`, `explain`, `doctor` and `plan`.
+# Bound to nobody: an administrator gives it to the users of the commands that only read.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: gpuallot-viewer
 rules:
 - {apiGroups: [""], resources: [nodes, pods, resourcequotas, limitranges], verbs: [get, list, watch]}
-- {apiGroups: [gpuallot.io], resources: [gpunodes, gpureports, queues], verbs: [get, list, watch]}
+- {apiGroups: [gpuallot.io], resources: [gpunodes, gpureports, gpuaccounts, gpuusages, queues], verbs: [get, list, watch]}
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch]}
 - {apiGroups: [""], resources: [events], verbs: [get, list]}
 - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, list]}
@@ -19,7 +19,16 @@ rules:
 # For `plan`.
 - {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates, deviceclasses, resourceslices], verbs: [get, list]}
 ---
-# Likewise, for the users of `cordon` and `uncordon`.
+# Kubernetes adds this to `view`, and so to `edit` and `admin`. None of them may write a GPUUsage.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpuallot-tenant
+  labels: {rbac.authorization.k8s.io/aggregate-to-view: "true"}
+rules:
+- {apiGroups: [gpuallot.io], resources: [gpuusages], verbs: [get, list, watch]}
+---
+# Bound to nobody, for the users of `cordon` and `uncordon`.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:

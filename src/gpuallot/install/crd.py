@@ -9,6 +9,7 @@ from gpuallot.model import names
 from gpuallot.model.cards import GPUNodeSpec, GPUNodeStatus
 from gpuallot.model.queue import QueueSpec, QueueStatus
 from gpuallot.model.report import GPUReportSpec
+from gpuallot.model.stored_use import GPUAccountSpec, GPUUsageSpec
 
 _RULES: Final = "x-kubernetes-validations"
 
@@ -29,6 +30,20 @@ def gpu_node_crd() -> dict[str, Any]:
 
 def gpu_report_crd() -> dict[str, Any]:
     return _crd("GPUReport", {"spec": GPUReportSpec}, [("Written", "date", ".spec.writtenAt")])
+
+
+def gpu_account_crd() -> dict[str, Any]:
+    columns = (
+        ("Version", "integer", ".spec.version"),
+        ("Age", "date", ".metadata.creationTimestamp"),
+    )
+    return _crd("GPUAccount", {"spec": GPUAccountSpec}, columns)
+
+
+def gpu_usage_crd() -> dict[str, Any]:
+    crd = _crd("GPUUsage", {"spec": GPUUsageSpec}, [("Written", "date", ".spec.writtenAt")])
+    crd["spec"]["scope"] = "Namespaced"
+    return crd
 
 
 def queue_crd() -> dict[str, Any]:
@@ -128,6 +143,8 @@ def _structural(schema: dict[str, Any], definitions: dict[str, Any]) -> dict[str
         (option,) = (option for option in schema["anyOf"] if option.get("type") != "null")
         return _structural(option, definitions)
     result = {key: value for key, value in schema.items() if key not in ("title", "default")}
+    if result.pop("contentEncoding", None):
+        result["format"] = "byte"
     if "enum" in result:
         result["type"] = "string"
     if "pattern" in result:

@@ -13,6 +13,7 @@ QUOTAS: Final = "/api/v1/resourcequotas"
 LIMIT_RANGES: Final = "/api/v1/limitranges"
 GPU_NODES: Final = f"/apis/{names.API_VERSION}/gpunodes"
 GPU_REPORTS: Final = f"/apis/{names.API_VERSION}/gpureports"
+GPU_ACCOUNTS: Final = f"/apis/{names.API_VERSION}/gpuaccounts"
 BUDGETS: Final = "/apis/policy/v1/poddisruptionbudgets"
 LEASES: Final = "/apis/coordination.k8s.io/v1/leases"
 DRA: Final = f"/apis/{claims.API_VERSION}"
@@ -29,6 +30,11 @@ OURS_SUCCEEDED: Final = f"status.phase=Succeeded,spec.schedulerName={names.SCHED
 def is_name(text: str) -> bool:
     """Whether it can stand in a path. A webhook sees names before the API server checks them."""
     return re.fullmatch(r"[a-z0-9][-.a-z0-9]{0,252}", text) is not None
+
+
+def gpu_usages(namespace: str | None) -> str:
+    within = f"/namespaces/{namespace}" if namespace else ""
+    return f"/apis/{names.API_VERSION}{within}/gpuusages"
 
 
 def leases(namespace: str) -> str:

@@ -1,0 +1,179 @@
+"""A period's account: a row for each kind of use, in bounded space however many kinds there are.
+
+Times on cards are whole milliseconds, so that no merge loses or gains any.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Final, NamedTuple
+
+from gpuallot.accounting.packing import MAX_BYTES, pack
+from gpuallot.model.objects import Value
+
+# The name of a row with no queue or label, and of the rows that were too small to keep apart.
+NONE: Final = "(none)"
+OTHER: Final = "(other)"
+MAX_ROWS: Final = 6000
+# One pod's labels can be larger than a whole period may be.
+_MAX_LABEL_CHARACTERS: Final = 4000
+
+
+class Key(NamedTuple):
+    """All that tells one row from another."""
+
+    namespace: str
+    queue: str
+    workload: str
+    model: str
+    # As `label_text` writes them, or OTHER.
+    labels: str
+
+
+# Milliseconds granted and busy.
+Rows = dict[Key, tuple[int, int]]
+
+
+class Period(Value, frozen=True):
+    """The time on cards between two moments. Rows are stored by column, which packs better."""
+
+    start: float
+    end: float
+    # By model, the time of all cards. Empty in a namespace's copy.
+    capacity: dict[str, int] = {}
+    namespaces: tuple[str, ...] = ()
+    queues: tuple[str, ...] = ()
+    workloads: tuple[str, ...] = ()
+    models: tuple[str, ...] = ()
+    labels: tuple[str, ...] = ()
+    granted: tuple[int, ...] = ()
+    busy: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        columns = self.namespaces, self.queues, self.workloads, self.models, self.labels, self.busy
+        if self.end < self.start or any(len(each) != len(self.granted) for each in columns):
+            raise ValueError("a period ends before it starts, or its columns differ in length")
+
+    def rows(self) -> Iterator[tuple[Key, tuple[int, int]]]:
+        keys = map(Key, self.namespaces, self.queues, self.workloads, self.models, self.labels)
+        return zip(keys, zip(self.granted, self.busy, strict=True), strict=True)
+
+
+def label_text(labels: Mapping[str, str]) -> str:
+    """Labels as one string. Kubernetes allows neither `,` nor `=` in them."""
+    text = "".join([f",{key}={value}" for key, value in sorted(labels.items())])
+    return text if len(text) <= _MAX_LABEL_CHARACTERS else OTHER
+
+
+def label_in(text: str, key: str) -> str:
+    """The row's name when use is told by this label."""
+    if text == OTHER:
+        return OTHER
+    return text.partition(f",{key}=")[2].partition(",")[0] or NONE
+
+
+def add(rows: Rows, key: Key, granted: int, busy: int) -> None:
+    """Add time to a row."""
+    before = rows.get(key)
+    rows[key] = (before[0] + granted, before[1] + busy) if before else (granted, busy)
+
+
+def period_of(rows: Rows, *, start: float, end: float, capacity: Mapping[str, int]) -> Period:
+    """The period that has these rows."""
+    keys = sorted(rows)
+    columns = (*zip(*keys, strict=True), *zip(*map(rows.__getitem__, keys), strict=True))
+    return Period(start, end, dict(capacity), *columns)
+
+
+def merged(periods: Sequence[Period]) -> Period:
+    """One period in place of several that follow each other."""
+    rows: Rows = {}
+    capacity: Counter[str] = Counter()
+    for period in periods:
+        capacity.update(period.capacity)
+        for key, times in period.rows():
+            add(rows, key, *times)
+    return period_of(rows, start=periods[0].start, end=periods[-1].end, capacity=capacity)
+
+
+def by_namespace(period: Period) -> dict[str, Period]:
+    """Each namespace's own rows, with nothing of the cluster's."""
+    split: defaultdict[str, Rows] = defaultdict(dict)
+    for key, times in period.rows():
+        split[key.namespace][key] = times
+    split.pop(OTHER, None)
+    return {
+        namespace: period_of(rows, start=period.start, end=period.end, capacity={})
+        for namespace, rows in split.items()
+    }
+
+
+def packed(period: Period, *, max_rows: int = MAX_ROWS, max_bytes: int = MAX_BYTES) -> bytes:
+    """The period as it is stored, with its smallest rows folded together until it fits."""
+    while True:
+        period = bounded(period, max_rows)
+        data = pack(period)
+        if len(data) <= max_bytes or max_rows <= 1:
+            return data
+        max_rows = max(1, len(period.granted) * max_bytes // len(data) * 9 // 10)
+
+
+def bounded(period: Period, max_rows: int) -> Period:
+    """At most so many rows with the same sums. The smallest lose as few of their names as can be.
+
+    Labels that vary within a workload go first, then the workload, then labels that vary within
+    a namespace, then all labels. Namespace, queue and model, by which bills are split, go last.
+    """
+    if len(period.granted) <= max_rows:
+        return period
+    ranked = sorted(period.rows(), key=lambda row: row[1], reverse=True)
+    kept = max_rows * 3 // 4
+    rest = dict(ranked[kept:])
+    steps: tuple[Callable[[Rows], Rows], ...] = (
+        partial(_without_varied_labels, most_values=4),
+        partial(_without, workload=OTHER),
+        partial(_without_varied_labels, most_values=16),
+        partial(_without_varied_labels, most_values=4),
+        partial(_without_varied_labels, most_values=1),
+        partial(_without, labels=OTHER),
+        partial(_without, namespace=OTHER),
+        partial(_without, queue=OTHER),
+        partial(_without, model=OTHER),
+    )
+    for step in steps:
+        rest = step(rest)
+        if kept + len(rest) <= max_rows:
+            break
+    rows = _summed([*ranked[:kept], *rest.items()])
+    return period_of(rows, start=period.start, end=period.end, capacity=period.capacity)
+
+
+def _summed(entries: Iterable[tuple[Key, tuple[int, int]]]) -> Rows:
+    rows: Rows = {}
+    for key, times in entries:
+        add(rows, key, *times)
+    return rows
+
+
+def _without(rows: Rows, **names: str) -> Rows:
+    return _summed((key._replace(**names), times) for key, times in rows.items())
+
+
+def _without_varied_labels(rows: Rows, *, most_values: int) -> Rows:
+    """Put OTHER for each label that has more values than that among the rows of one workload."""
+    labels = {
+        key: dict(pair.partition("=")[::2] for pair in key.labels.split(",")[1:]) for key in rows
+    }
+    values: defaultdict[tuple[str, str, str], set[str]] = defaultdict(set)
+    for key, own in labels.items():
+        for label, value in own.items():
+            values[key.namespace, key.workload, label].add(value)
+
+    def plainer(key: Key) -> Key:
+        own = labels[key]
+        varied = [k for k in own if len(values[key.namespace, key.workload, k]) > most_values]
+        if not varied:
+            return key
+        return key._replace(labels=label_text(own | dict.fromkeys(varied, OTHER)))
+
+    return _summed((plainer(key), times) for key, times in rows.items())

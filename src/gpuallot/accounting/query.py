@@ -1,0 +1,129 @@
+"""Answer questions about the accounts. A period that is asked for in part counts in proportion."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+from functools import cache, partial
+from typing import Final, NamedTuple, TypeVar
+
+from gpuallot.accounting.periods import NONE, OTHER, Period, label_in
+from gpuallot.model.objects import Value
+
+_N = TypeVar("_N", bound=Hashable)
+
+LABEL_PREFIX: Final = "label:"
+_MS: Final = 1000
+
+
+class CardTime(NamedTuple):
+    """Seconds on cards. A share counts as its part of a card."""
+
+    granted: float
+    busy: float
+
+
+class Series(Value, frozen=True):
+    """Mean numbers of cards, for each of some equal steps of time."""
+
+    starts: list[float]
+    step_seconds: float
+    # By name.
+    granted: dict[str, list[float]]
+    busy: dict[str, list[float]]
+    # None for one namespace's accounts.
+    capacity: list[float] | None
+
+
+class Accounts(Value, frozen=True):
+    """The accounts as they were read at `now`.
+
+    `by` is `namespace`, `queue`, `workload`, `model` or `label:KEY`.
+    """
+
+    periods: tuple[Period, ...]
+    # From when there are accounts, if there are any.
+    began: float | None
+    now: float
+    # Set where they cover only that one.
+    namespace: str | None = None
+    # What is missing from them, in sentences.
+    gaps: tuple[str, ...] = ()
+
+    def totals(self, by: str, since: float, until: float) -> dict[str, CardTime]:
+        """Each name's time."""
+        return _sums((each, part, _names(each, by)) for each, part in self._within(since, until))
+
+    def totals_by_model(
+        self, by: str, since: float, until: float
+    ) -> dict[tuple[str, str], CardTime]:
+        """Each name's time on each model."""
+        return _sums(
+            (each, part, zip(_names(each, by), each.models, strict=True))
+            for each, part in self._within(since, until)
+        )
+
+    def capacity(self, since: float, until: float) -> dict[str, float] | None:
+        """By model, the seconds of all cards, granted or free. None for one namespace."""
+        if self.namespace is not None:
+            return None
+        seconds: defaultdict[str, float] = defaultdict(float)
+        for period, part in self._within(since, until):
+            for model, ms in period.capacity.items():
+                seconds[model] += ms * part / _MS
+        return dict(seconds)
+
+    def series(self, by: str, since: float, until: float, steps: int) -> Series:
+        """Each name's use over time."""
+        step = max(until - since, 1) / steps
+        starts = [since + step * number for number in range(steps)]
+        granted: defaultdict[str, list[float]] = defaultdict(lambda: [0.0] * steps)
+        busy: defaultdict[str, list[float]] = defaultdict(lambda: [0.0] * steps)
+        capacity = [0.0] * steps
+        for period, _ in self._within(since, until):
+            totals = _sums([(period, 1, _names(period, by))])
+            for number, start in enumerate(starts):
+                rate = _part(period, start, start + step) / step
+                if not rate:
+                    continue
+                capacity[number] += sum(period.capacity.values()) / _MS * rate
+                for name, time in totals.items():
+                    granted[name][number] += time.granted * rate
+                    busy[name][number] += time.busy * rate
+        whole = capacity if self.namespace is None else None
+        return Series(starts, step, dict(granted), dict(busy), whole)
+
+    def _within(self, since: float, until: float) -> Iterator[tuple[Period, float]]:
+        # Control's clock may be a little ahead of the one that `now` is by.
+        until = float("inf") if until >= self.now else until
+        parts = ((period, _part(period, since, until)) for period in self.periods)
+        return ((period, part) for period, part in parts if part)
+
+
+def _part(period: Period, since: float, until: float) -> float:
+    if period.end == period.start:
+        return float(since <= period.start < until)
+    return max(0, min(period.end, until) - max(period.start, since)) / (period.end - period.start)
+
+
+def _names(period: Period, by: str) -> Iterable[str]:
+    if by.startswith(LABEL_PREFIX):
+        return map(cache(partial(label_in, key=by.removeprefix(LABEL_PREFIX))), period.labels)
+    if by == "workload":
+        pairs = zip(period.namespaces, period.workloads, strict=True)
+        return [OTHER if space == OTHER else f"{space}/{workload}" for space, workload in pairs]
+    if by == "queue":
+        return [queue or NONE for queue in period.queues]
+    return {"namespace": period.namespaces, "model": period.models}[by]
+
+
+def _sums(named: Iterable[tuple[Period, float, Iterable[_N]]]) -> dict[_N, CardTime]:
+    sums: dict[_N, list[float]] = {}
+    for period, part, names in named:
+        scale = part / _MS
+        for name, granted, busy in zip(names, period.granted, period.busy, strict=True):
+            known = sums.get(name)
+            if known is None:
+                sums[name] = [granted * scale, busy * scale]
+            else:
+                known[0] += granted * scale
+                known[1] += busy * scale
+    return dict(zip(sums, map(CardTime._make, sums.values()), strict=True))

@@ -1,0 +1,198 @@
+"""Read the accounts and the namespaces' use, as fresh as the user's rights allow."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Final, Generic, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from gpuallot.accounting import tenants
+from gpuallot.accounting.folding import TRUSTED_SECONDS, Cursors, Folding
+from gpuallot.accounting.head import KEPT_SECONDS, Head
+from gpuallot.accounting.packing import UnreadableError, check_version, unpack
+from gpuallot.accounting.periods import Period, by_namespace, period_of
+from gpuallot.accounting.query import Accounts
+from gpuallot.accounting.queues import queue_by_labels
+from gpuallot.accounting.tenants import NamespaceUse, periods_of, use_of
+from gpuallot.accounting.workloads import workload_of
+from gpuallot.kube import paths
+from gpuallot.kube.client import Client, KubeError
+from gpuallot.kube.kinds import listed
+from gpuallot.kube.queues import QUEUES
+from gpuallot.model import names
+from gpuallot.model.cards import GPUNode
+from gpuallot.model.objects import Value
+from gpuallot.model.queue import Queue
+from gpuallot.model.stored_use import GPUAccount, GPUUsage
+from gpuallot.model.tally import PodTally
+from gpuallot.scheduling.queues.tree import QueueTree
+
+_T = TypeVar("_T")
+
+HEAD: Final = "head"
+# The last second for which a reader needs the GPUAccount.
+NEEDED_UNTIL: Final = f"{names.GROUP}/needed-until"
+CURRENT: Final = {"fieldSelector": f"metadata.name={tenants.CURRENT}"}
+_NO_CONTROL: Final = (
+    "Control keeps the accounts, and has stored none. "
+    "These figures are only of the pods that run now or ended lately."
+)
+
+
+class _List(Value, Generic[_T], frozen=True):
+    items: list[_T]
+
+
+class _Tallies(Value, frozen=True):
+    pods: tuple[PodTally, ...] = ()
+
+
+class _Report(Value, frozen=True):
+    spec: _Tallies = _Tallies()
+
+
+def opened(stored: GPUAccount | None, name: str, form: type[_T]) -> _T:
+    """What the GPUAccount of this name holds. Raises UnreadableError."""
+    try:
+        if stored is None:
+            raise UnreadableError("it has been deleted")
+        check_version(stored.spec.version)
+        return unpack(stored.spec.data, form)
+    except UnreadableError as error:
+        raise UnreadableError(f"GPUAccount {name} can't be read: {error}") from error
+
+
+async def read_accounts(
+    client: Client, *, since: float, now: float, namespace: str | None = None
+) -> Accounts:
+    """The accounts from `since` on, of the cluster or of one namespace. Raises KubeError.
+
+    Someone who may not read the cluster's gets those of `namespace`, or else of their own.
+    """
+    try:
+        accounts = await _read_cluster(client, since, now)
+    except KubeError as error:
+        if error.status != 403:
+            raise
+        return await _read_namespace(client, namespace or client.namespace, now)
+    if namespace is None:
+        return accounts
+    own = (by_namespace(period).get(namespace) for period in accounts.periods)
+    return replace(accounts, periods=tuple(filter(None, own)), namespace=namespace)
+
+
+async def read_use(client: Client, namespace: str | None) -> list[NamespaceUse] | None:
+    """Of one namespace or all; None where the user may not. Raises KubeError, UnreadableError."""
+    stored = await listed(client, paths.gpu_usages(namespace), GPUUsage, CURRENT)
+    return None if stored is None else [use_of(each) for each in stored]
+
+
+async def _list(client: Client, path: str, form: type[_T], **params: str) -> list[_T]:
+    """All at one moment, in one request."""
+    body = await client.get(path, params)
+    try:
+        return msgspec.json.decode(body, type=_List[form]).items  # type: ignore[valid-type]
+    except msgspec.DecodeError as error:
+        raise KubeError(0, f"the answer from {path} can't be read: {error}") from error
+
+
+async def _read_cluster(client: Client, since: float, now: float) -> Accounts:
+    needed = f"{NEEDED_UNTIL}>{max(0, int(since))}"
+    # Whichever of the first two is the later, the cursors keep anything from counting twice.
+    reports = asyncio.ensure_future(_list(client, paths.GPU_REPORTS, _Report))
+    queues = asyncio.ensure_future(listed(client, QUEUES, Queue))
+    try:
+        found = await _list(client, paths.GPU_ACCOUNTS, GPUAccount, labelSelector=needed)
+        head, cursors, periods, gaps = _open_all({each.name: each for each in found}, since)
+    finally:
+        await asyncio.gather(reports, queues, return_exceptions=True)
+    tallies = [tally for report in reports.result() for tally in report.spec.pods]
+    if head is None:
+        head = await _head_without_control(client, tallies, since, now)
+    elif now - head.through > TRUSTED_SECONDS:
+        minutes = (now - head.through) / 60
+        gaps.append(
+            f"Control has not stored the accounts for {minutes:.0f} minutes, "
+            "so pods that ended in that time may be missing."
+        )
+    end = max(now, head.through)
+    folding, tree = Folding(head, cursors, end), QueueTree(queues.result() or ())
+    for tally in tallies:
+        folding.add(tally, queue=queue_by_labels(tally, tree), seen=None)
+    capacity = {model: round(n * (end - head.through) * 1000) for model, n in head.cards.items()}
+    periods.append(period_of(folding.rows, start=head.through, end=end, capacity=capacity))
+    began = head.periods[0].start if head.periods else head.began
+    return Accounts(tuple(periods), began, now, gaps=tuple(gaps))
+
+
+def _open_all(
+    stored: Mapping[str, GPUAccount], since: float
+) -> tuple[Head | None, Cursors, list[Period], list[str]]:
+    """The head, its cursors and its periods, with a sentence for each that can't be read."""
+    if HEAD not in stored:
+        return None, {}, [], [_NO_CONTROL]
+    try:
+        head = opened(stored[HEAD], HEAD, Head)
+    except UnreadableError as error:
+        return None, {}, [], [f"{error}. Only pods that run now or ended lately are counted."]
+    cursors: Cursors = {}
+    periods, gaps = [], []
+    for period in head.periods:
+        try:
+            if period.end > since:
+                periods.append(opened(stored.get(period.name), period.name, Period))
+        except UnreadableError as error:
+            gaps.append(f"{error}. Its {(period.end - period.start) / 3600:.1f} hours are missing.")
+    try:
+        for name in head.cursors:
+            cursors |= opened(stored.get(name), name, Cursors)
+    except UnreadableError as error:
+        gaps.append(f"{error}. The last minute's busy time is an estimate.")
+        head = replace(head, began=head.through)
+    return head, cursors, periods, gaps
+
+
+async def _head_without_control(
+    client: Client, tallies: Iterable[PodTally], since: float, now: float
+) -> Head:
+    """Empty accounts, from when the first of the reported pods started."""
+    nodes = await listed(client, paths.GPU_NODES, GPUNode) or ()
+    cards = Counter(gpu.model for node in nodes for gpu in node.spec.gpus())
+    began = max(since, min((tally.started_at for tally in tallies), default=now))
+    return Head(generation=0, began=began, through=began, cards=dict(cards))
+
+
+async def _read_namespace(client: Client, namespace: str, now: float) -> Accounts:
+    found = await _list(client, paths.gpu_usages(namespace), GPUUsage)
+    stored = {each.name: each for each in found}
+    periods: list[Period] = []
+    gaps = []
+    for name in (tenants.HISTORY, tenants.CURRENT):
+        try:
+            # The history is written first, so for a moment both have some periods.
+            until = periods[-1].end if periods else now - KEPT_SECONDS
+            own = periods_of(stored[name]) if name in stored else ()
+            periods += [period for period in own if period.end > until]
+        except UnreadableError as error:
+            gaps.append(f"GPUUsage {name} can't be read: {error}.")
+    if tenants.CURRENT in stored and not gaps:
+        try:
+            periods.append(_since_written(use_of(stored[tenants.CURRENT]), periods, now))
+        except UnreadableError as error:
+            gaps.append(f"GPUUsage {tenants.CURRENT} can't be read: {error}.")
+    began = periods[0].start if periods else None
+    return Accounts(tuple(periods), began, now, namespace, tuple(gaps))
+
+
+def _since_written(use: NamespaceUse, periods: list[Period], now: float) -> Period:
+    """What the pods that were running have been granted since control wrote the copy."""
+    start, end = use.written_at, max(use.written_at, min(now, use.written_at + TRUSTED_SECONDS))
+    folding = Folding(Head(generation=0, began=start, through=start), {}, end)
+    queues = dict(zip(periods[-1].workloads, periods[-1].queues, strict=True)) if periods else {}
+    for tally in (tally for report in use.reports.values() for tally in report.pods):
+        if not tally.ended:
+            workload = workload_of(name=tally.name, labels=tally.labels, owner=tally.owner)
+            folding.add(tally, queue=queues.get(workload, ""), seen=None)
+    return period_of(folding.rows, start=start, end=end, capacity={})
