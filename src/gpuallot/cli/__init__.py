@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, NoReturn
 from cyclopts import App, CycloptsError, Parameter, validators
 
 from gpuallot import __version__
-from gpuallot.cli import cluster
+from gpuallot.cli import cluster, inspecting
 from gpuallot.cli.completion import Shell, answer_kubectl, script_for
 from gpuallot.cli.options import ConfigFile, Target
 
@@ -246,7 +246,9 @@ def completion(shell: Shell, /) -> None:
     print(script_for(app, shell))
 
 
-for _command in (cluster.top, cluster.explain, cluster.doctor, cluster.cordon, cluster.uncordon):
+for _view in (inspecting.top, inspecting.explain, inspecting.usage, inspecting.suggest):
+    app.command(_view)
+for _command in (cluster.doctor, cluster.cordon, cluster.uncordon):
     app.command(_command)
 app.command(
     "gpuallot.cli.replay:replay",

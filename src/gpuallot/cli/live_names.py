@@ -56,7 +56,8 @@ async def _candidates(client: Client, what: Live, context: CompletionContext) ->
         case "nodes":
             return await _names(client, paths.GPU_NODES)
         case "cards":
-            return await _cards(client, _typed(context, "node") or "", context.incomplete)
+            node = _typed(context, "node") or _typed(context, "--node") or ""
+            return await _cards(client, node, context.incomplete)
         case "subjects":
             namespace = _typed(context, "--namespace") or client.namespace
             kind = _typed(context, "what") if context.argument.field_info.name == "name" else None

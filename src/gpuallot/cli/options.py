@@ -15,25 +15,32 @@ ConfigFile = Annotated[
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class Target:
+class Connection:
     """Which cluster, as kubectl's own flags name it."""
 
     namespace: Annotated[
         str | None,
         Parameter(
             alias="-n",
-            help="Default: the context's; for `top`, all that you may read.",
+            help="Default: the context's; for `top` and `usage`, all that you may read.",
             completer=live("namespaces"),
         ),
     ] = None
-    output: Annotated[
-        Literal["text", "json"], Parameter(alias="-o", help="The form of the result.")
-    ] = "text"
     context: Annotated[str | None, Parameter(help="Default: the current one.")] = None
     kubeconfig: Annotated[
         Path | None,
         Parameter(help="Default: $KUBECONFIG, else a pod's service account, else ~/.kube/config."),
     ] = None
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Target(Connection):
+    """Which cluster, and the form of the result."""
+
+    output: Annotated[
+        Literal["text", "json"], Parameter(alias="-o", help="The form of the result.")
+    ] = "text"
     config: Annotated[
         ConfigFile, Parameter(help="A configuration file, for where control's own can't be read.")
     ] = None

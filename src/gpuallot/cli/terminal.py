@@ -11,7 +11,7 @@ import msgspec
 from rich.console import Console
 from rich.text import Text
 
-from gpuallot.cli.options import Target
+from gpuallot.cli.options import Connection, Target
 from gpuallot.files.text import InputError
 from gpuallot.kube.client import Client, KubeError
 from gpuallot.model.text import printable, quoted
@@ -21,7 +21,7 @@ _T = TypeVar("_T")
 _NAME: Final = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
 
 
-def connected(target: Target, work: Callable[[Client], Awaitable[_T]]) -> _T:
+def connected(target: Connection, work: Callable[[Client], Awaitable[_T]]) -> _T:
     """Run `work` with a client. Raises InputError, also for a cluster that can't be read."""
     if target.namespace is not None:
         checked_name(target.namespace, "namespace")
@@ -61,10 +61,20 @@ def plain_console() -> Console:
 def show(target: Target, value: Any, lines: Callable[[int], Iterable[Text]]) -> None:
     """Print the value as JSON, or the lines that `lines` makes for the terminal's width."""
     if target.output == "json":
-        text = msgspec.json.format(msgspec.json.encode(value)).decode()
-        # JSON lets these through, and some of them steer terminals.
-        print(re.sub(r"[^\x00-\x7e]+", lambda run: json.dumps(run[0])[1:-1], text))
-        return
+        print_json(value)
+    else:
+        print_lines(lines)
+
+
+def print_json(value: Any) -> None:
+    """Print the value as JSON, in ASCII."""
+    text = msgspec.json.format(msgspec.json.encode(value)).decode()
+    # JSON lets these through, and some of them steer terminals.
+    print(re.sub(r"[^\x00-\x7e]+", lambda run: json.dumps(run[0])[1:-1], text))
+
+
+def print_lines(lines: Callable[[int], Iterable[Text]]) -> None:
+    """Print the lines that `lines` makes for the terminal's width."""
     console = plain_console()
     for line in lines(console.width):
         if console.color_system:

@@ -18,12 +18,13 @@ from gpuallot.model.config import Config
 from gpuallot.model.pod import Pod
 from gpuallot.model.text import counted, quoted
 from gpuallot.views import cordons, doctor, explain, families, pages, top, workload
-from gpuallot.views.bars import Drawing, Order, View
+from gpuallot.views.bars import Drawing, View
 from gpuallot.views.explanation import Explanation
 from gpuallot.views.live import Screen
 from gpuallot.views.members import Family, Member
 from gpuallot.views.pod_events import Words
 from gpuallot.views.reading import NOT_INSTALLED, Extra, Reader
+from gpuallot.views.selection import Order, Selection, in_order, narrowed
 
 _NAMED_PODS: Final = 5
 
@@ -34,7 +35,13 @@ def given_config(target: Target) -> Config | None:
 
 
 def show_top(
-    target: Target, view: View, order: Order, node: str | None, interval: float | None
+    target: Target,
+    *,
+    view: View,
+    order: Order,
+    node: str | None,
+    selection: Selection,
+    interval: float | None,
 ) -> None:
     """`gpuallot top`. With no interval, or with no terminal, it prints once."""
     given, console = given_config(target), plain_console()
@@ -47,14 +54,18 @@ def show_top(
             raise KubeError(404, NOT_INSTALLED)
 
         def figures() -> top.Top:
-            return top.top(reader.snapshot(), target.namespace, node)
+            cluster = reader.snapshot()
+            return narrowed(top.top(cluster, target.namespace, node), selection, cluster)
 
         watched = sys.stdout.isatty() and not console.is_dumb_terminal
         if interval is None or target.output == "json" or not watched:
             found = top.top(first, target.namespace, node)
             if node and first.gpu_nodes and not found.nodes:
                 raise InputError(f"--node: no GPU node matches {quoted(node)}")
-            show(target, found, lambda _: drawing.lines(found))
+            found = narrowed(found, selection, first)
+            if selection.card and first.gpu_nodes and not found.cards:
+                raise InputError(f"--card: no card matches {quoted(selection.card)}")
+            show(target, in_order(found, order), lambda _: drawing.lines(found))
             return
         gc.enable()
         # A log line would tear the screen, which tells of a broken watch itself.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Final, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Final, Literal, NamedTuple, TypeAlias, TypeVar
 
 from rich.cells import cell_len, set_cell_size
 from rich.text import Text
@@ -13,11 +13,11 @@ from gpuallot.views.gangs import GangRow
 from gpuallot.views.pages import wrapped
 from gpuallot.views.queue_row import QueueRow
 from gpuallot.views.quotas import QuotaRow
+from gpuallot.views.selection import Order, ranked
 from gpuallot.views.state import age_text
 from gpuallot.views.top import Amounts, CardRow, GroupRow, PodRow, Row, Top
 
 View: TypeAlias = Literal["all", "nodes", "cards", "pods", "quotas", "gangs", "queues"]
-Order: TypeAlias = Literal["name", "granted", "used", "idle"]
 _R = TypeVar("_R", bound=Row)
 _T = TypeVar("_T")
 
@@ -68,7 +68,9 @@ class Drawing:
             shown = slice(None) if overview else window
             yield from self._table("NODE CARD STATE", top.cards, _card_cells, shown)
         if self.view in ("all", "pods"):
-            yield from self._table("POD ON", top.pods, _pod_cells, window)
+            yield from self._table("POD ON IDLE", top.pods, _pod_cells, window)
+        if self.view == "pods" and not top.pods:
+            yield from (Text(), Text("no pods", "dim"))
         if self.view in ("all", "quotas"):
             quotas = sorted(top.quotas, key=lambda row: not row.note)
             yield from self._list("quotas", "QUOTA KEY GRANTED/LIMIT", quotas, _quota_cells, window)
@@ -122,14 +124,17 @@ class Drawing:
         glyphs = _GLYPHS if self.unicode else _ASCII_GLYPHS
         key = zip(glyphs, _STYLES, _MEANINGS, strict=True)
         legend = [Text.assemble((glyph, style), f" {meaning}") for glyph, style, meaning in key]
-        yield Text("  ").join([*legend, Text("used/granted/total", "dim")])
+        legend.append(Text("used/granted/total", "dim"))
+        if any(pod.background for pod in top.pods):
+            legend.append(Text("bg background", "dim"))
+        yield Text("  ").join(legend)
         for gap in top.gaps:
             yield from wrapped(gap, self.width, "not seen: ", "yellow")
 
     def _table(
         self, titles: str, rows: Sequence[_R], cells: Callable[[_R], tuple[str, ...]], window: slice
     ) -> Iterator[Text]:
-        shown = sorted(rows, key=self._rank)[window]
+        shown = ranked(rows, self.order)[window]
         if not shown:
             return
         pods = isinstance(shown[0], PodRow)
@@ -169,13 +174,6 @@ class Drawing:
         if self.view == "all" and more:
             yield Text(f"and {more} more: gpuallot top {'pods' if pods else 'nodes'}", "dim")
 
-    def _rank(self, row: Row) -> Any:
-        """By name, what is amiss comes first. The sort is stable, and rows come in by name."""
-        granted, used = row.memory.granted or 0, row.memory.used or 0
-        # Use that isn't known is no proof of idleness.
-        idle = 0 if row.memory.used is None else granted - used
-        return {"name": not row.note, "granted": -granted, "used": -used, "idle": -idle}[self.order]
-
     def _fitted(self, text: str, width: int) -> str:
         """Cut in the middle: replicas' and nodes' names differ at the end."""
         if cell_len(text) > width:
@@ -214,6 +212,8 @@ def _figures(amounts: Amounts, unit: int, *, total: bool, of_total: bool = False
 def _compute_figures(row: Row) -> str:
     """A share that reserves no compute may use any that is left, which a 0 would seem to forbid."""
     figures = _figures(row.compute, 1, total=False, of_total=not isinstance(row, PodRow))
+    if isinstance(row, PodRow) and row.background:
+        return f"{figures.partition('/')[0]}/bg"
     uncapped = row.compute.granted == 0 and row.memory.granted
     return f"{figures.removesuffix('/0')}/any" if uncapped else figures
 
@@ -264,4 +264,5 @@ def _pod_cells(row: PodRow) -> tuple[str, ...]:
     first, last = row.indices[:1], row.indices[-1:]
     run = len(row.indices) > 2 and row.indices == list(range(first[0], last[0] + 1))
     cards = f"{first[0]}-{last[0]}" if run else ",".join(map(str, row.indices))
-    return f"{row.namespace}/{row.name}", f"{row.node or ''}:{cards}".rstrip(":")
+    idle = "-" if row.idle_seconds is None else age_text(row.idle_seconds)
+    return f"{row.namespace}/{row.name}", f"{row.node or ''}:{cards}".rstrip(":"), idle

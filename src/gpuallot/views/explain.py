@@ -1,5 +1,7 @@
 """Why a pod waits, or why it has its cards."""
 
+from collections.abc import Callable
+
 from msgspec.structs import replace
 
 from gpuallot.dialects import BadDemandError, read_demand
@@ -9,6 +11,7 @@ from gpuallot.model import names
 from gpuallot.model.claims import has_own_claims
 from gpuallot.model.ledger import Holding
 from gpuallot.model.pod import Pod
+from gpuallot.scheduling.cache import Cache
 from gpuallot.views.claims import (
     NOT_ALL_CHECKED,
     claimed_grant,
@@ -87,6 +90,13 @@ def _with_gates(about: Explanation, pod: Pod) -> Explanation:
 
 def explain_alone(pod: Pod, said: str | None, lineup: Lineup) -> Explanation:
     """Explain the pod as if it were in no gang and no line."""
+    return explain_on(lineup.cluster.cache, pod, said, lineup)
+
+
+def explain_on(
+    get_cache: Callable[[], Cache], pod: Pod, said: str | None, lineup: Lineup
+) -> Explanation:
+    """As `explain_alone`, on a cache that this changes. Pods that have no node can share one."""
     cluster = lineup.cluster
     base = Explanation(pod.name, pod.namespace, "waits", "", said=said, gaps=cluster.gaps)
     base = replace(base, node=pod.spec.node_name or None)
@@ -104,7 +114,7 @@ def explain_alone(pod: Pod, said: str | None, lineup: Lineup) -> Explanation:
     if pod.finished:
         reason = f"it has {pod.status.phase.lower()}, and holds no card"
         return replace(base, outcome="finished", reason=reason, gaps=[])
-    cache = cluster.cache()
+    cache = get_cache()
     # It then holds nothing, and still counts among the pods that have arrived.
     cache.remove(pod.uid)
     if pod.spec.node_name and pod.grant_text is not None:

@@ -120,3 +120,5 @@ class Explanation(Struct, frozen=True):
     job: JobReport | None = None
     # Its queue comes last, after those above it.
     queues: list[QueueRow] = []
+    # Since its last work on a card. 0 while it works, and None where that isn't known.
+    idle_seconds: int | None = field(default=None, name="idleSeconds")

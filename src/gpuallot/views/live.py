@@ -17,7 +17,8 @@ from rich.console import Console, Group
 from rich.text import Text
 
 from gpuallot.daemon import wait_for
-from gpuallot.views.bars import Drawing, Order, View
+from gpuallot.views.bars import Drawing, View
+from gpuallot.views.selection import Order
 from gpuallot.views.top import Top
 
 _VIEWS: Final[dict[str, View]] = dict(zip("ancpugt", get_args(View), strict=True))

@@ -13,7 +13,7 @@ from gpuallot.model.usage import cards_text, millionths
 from gpuallot.views.doctor import Diagnosis
 from gpuallot.views.explanation import Explanation, HeldCard, JobReport, Obstacle, Occupant
 from gpuallot.views.queue_row import QueueRow
-from gpuallot.views.state import age_text
+from gpuallot.views.state import age_text, is_idle
 from gpuallot.views.workload import Summary
 
 _MEASURER: Final = Console()
@@ -67,6 +67,8 @@ def summary_lines(about: Summary, width: int) -> Iterator[Text]:
             line = f"{subject}: {_some(group.pods)}"
             if group.nodes:
                 line += f"; on {_some(group.nodes)}"
+            if group.idle:
+                line += f"; idle: {_some(group.idle)}"
             yield from wrapped(line, width, f"{first.outcome}  ", _STYLES.get(first.outcome, "dim"))
     for each in about.templates:
         yield Text()
@@ -99,6 +101,7 @@ def _details(about: Explanation, width: int) -> Iterator[Text]:
         ),
         "Request": [("", f"{name}: {wanted}") for name, wanted in about.request.items()],
         "Cards": [("", _held(card)) for card in about.cards],
+        "Idle": [("", _idle(about))],
         "Why not": list(_causes(about)),
         "Would fit now": list(_alternatives(about)),
         **(_of_job(job, about.reason) if job else {}),
@@ -166,6 +169,12 @@ def _sections(sections: Mapping[str, list[tuple[str, str]]], width: int) -> Iter
             yield from (Text(), Text(printable(title), "bold"))
             for lead, text in rows:
                 yield from wrapped(text, width, f"  {lead}")
+
+
+def _idle(about: Explanation) -> str:
+    if not is_idle(about.idle_seconds):
+        return ""
+    return f"It has done no work on its cards for {age_text(about.idle_seconds or 0)}."
 
 
 def _held(card: HeldCard) -> str:

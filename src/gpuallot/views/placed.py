@@ -77,7 +77,7 @@ def with_cards(
     reason = f"it has its cards on {node}"
     about = replace(base, outcome="placed", reason=reason, grant=grant, cards=cards)
     if pod.status.phase != "Pending":
-        return about
+        return replace(about, idle_seconds=cluster.idle_seconds(pod))
     found = []
     if others and others.node.closed:
         fix = "`gpuallot doctor` says how to open it."
@@ -99,7 +99,7 @@ def _in_use(card: HeldCard, pod: Pod, cache: Cache, cluster: ClusterState) -> He
         for user in claim.status.reserved_for
     )
     card = replace(card, neighbours=sorted(beside - {pod.full_name}))
-    reports = (r for r in cluster.reports or () if r.name == node and node in cluster.alive())
+    reports = (report for report in cluster.live_reports if report.name == node)
     use = next((c for report in reports for c in report.spec.cards if c.uuid == card.uuid), None)
     if use is None or pod.status.phase == "Pending":
         return card

@@ -11,6 +11,7 @@ import msgspec
 
 from gpuallot.dialects.gangs import member_of
 from gpuallot.kube import paths
+from gpuallot.kube.accounts import CURRENT
 from gpuallot.kube.client import Client, KubeError
 from gpuallot.kube.groups import list_groups
 from gpuallot.kube.informer import Informer
@@ -30,9 +31,11 @@ from gpuallot.model.published import CONTROL_LEASE, SETTINGS, read_settings
 from gpuallot.model.queue import Queue
 from gpuallot.model.quota import ResourceQuota
 from gpuallot.model.report import GPUReport
+from gpuallot.model.stored_use import GPUUsage
 from gpuallot.model.tickets import TICKET_LABEL
 from gpuallot.scheduling.cache import concerns_gpus
 from gpuallot.views.members import Event
+from gpuallot.views.own_use import UseOpener, reports_of
 from gpuallot.views.pod_events import Words
 from gpuallot.views.quotas import names_gpus
 from gpuallot.views.state import ClusterState, Lease
@@ -50,7 +53,10 @@ NOT_INSTALLED: Final = "the cluster has no GPUNodes: gpuallot is not installed t
 class Extra(Enum):
     """What a view needs besides GPUNodes, GPU pods, gangs, Queues, claims and Leases."""
 
+    # The nodes' own, or else what the user's namespaces have of them.
     REPORTS = auto()
+    # What `suggest` goes by.
+    PEAKS = auto()
     NODES = auto()
     QUOTAS = auto()
     # Of every namespace.
@@ -90,6 +96,7 @@ class Reader:
         self._succeeded: dict[str, Pod] = {}
         self._groups_sought: set[GangKey] = set()
         self._groups: dict[GangKey, Group] = {}
+        self._opener = UseOpener()
 
     @property
     def installed(self) -> bool:
@@ -104,7 +111,7 @@ class Reader:
         reads += [self._claims(), self._control(), self._queues()]
         events = f"/api/v1/namespaces/{self._namespace}/events"
         optional: dict[Extra, Callable[[], Coroutine[Any, Any, Any]]] = {
-            Extra.REPORTS: lambda: self._list(GPUReport, paths.GPU_REPORTS),
+            Extra.REPORTS: lambda: self._reports(with_peaks=Extra.PEAKS in extras),
             Extra.NODES: lambda: self._list(Node, paths.NODES),
             Extra.QUOTAS: lambda: self._list(ResourceQuota, paths.quotas(self._namespace)),
             Extra.ALL_QUOTAS: self._all_quotas,
@@ -131,23 +138,29 @@ class Reader:
         now = time.time() + self._clock_offset
         heard = [informer.heard_at for informer in self._informers.values()]
         silence = time.monotonic() - min(heard, default=time.monotonic())
-        if silence > _WATCH_SECONDS + 3:
+        is_silent = silence > _WATCH_SECONDS + 3
+        if is_silent:
             gaps.insert(0, f"no news from the API server for {silence:.0f} s")
         if leases := self._informers.get(Lease):
             # Our own deafness is no sign that the agents have died.
             now -= time.monotonic() - leases.heard_at
         pods = self._items(Pod) or []
         control, settings = self._published(gaps)
+        uses, unread = self._opener.open_all(self._items(GPUUsage) or ())
+        reports = self._items(GPUReport)
+        if reports is None and GPUUsage in self._informers:
+            reports, omitted = reports_of(uses, now)
+            unread += omitted
         return ClusterState(
             now=now,
             gpu_nodes=self._items(GPUNode),
             pods=[pod for pod in pods if pod.spec.containers],
             all_pods=self._all_pods,
             leases=self._items(Lease),
-            reports=self._items(GPUReport),
+            reports=reports,
             nodes=self._items(Node),
             quotas=self._quotas(settings or self._given or Config()),
-            gaps=gaps,
+            gaps=gaps + unread,
             claims=self._items(ResourceClaim) or [],
             settings=settings or self._given,
             control=control,
@@ -163,6 +176,8 @@ class Reader:
             succeeded=list(self._succeeded.values()),
             budgets=self._items(Budget) or [],
             job_events=self._items(Event) or [],
+            silence_seconds=silence if is_silent else 0,
+            peaks=[peak for use in uses for peak in use.peaks],
         )
 
     def _quotas(self, config: Config) -> list[ResourceQuota] | None:
@@ -236,6 +251,16 @@ class Reader:
             await asyncio.sleep(_WATCH_SECONDS)
         path = paths.PODS if self._all_pods else paths.pods(self._namespace)
         await Informer(self._client, path, Pod, note, _SUCCEEDED, _is_member).run()
+
+    async def _reports(self, *, with_peaks: bool) -> None:
+        has_reports = await self._list(GPUReport, paths.GPU_REPORTS)
+        if has_reports and not with_peaks:
+            return
+        for namespace in (None, self._namespace):
+            if await self._list(GPUUsage, paths.gpu_usages(namespace), CURRENT):
+                # The pods that such a user can see have their use there.
+                self._gaps.pop(GPUReport, None)
+                return
 
     async def _queues(self) -> None:
         if await self._list(Queue, QUEUES):

@@ -3,7 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
+from typing import Final
 
+from gpuallot.accounting.peaks import Peak
 from gpuallot.model import objects
 from gpuallot.model.budget import Budget
 from gpuallot.model.cards import Decider, GPUNode
@@ -18,9 +21,13 @@ from gpuallot.model.pod import Pod
 from gpuallot.model.queue import Queue
 from gpuallot.model.quota import ResourceQuota
 from gpuallot.model.report import GPUReport
+from gpuallot.model.tally import PodTally
 from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.jobs import Jobs
 from gpuallot.views.members import Event, Member
+
+# A shorter pause is only the gap between two pieces of work.
+_IDLE_AFTER_SECONDS: Final = 30
 
 
 class _Write(objects.Value, frozen=True):
@@ -92,6 +99,10 @@ class ClusterState:
     budgets: list[Budget] = field(default_factory=list)
     # What control has said of the jobs that wait in the user's namespace.
     job_events: list[Event] = field(default_factory=list)
+    # For how long the API server has sent no news; 0 while all is well.
+    silence_seconds: float = 0
+    # The most that each workload has used.
+    peaks: list[Peak] = field(default_factory=list)
 
     @property
     def config(self) -> Config:
@@ -120,6 +131,25 @@ class ClusterState:
         if self.leases is None:
             return {node.name for node in self.gpu_nodes or ()}
         return {lease.name for lease in self.leases if lease.holds_at(self.now)}
+
+    @cached_property
+    def live_reports(self) -> list[GPUReport]:
+        """Without those of dead agents, whose last figures would pass for today's."""
+        if self.leases is None:
+            return self.reports or []
+        alive = self.alive()
+        return [report for report in self.reports or () if report.name in alive]
+
+    @cached_property
+    def tallies(self) -> dict[str, PodTally]:
+        """What the live agents have counted, by the pod's UID."""
+        return {tally.uid: tally for report in self.live_reports for tally in report.spec.pods}
+
+    def idle_seconds(self, pod: Pod) -> int | None:
+        """Since the pod's last work on a card. None where a reading is missing."""
+        tally = self.tallies.get(pod.uid)
+        seconds = tally.idle_at(self.now) if tally else None
+        return None if seconds is None else int(seconds)
 
     def cache(self) -> Cache:
         """A new scheduler cache, filled as control fills its own."""
@@ -154,6 +184,11 @@ def ledgers_of(cache: Cache, nodes: Iterable[str]) -> dict[str, Ledger]:
     """The ledgers of those of the nodes that have a GPUNode."""
     ledgers = {node: cache.ledger(node) for node in nodes}
     return {node: ledger for node, ledger in ledgers.items() if ledger}
+
+
+def is_idle(idle_seconds: int | None) -> bool:
+    """Whether a pod is called idle after so long without work. Never without readings."""
+    return (idle_seconds or 0) >= _IDLE_AFTER_SECONDS
 
 
 def age_text(seconds: float) -> str:

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
+from itertools import groupby
 from typing import Literal, TypeAlias
 
 from msgspec import Struct, field
@@ -11,12 +12,14 @@ from msgspec.structs import replace
 from gpuallot.dialects import demand_or_none
 from gpuallot.model.accounts import granted_of
 from gpuallot.model.cards import Card
+from gpuallot.model.grant import GrantedCard, UnreadableGrantError, read_grant
 from gpuallot.model.ledger import Ledger
 from gpuallot.model.pod import Pod
 from gpuallot.model.queue import UNLISTED
 from gpuallot.model.report import CardUse, ContainerUse
 from gpuallot.model.text import counted
 from gpuallot.model.topology import Mig
+from gpuallot.model.usage import in_cards
 from gpuallot.placement.hosts import out_of_service
 from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.census import State, is_gated, state_of
@@ -26,7 +29,7 @@ from gpuallot.views.gangs import GangRow, gang_row
 from gpuallot.views.queue_row import QueueRow
 from gpuallot.views.queues import queue_rows, with_ancestors
 from gpuallot.views.quotas import QuotaRow, rows_of
-from gpuallot.views.state import ClusterState, age_text, ledgers_of
+from gpuallot.views.state import ClusterState, age_text, is_idle, ledgers_of
 
 _Uses: TypeAlias = list[tuple[str, ContainerUse]]
 
@@ -82,6 +85,27 @@ class PodRow(Row, frozen=True):
     indices: list[int] = []
     gang: str | None = None
     queue: str | None = None
+    # The cards that it holds, with a share as its part of one.
+    fraction: float = 0
+    # Since its last work on a card. 0 while it works, and None where that isn't known.
+    idle_seconds: int | None = None
+    idle: bool = False
+    background: bool = False
+    # What it holds of each card, all its containers together.
+    parts: list[GrantedCard] = []
+
+
+class NamespaceRow(Struct, frozen=True):
+    """One namespace's pods, and what they hold, in cards."""
+
+    name: str
+    pods: int
+    waiting: int
+    granted: float
+    # None where none of its pods has a reading.
+    busy: float | None
+    # Held by pods that are idle.
+    idle: float
 
 
 class Top(Struct, frozen=True):
@@ -96,6 +120,7 @@ class Top(Struct, frozen=True):
     gangs: list[GangRow]
     queues: list[QueueRow]
     gaps: list[str]
+    namespaces: list[NamespaceRow] = []
 
 
 def top(cluster: ClusterState, namespace: str | None, node: str | None) -> Top:
@@ -104,14 +129,13 @@ def top(cluster: ClusterState, namespace: str | None, node: str | None) -> Top:
     `namespace` narrows the pods, quotas, gangs and queues. `node`, a pattern, narrows all but the
     quotas and queues.
     """
-    cache, alive = cluster.cache(), cluster.alive()
+    cache = cluster.cache()
     shown = [name for name in sorted(cache.nodes()) if fnmatchcase(name, node or "*")]
     ledgers = ledgers_of(cache, shown)
-    # A dead agent's last figures would pass for today's.
     uses = {
         (report.name, use.uuid): use
-        for report in cluster.reports or ()
-        if report.name in alive and fnmatchcase(report.name, node or "*")
+        for report in cluster.live_reports
+        if fnmatchcase(report.name, node or "*")
         for use in report.spec.cards
     }
     away = {host.name: out_of_service(host) for host in cluster.nodes or ()}
@@ -164,7 +188,28 @@ def top(cluster: ClusterState, namespace: str | None, node: str | None) -> Top:
         gangs=gangs,
         queues=queues,
         gaps=cluster.gaps,
+        namespaces=_namespaces(pods),
     )
+
+
+def _namespaces(pods: Sequence[PodRow]) -> list[NamespaceRow]:
+    """`pods` are in the order of their namespaces."""
+    rows = []
+    for name, group in groupby(pods, key=lambda row: row.namespace):
+        own = list(group)
+        waiting = sum(row.state == "waits" for row in own)
+        percent = _known_sum(row.compute.used for row in own)
+        rows.append(
+            NamespaceRow(
+                name=name,
+                pods=len({row.name for row in own}) - waiting,
+                waiting=waiting,
+                granted=round(sum(row.fraction for row in own), 3),
+                busy=None if percent is None else percent / 100,
+                idle=round(sum(row.fraction for row in own if row.idle), 3),
+            )
+        )
+    return rows
 
 
 def _with_job(row: PodRow, pod: Pod | None, cache: Cache, jobs: Jobs) -> PodRow:
@@ -262,7 +307,7 @@ def _pods(
     for tenant in cache.tenants():
         if tenant.holding:
             own = by_pod.pop((tenant.node, tenant.pod.namespace, tenant.pod.name), [])
-            yield _granted(tenant, own, uses, indices)
+            yield _with_tally(_granted(tenant, own, uses, indices), tenant, cache, cluster)
     yield from _by_claims(cluster, cache, by_pod, uses, indices)
     staying = cluster.plain_pods | {pod.full_name for pod in cluster.pods if _stays(pod)}
     foreign = {c.uuid for n in cluster.gpu_nodes or () for c in n.spec.cards if c.foreign_mib}
@@ -311,7 +356,8 @@ def _by_claims(
             for pod in filter(None, (pods.get(user.uid) for user in claim.status.reserved_for)):
                 used = by_pod.get((node, pod.namespace, pod.name), [])
                 own = [(uuid, use) for uuid, use in used if uuid in holding.charges]
-                row = _granted(PodInfo(pod, node, holding), own, uses, indices)
+                tenant = PodInfo(pod, node, holding)
+                row = _with_tally(_granted(tenant, own, uses, indices), tenant, cache, cluster)
                 yield replace(row, note=row.note or f"by claim {claim.name}")
 
 
@@ -342,7 +388,37 @@ def _granted(
         memory=Amounts(total.memory_mib, total.memory_mib, memory),
         compute=Amounts(total.compute or 100 * len(cards), total.compute, compute),
         note=note,
+        parts=[
+            GrantedCard(uuid, charge.memory_mib, charge.compute, whole=charge.whole)
+            for uuid, charge in holding.charges.items()
+        ],
     )
+
+
+def _with_tally(row: PodRow, tenant: PodInfo, cache: Cache, cluster: ClusterState) -> PodRow:
+    tally = cluster.tallies.get(tenant.pod.uid)
+    held = cache.usage_of(tenant).total
+    # Without the GPUNodes, only the node can say how much of a card a grant is.
+    if tally and cache.spec(tenant.node) is None:
+        held = sum(tally.held.values())
+    idle_seconds = cluster.idle_seconds(tenant.pod)
+    # A namespace's record leaves out the cards on which it uses nothing.
+    if idle_seconds is not None and row.memory.used is None and row.compute.used is None:
+        row = replace(row, memory=replace(row.memory, used=0), compute=replace(row.compute, used=0))
+    return replace(
+        row,
+        fraction=in_cards(held),
+        idle_seconds=idle_seconds,
+        idle=is_idle(idle_seconds),
+        background=_is_background(tenant.pod),
+    )
+
+
+def _is_background(pod: Pod) -> bool:
+    try:
+        return pod.grant_text is not None and read_grant(pod.grant_text).is_background
+    except UnreadableGrantError:
+        return False
 
 
 def amounts_used(

@@ -31,7 +31,7 @@ from gpuallot.views.members import Family, Member, State, refusal_of
 from gpuallot.views.pod_events import Words
 from gpuallot.views.queue_row import QueueRow
 from gpuallot.views.queues import queues_of
-from gpuallot.views.state import ClusterState
+from gpuallot.views.state import ClusterState, is_idle
 
 # Each costs a pass over the cluster.
 MOST_EXPLAINED: Final = 8
@@ -55,6 +55,8 @@ class Alike(Struct, frozen=True):
     nodes: list[str]
     # Of the first of them.
     explanation: Explanation
+    # Those of them that do no work on their cards.
+    idle: list[str] = []
 
 
 class Summary(Struct, frozen=True):
@@ -184,6 +186,7 @@ def _explained(
             [member.name for member in members],
             sorted({member.read(Pod).spec.node_name for member in members} - {""}),
             about,
+            [m.name for m in members if is_idle(lineup.cluster.idle_seconds(m.read(Pod)))],
         )
         for about, members in merged.values()
     ]

@@ -1,0 +1,149 @@
+"""The figures of `usage`: card-hours granted and busy, and what they cost."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Final, NamedTuple
+
+from msgspec import UNSET, Struct, UnsetType
+
+from gpuallot.accounting.query import LABEL_PREFIX, Accounts, CardTime
+from gpuallot.files.text import InputError
+from gpuallot.model.text import quoted
+from gpuallot.views.prices import Price, price_of
+from gpuallot.views.selection import LABEL_KEY
+from gpuallot.views.state import age_text
+from gpuallot.views.times import moment_text, read_moment
+
+_GROUPINGS: Final = ("namespace", "queue", "workload", "model")
+_HOUR: Final = 3600
+_DEFAULT_SECONDS: Final = 7 * 24 * _HOUR
+# A minute of a small share still has three digits.
+_PLACES: Final = 7
+
+
+class Query(NamedTuple):
+    """What `usage` is asked. Times are seconds since 1970."""
+
+    since: float
+    until: float
+    by: str
+    prices: Sequence[Price] = ()
+
+
+class UsageRow(Struct, frozen=True):
+    """One name's time on cards. A share counts as its part of a card."""
+
+    name: str
+    granted_card_hours: float
+    busy_card_hours: float
+    # Only with prices. The cost is of the granted hours whose model has one; None if none has.
+    cost: float | UnsetType | None = UNSET
+    unpriced_card_hours: float | UnsetType = UNSET
+
+
+class UsageReport(Struct, frozen=True, kw_only=True):
+    """The answer of `usage`. This is also the form of its JSON."""
+
+    by: str
+    since: str
+    until: str
+    # Set where it covers only that one.
+    namespace: str | None
+    # The most granted come first.
+    rows: list[UsageRow]
+    total: UsageRow
+    # The time of all cards, and the part of it that was granted to nobody. None for one namespace.
+    capacity_card_hours: float | None
+    free_card_hours: float | None
+    # What a reader must know to trust the figures.
+    notes: list[str]
+
+
+def read_grouping(by: str) -> str:
+    """The word after `--by`, checked. Raises InputError."""
+    key = by.removeprefix(LABEL_PREFIX)
+    if by in _GROUPINGS or (key != by and LABEL_KEY.fullmatch(key)):
+        return by
+    if key != by:
+        raise InputError(f"--by: {quoted(key)} can't be a label's key; write as in label:team")
+    raise InputError(f"--by: {quoted(by)} is not {', '.join(_GROUPINGS)} or {LABEL_PREFIX}KEY")
+
+
+def read_span(since: str | None, until: str | None, *, now: float) -> tuple[float, float]:
+    """The moments of `--since` and `--until`, which is never after `now`. Raises InputError."""
+    end = now if until is None else min(now, read_moment(until, "--until", now=now))
+    if since is None:
+        return max(0.0, end - _DEFAULT_SECONDS), end
+    start = read_moment(since, "--since", now=now)
+    if start >= end:
+        limit = "now" if end == now else "--until"
+        raise InputError(
+            f"--since is {moment_text(start)}, which is not before {limit}, {moment_text(end)}"
+        )
+    return start, end
+
+
+def usage(accounts: Accounts, query: Query) -> UsageReport:
+    """Sum the accounts. Raises InputError for prices that contradict each other."""
+    times: defaultdict[str, list[tuple[str, CardTime]]] = defaultdict(list)
+    for (name, model), time in accounts.totals_by_model(query.by, query.since, query.until).items():
+        if time.granted or time.busy:
+            times[name].append((model, time))
+    every = [each for own in times.values() for each in own]
+    models = sorted({model for model, _ in every})
+    prices = {model: price_of(model, query.prices) for model in models} if query.prices else None
+    rows = [_row(name, own, prices) for name, own in times.items()]
+    rows.sort(key=lambda row: (-row.granted_card_hours, row.name))
+    capacity = accounts.capacity(query.since, query.until)
+    seconds = None if capacity is None else sum(capacity.values())
+    granted = sum(time.granted for _, time in every)
+    return UsageReport(
+        by=query.by,
+        since=moment_text(query.since),
+        until=moment_text(query.until),
+        namespace=accounts.namespace,
+        rows=rows,
+        total=_row("total", every, prices),
+        capacity_card_hours=None if seconds is None else _hours(seconds),
+        free_card_hours=None if seconds is None else _hours(seconds - granted),
+        notes=[*accounts.gaps, *_of_span(accounts, query), *_of_prices(prices or {})],
+    )
+
+
+def _hours(seconds: float) -> float:
+    return round(seconds / _HOUR, _PLACES)
+
+
+def _row(
+    name: str, times: Sequence[tuple[str, CardTime]], prices: Mapping[str, Price | None] | None
+) -> UsageRow:
+    granted = _hours(sum(time.granted for _, time in times))
+    busy = _hours(sum(time.busy for _, time in times))
+    if prices is None:
+        return UsageRow(name, granted, busy)
+    costs = [time.granted * price.per_hour for model, time in times if (price := prices[model])]
+    unpriced = _hours(sum(time.granted for model, time in times if not prices[model]))
+    cost = _hours(sum(costs)) if costs or not times else None
+    return UsageRow(name, granted, busy, cost, unpriced)
+
+
+def _of_span(accounts: Accounts, query: Query) -> Iterator[str]:
+    if accounts.began is not None and accounts.began > query.since:
+        yield f"The accounts begin at {moment_text(accounts.began)}."
+    for period in accounts.periods:
+        length = period.end - period.start
+        for moment in (query.since, query.until):
+            # Only a period that is long beside the span can move the figures much.
+            if period.start < moment < period.end and length > (query.until - query.since) / 50:
+                yield (
+                    f"{moment_text(moment)} is within {age_text(length)} that are stored as one "
+                    "sum, which counts in proportion."
+                )
+
+
+def _of_prices(prices: Mapping[str, Price | None]) -> Iterable[str]:
+    return (
+        f"The model {quoted(model)} has no price, so its hours are in no cost."
+        for model, price in prices.items()
+        if price is None
+    )
