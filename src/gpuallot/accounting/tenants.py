@@ -12,6 +12,7 @@ from gpuallot.model.objects import Value
 from gpuallot.model.report import CardUse, ContainerUse, GPUReportSpec
 from gpuallot.model.stored_use import GPUUsage
 from gpuallot.model.tally import PodTally
+from gpuallot.model.usage import CARD
 
 # The names of a namespace's two GPUUsages. The second has the periods that are over an hour old.
 CURRENT: Final = "current"
@@ -52,6 +53,16 @@ def split_report(report: GPUReportSpec) -> dict[str, GPUReportSpec]:
         for namespace in pods.keys() | cards.keys()
         if namespace
     }
+
+
+def as_of(tally: PodTally, now: float) -> PodTally:
+    """A running pod's tally brought up to `now`, so that a copy is not stale when it is made."""
+    more = (now - tally.counted_at) / CARD
+    seconds = {
+        model: replace(own, granted=round(own.granted + tally.held.get(model, 0) * more, 3))
+        for model, own in tally.seconds.items()
+    }
+    return replace(tally, counted_at=now, seconds=seconds, idle_seconds=tally.idle_at(now))
 
 
 def packed_copy(period: Period) -> bytes:

@@ -10,6 +10,8 @@ from typing import Any, Final
 
 from aiohttp import web
 
+from gpuallot.control.accounts.reports import Reports
+from gpuallot.control.accounts.service import AccountService
 from gpuallot.control.agent_leases import Liveness
 from gpuallot.control.autoscaling.keeper import Autoscaling
 from gpuallot.control.dra.claim_status import ClaimStatusKeeper
@@ -105,6 +107,15 @@ class Control:
         self._preemption = Preemption(self._cache, self._jobs)
         self._evictor = Evictor(client, self._preemption)
         self._build_informers()
+        self._reports = Reports(client)
+        self._accounts = AccountService(
+            client=client,
+            cache=self._cache,
+            pods=self._pods.items,
+            reports=self._reports,
+            counters=self._decisions.accounts,
+            may_write=lambda: not self._leadership.problem(),
+        )
         self._discovery = DRADiscovery(client, config.claims, self._claims)
         self._tickets = TicketWriter(
             client, self._kubelets, lambda: self._discovery.carries_tickets
@@ -392,6 +403,7 @@ class Control:
             self._claim_status.run(),
             self._groups.keep_enqueuing(),
             self._autoscaling.run(),
+            self._accounts.run(),
         ]
 
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
@@ -400,6 +412,7 @@ class Control:
         self._ungranted.on_pod(old, new)
         self._claim_status.on_pod(old, new)
         self._autoscaling.on_pod(old, new)
+        self._accounts.on_pod(old, new)
         has_gpus = self._cache.on_pod(old, new)
         self._jobs.on_pod(old, new)
         if has_gpus:
@@ -439,6 +452,7 @@ class Control:
 
     def _on_gpu_node(self, old: GPUNode | None, new: GPUNode | None) -> None:
         self._cache.on_gpu_node(old, new)
+        self._accounts.on_gpu_node(old, new)
         self._kubelets.on_gpu_node(old, new)
         self._ranges.on_gpu_node(old, new)
         if old and new and new.spec.serves_claims != old.spec.serves_claims:

@@ -13,6 +13,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from gpuallot.control.metrics import hami, teams, wait_reasons
+from gpuallot.control.metrics.accounts import AccountCounters
 from gpuallot.dialects import demand_or_none
 from gpuallot.model.accounts import granted_of
 from gpuallot.model.config import MetricNames
@@ -41,7 +42,7 @@ _BY_MODEL: Final = {
 
 
 class Decisions:
-    """What the extender and the webhook count as they answer."""
+    """What the extender, the webhook and the leader's loops count as they work."""
 
     def __init__(self) -> None:
         self.seconds = prometheus.Histogram(
@@ -63,6 +64,7 @@ class Decisions:
             ["queue"],
             registry=None,
         )
+        self.accounts = AccountCounters()
         for step in ("filter", "prioritize", "preempt", "bind", "demand", "guard"):
             self.seconds.labels(step)
         for outcome in ("bound", "refused", "failed"):
@@ -73,6 +75,7 @@ class Decisions:
         for family in (family for part in parts for family in part.collect()):
             family.samples = [s for s in family.samples if not s.name.endswith("_created")]
             yield family
+        yield from self.accounts.collect()
 
 
 class _Moment(NamedTuple):

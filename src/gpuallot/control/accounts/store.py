@@ -1,0 +1,133 @@
+"""Write the accounts so that a kill or a second leader can neither lose time nor count it twice.
+
+A commit makes new parts under new names, replaces the head if it is still the one that was read,
+and then deletes the parts that the head no longer names. So only the head's one write matters.
+"""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Iterable
+from contextlib import suppress
+from math import ceil
+from typing import Any, Final, TypeVar
+
+import msgspec
+
+from gpuallot.accounting.head import Head, StoredPeriod
+from gpuallot.accounting.packing import VERSION, pack
+from gpuallot.accounting.periods import Period
+from gpuallot.kube import paths
+from gpuallot.kube.accounts import HEAD, NEEDED_UNTIL, opened
+from gpuallot.kube.client import Client, KubeError
+from gpuallot.kube.kinds import listed
+from gpuallot.model import names
+from gpuallot.model.objects import Object
+from gpuallot.model.stored_use import GPUAccount, GPUAccountSpec
+
+_log = logging.getLogger(__name__)
+_T = TypeVar("_T")
+
+# For `needed_until`, of what every reader needs.
+ALWAYS: Final = 10**11
+_PERIOD: Final = "period"
+_FORMAT: Final = f"{names.GROUP}/format"
+_GENERATION: Final = f"{names.GROUP}/generation"
+_PART: Final = f"{names.GROUP}/part"
+
+
+class Store:
+    """The GPUAccounts. Every method raises KubeError, and those that read UnreadableError too."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        # Of the head that was last read or written; empty while there is none.
+        self._version = ""
+
+    async def load(self, now: float) -> Head:
+        """The head to go on from, which is a new one in a cluster that has none."""
+        stored = await self._find(HEAD)
+        if stored is None:
+            self._version = ""
+            return await self._new_head(now)
+        head = opened(stored, HEAD, Head)
+        self._version = stored.metadata.resource_version
+        # What a killed leader left. No later head can name a part that this one doesn't.
+        strays = (
+            f"{_FORMAT}={VERSION},{_GENERATION}<{head.generation + 1},"
+            f"{_PART} notin ({','.join(sorted({HEAD, *head.parts}))})"
+        )
+        await self._client.send("DELETE", paths.GPU_ACCOUNTS, params={"labelSelector": strays})
+        return head
+
+    async def read(self, name: str, form: type[_T]) -> _T:
+        """One part."""
+        return await asyncio.to_thread(opened, await self._find(name), name, form)
+
+    async def write(self, kind: str, data: bytes, *, after: Head, needed_until: float) -> str:
+        """Make a part for the head that is to follow `after`. Returns its name."""
+        name = f"{kind}-{after.generation + 1}-{secrets.token_hex(4)}"
+        body = _body(name, data, generation=after.generation + 1, needed_until=needed_until)
+        await self._client.post(paths.GPU_ACCOUNTS, body)
+        return name
+
+    async def write_period(self, period: Period, data: bytes, *, after: Head) -> StoredPeriod:
+        """Likewise, for a period that has been packed as `data`."""
+        name = await self.write(_PERIOD, data, after=after, needed_until=period.end)
+        return StoredPeriod(name, period.start, period.end)
+
+    async def commit(self, head: Head) -> None:
+        """Replace the head. The status is 409 if someone else has since it was read."""
+        body = _body(HEAD, pack(head), generation=head.generation, needed_until=ALWAYS)
+        if self._version:
+            body["metadata"]["resourceVersion"] = self._version
+            answer = await self._client.put(f"{paths.GPU_ACCOUNTS}/{HEAD}", body)
+        else:
+            answer = await self._client.post(paths.GPU_ACCOUNTS, body)
+        self._version = msgspec.json.decode(answer, type=Object).metadata.resource_version
+
+    async def delete(self, parts: Iterable[str]) -> None:
+        """Delete parts that the head no longer names."""
+        for name in parts:
+            try:
+                await self._client.delete(f"{paths.GPU_ACCOUNTS}/{name}")
+            except KubeError as error:
+                if error.status != 404:
+                    raise
+
+    async def _find(self, name: str) -> GPUAccount | None:
+        body = await self._client.find(f"{paths.GPU_ACCOUNTS}/{name}")
+        return msgspec.json.decode(body, type=GPUAccount) if body else None
+
+    async def _new_head(self, now: float) -> Head:
+        """It takes over the periods of a head that was deleted, so that those are not lost."""
+        found, generation = [], 0
+        for stored in await listed(self._client, paths.GPU_ACCOUNTS, GPUAccount) or ():
+            with suppress(ValueError):
+                generation = max(generation, int(stored.metadata.labels.get(_GENERATION, "")))
+            if stored.name.startswith(_PERIOD):
+                period = await asyncio.to_thread(opened, stored, stored.name, Period)
+                found.append(StoredPeriod(stored.name, period.start, period.end))
+        periods: list[StoredPeriod] = []
+        for each in sorted(found, key=lambda each: (each.start, -each.end)):
+            if not periods or each.start >= periods[-1].end:
+                periods.append(each)
+        if periods:
+            _log.warning("the accounts had no head, and were recovered periods=%d", len(periods))
+        began = max(now, periods[-1].end) if periods else now
+        return Head(generation=generation, began=began, through=began, periods=tuple(periods))
+
+
+def _body(name: str, data: bytes, *, generation: int, needed_until: float) -> dict[str, Any]:
+    labels = {
+        _FORMAT: VERSION,
+        _GENERATION: generation,
+        _PART: name,
+        NEEDED_UNTIL: ceil(needed_until),
+    }
+    return {
+        "apiVersion": names.API_VERSION,
+        "kind": "GPUAccount",
+        "metadata": {"name": name, "labels": {key: str(value) for key, value in labels.items()}},
+        "spec": GPUAccountSpec(VERSION, data),
+    }

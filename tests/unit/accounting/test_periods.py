@@ -1,0 +1,136 @@
+"""Merging and bounding keep every sum, and the accounts' size stays bounded."""
+
+import random
+import zlib
+from itertools import pairwise
+
+import pytest
+
+from gpuallot.accounting.head import DAY, HOUR, KEPT_SECONDS, StoredPeriod, regrouped, settled_until
+from gpuallot.accounting.packing import UnreadableError, check_version, pack, unpack
+from gpuallot.accounting.periods import (
+    NONE,
+    OTHER,
+    Key,
+    Period,
+    bounded,
+    by_namespace,
+    label_in,
+    label_text,
+    merged,
+    packed,
+    period_of,
+)
+from gpuallot.accounting.query import Accounts
+
+EVERY_WAY = ("namespace", "queue", "workload", "model", "label:team", "label:run")
+
+
+def any_period(chance, start, end, count):
+    rows = {}
+    for _ in range(count):
+        team = chance.randrange(5)
+        labels = label_text({"team": f"t{team}", "run": f"{chance.getrandbits(60):x}"})
+        key = Key(
+            f"ns{team}", f"q{team % 2}", f"job/{chance.randrange(99)}", chance.choice("AB"), labels
+        )
+        rows[key] = chance.randrange(1, 10**6), chance.randrange(10**5)
+    return period_of(rows, start=start, end=end, capacity={"A": 10**9})
+
+
+def totals(by, *periods):
+    found = Accounts(periods, 0, 10**6).totals(by, 0, 10**6)
+    return {name: (round(granted, 3), round(busy, 3)) for name, (granted, busy) in found.items()}
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_merging_changes_no_total(seed):
+    chance = random.Random(seed)
+    periods = [any_period(chance, n, n + 1, chance.randrange(30)) for n in range(4)]
+    whole = merged([*periods, periods[-1]])
+    assert (whole.start, whole.end, whole.capacity) == (0, 4, {"A": 5 * 10**9})
+    for by in EVERY_WAY:
+        assert totals(by, whole) == totals(by, *periods, periods[-1])
+
+
+@pytest.mark.parametrize("most", [1, 2, 7, 20, 40, 100, 299])
+def test_past_the_bound_small_rows_fold_and_no_time_is_lost(most):
+    period = any_period(random.Random(most), 0, 1, 300)
+    small = bounded(period, most)
+    assert len(small.granted) <= most
+    assert (sum(small.granted), sum(small.busy)) == (sum(period.granted), sum(period.busy))
+    largest = sorted(period.rows(), key=lambda row: row[1], reverse=True)[: most * 3 // 4]
+    assert set(largest) <= set(small.rows())
+    if most >= 40:
+        for by in ("namespace", "queue", "model", "label:team"):
+            assert totals(by, small) == totals(by, period)
+        assert OTHER in totals("label:run", small)
+
+
+def test_a_period_is_folded_until_its_bytes_fit():
+    period = any_period(random.Random(0), 0, 1, 500)
+    data = packed(period, max_bytes=2000)
+    assert len(data) <= 2000
+    assert totals("namespace", unpack(data, Period)) == totals("namespace", period)
+
+
+def test_a_namespaces_part_has_nothing_else():
+    period = any_period(random.Random(0), 0, 1, 50)
+    parts = by_namespace(period)
+    assert all(set(part.namespaces) == {name} and not part.capacity for name, part in parts.items())
+    assert totals("workload", *parts.values()) == totals("workload", period)
+
+
+def test_a_label_is_found_by_its_whole_key():
+    text = label_text({"my-team": "a", "team": "b", "team2": "c", "empty": ""})
+    assert [label_in(text, key) for key in ("team", "eam", "empty")] == ["b", NONE, NONE]
+    assert label_in(label_text({str(n): "x" * 63 for n in range(99)}), "1") == OTHER
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_hundred_days_stay_in_few_periods_with_no_hole(seed):
+    chance, now, periods = random.Random(seed), 1_800_000_000.0, []
+    end, settled = now + 100 * DAY, 0
+    while now < end:
+        step = 10 if end - now < 0.5 * HOUR else 60 if end - now < 3 * HOUR else 3 * HOUR
+        before, now = now, now + step + chance.uniform(0, 1)
+        groups = regrouped(periods, now)
+        periods = [StoredPeriod("", group[0].start, group[-1].end) for group in groups]
+        periods.append(StoredPeriod("", before, now))
+        assert len(periods) <= 190
+        earlier, settled = settled, settled_until(periods, now)
+        assert earlier <= settled
+    assert all(one.end == other.start for one, other in pairwise(periods))
+    assert 0 <= now - KEPT_SECONDS - periods[0].start <= DAY + 3 * HOUR
+    assert all(each.end - each.start < 70 for each in periods if each.end > now - 600)
+
+
+def test_a_period_that_is_asked_for_in_part_counts_in_proportion():
+    rows = {Key("a", "", "pod/x", "A", ""): (100_000, 50_000)}
+    accounts = Accounts((period_of(rows, start=0, end=100, capacity={"A": 400_000}),), 0, 200)
+    assert accounts.totals("queue", 75, 200) == {NONE: (25, 12.5)}
+    assert accounts.totals_by_model("workload", 0, 50) == {("a/pod/x", "A"): (50, 25)}
+    assert accounts.capacity(75, 200) == {"A": 100}
+    series = accounts.series("namespace", 50, 200, 3)
+    assert (series.granted, series.capacity) == ({"a": [1, 0, 0]}, [4, 0, 0])
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"",
+        b"text",
+        pack(Period(0, 1))[:-2],
+        pack([1]),
+        pack({"start": 0, "end": 1, "granted": [1]}),
+        zlib.compress(b"\x81\xa1\xff\x01"),
+    ],
+)
+def test_damage_is_an_error(data):
+    with pytest.raises(UnreadableError):
+        unpack(data, Period)
+
+
+def test_a_later_format_is_an_error():
+    with pytest.raises(UnreadableError, match="version 2"):
+        check_version(2)
