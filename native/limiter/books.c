@@ -79,10 +79,12 @@ static bool take(unsigned card, enum kind kind, uint64_t bytes, uint64_t left) {
             return false;
         /* Write, then read: of two processes that race, at least one sees the other. */
         change(card, kind, 0, bytes, memory_order_seq_cst);
-        if (share_held(card) > limit) {
+        uint64_t all = share_held(card);
+        if (all > limit) {
             change(card, kind, bytes, 0, memory_order_release);
             return false;
         }
+        share_note_peak(card, all);
     }
     accounts[card].open++;
     /* Even with no bytes: a pool may have shrunk unnoticed, and be about to grow back. */
@@ -106,6 +108,8 @@ void books_prepare(unsigned card, uint64_t bytes) {
 /* Said once, since frameworks find their limits by running into them. */
 static void refuse(unsigned card, const char *what, uint64_t bytes) {
     static _Atomic bool told;
+    /* A size may be any number, and the sum must not wrap. */
+    raise_to(&marks[card].wanted_bytes, share_held(card) + least(bytes, UINT64_MAX / 2));
     usage->cards[card].refusals++;
     share_report(card);
     if (atomic_exchange(&told, true))
@@ -233,6 +237,7 @@ static bool measure(unsigned card) {
     if (account->contexts)
         share_announce();
     publish(card, memory_order_release);
+    share_note_peak(card, share_held(card));
     return answered && still;
 }
 

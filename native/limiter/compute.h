@@ -5,7 +5,8 @@
  * all who have work there (board.c), since a card runs them in turns. A container in debt has its
  * launches held (holds.c), and one that reserved nothing runs into debt by being in the way of one
  * that did. So that a program can't queue far ahead of the charges, each stream may have two short
- * batches of launches in flight (lanes.c).
+ * batches of launches in flight (lanes.c). A background share has one, and stands back while any
+ * other share has work (background.c).
  *
  * NVML's utilisation is not used: it gives each sixth of a second to a single process. */
 #ifndef GPUALLOT_COMPUTE_H
@@ -50,11 +51,15 @@ static inline unsigned lane_hint(CUstream stream, CUcontext context) {
     return (unsigned)((((uintptr_t)stream ^ (uintptr_t)context) * 0x9e3779b97f4a7c15) >> 56);
 }
 
+enum verdict { GO, BACKLOGGED, HELD };
+
 /* Waits until a launch may go. Gives NULL for one that needs no counting. */
 CUresult lanes_admit(CUstream stream, struct lane **lane);
 /* Counts a launch that lanes_admit let by. */
 void lanes_count(struct lane *lane, CUstream stream);
 void lanes_look(struct activity *by_card);
+/* Whether any stream has work on the card. Only for a caller that has the lanes' lock. */
+bool lanes_have_work(unsigned card);
 /* Between these the watcher calls nothing. `gone` is a context that ended meanwhile, or NULL. */
 void lanes_hold(void);
 void lanes_release(CUcontext gone);
@@ -63,7 +68,7 @@ void lanes_release(CUcontext gone);
 struct gauge {
     /* Launches must take the slow path. */
     _Atomic bool shut;
-    /* Nobody has reserved compute on the card, so there is nothing to meter. */
+    /* No share of the card has reserved compute or is background, so there is nothing to meter. */
     _Atomic bool unmetered;
     /* This container has reserved none, and no reservation has claimed time lately. Its queues
      * are then only kept from staying seconds long, since one may yet do so. */
@@ -74,6 +79,8 @@ struct gauge {
     _Atomic uint64_t used_ns;
     /* With no reservation: for how long it has been in the way of a neighbour's. */
     _Atomic uint64_t owed_ns;
+    /* When a launch last took the slow path and was let by. */
+    _Atomic uint64_t admitted_at;
 };
 
 extern struct gauge gauges[MAX_CARDS];
@@ -83,6 +90,8 @@ static inline bool is_reserved(unsigned card) { return limits->cards[card].share
 static inline bool is_capped(unsigned card) {
     return is_reserved(card) && limits->cards[card].share < 100;
 }
+
+static inline bool is_background(unsigned card) { return limits->cards[card].background; }
 
 /* How long the card would take to repay what the container owes there. */
 uint64_t meter_debt(unsigned card, uint64_t now);
@@ -112,14 +121,39 @@ struct survey {
     double wants[1 + MAX_NEIGHBOURS];
     /* Some other container claims time; one that has reserved it does; and that one has work. */
     bool claimed, reserved, reserved_busy;
+    /* A share that is not background has work, or had some a moment ago. */
+    bool foreground;
+    /* Background processes with work. */
+    unsigned background_count;
+};
+
+/* What a process tells its neighbours. */
+struct notice {
+    /* 0 for a process with no work on the card. */
+    double want;
+    bool claim;
+    /* It has work, or had some a moment ago and may launch more. */
+    bool present;
 };
 
 void board_open(unsigned card);
-/* Whether a neighbour has a reservation, and so needs to know what this process does. */
+/* Whether a neighbour has a reservation or is background, and so needs to know what this process
+ * does. */
 bool board_is_read(unsigned card);
-/* `want` is 0 for a process with no work on the card. */
-void board_post(unsigned card, double want, bool claim, uint64_t now);
+void board_post(unsigned card, struct notice notice, uint64_t now);
+/* Says that the process is present, if it says nothing yet. Any thread may call this. */
+void board_announce(unsigned card, uint64_t now);
 void board_survey(unsigned card, uint64_t now, struct survey *survey);
+
+/* background.c */
+/* Takes note of what the board shows. True if the process has to stand back. */
+bool background_hear(unsigned card, const struct survey *survey, uint64_t now);
+/* The size of the batch after one of `size`, whose `launched` launches ran within `took_ns`. */
+uint64_t background_size(uint64_t size, uint64_t launched, uint64_t took_ns, unsigned peers);
+/* Whether a launch may go, given the launches on the card since the last call. `allowance` is how
+ * many may, this one included. Only for a caller that has the lanes' lock. */
+enum verdict background_judge(unsigned card, uint64_t launches, bool in_debt, bool regardless,
+                              uint64_t *allowance);
 
 /* watcher.c */
 CUresult watcher_start(unsigned card);

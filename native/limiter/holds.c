@@ -30,6 +30,9 @@ void holds_forget(void) { memset(holds, 0, sizeof holds); }
 /* A share with no reservation makes way at once. Catching up has a price, so several cards are held
  * more seldom and for longer. */
 static uint64_t overdraft(unsigned card) {
+    /* Its only debt is to its own ceiling. */
+    if (is_background(card))
+        return limits->overdraft_ns;
     if (!is_reserved(card))
         return 0;
     if (limits->card_count == 1)

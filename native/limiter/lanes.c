@@ -39,14 +39,14 @@ struct record {
     /* Launches up to the first go whatever the debt. The second is how many the last such spell
      * had: it doubles only while no batch ends, so that a long queue doesn't buy a longer one. */
     uint64_t excused, excuse;
+    /* In a background share: the launches that its batches have been told of. */
+    uint64_t tallied;
 
     /* Follows the last launch, where the watcher can't ask after the stream itself. */
     CUevent tail;
     bool has_tail, pending;
     uint64_t seen;
 };
-
-enum verdict { GO, BACKLOGGED, HELD };
 
 struct lane *_Atomic lane_hints[LANE_HINTS];
 
@@ -132,7 +132,7 @@ static struct record *record_of(CUstream stream, CUcontext context, unsigned car
         record->context = context;
         record->thread = pthread_self();
         record->size = gauges[card].loose ? FIRST_LOOSE_BATCH : 1;
-        record->seen = record->batches[0].first = record->lane.launched;
+        record->seen = record->tallied = record->batches[0].first = record->lane.launched;
         record->batches[0].used_before_ns = gauges[card].used_ns;
         record->due =
             is_reserved(card) && !is_capped(card) ? UINT64_MAX : record->seen + record->size;
@@ -141,6 +141,8 @@ static struct record *record_of(CUstream stream, CUcontext context, unsigned car
         record->lane.card = card;
         record->lane.key_context = key_context;
         record->lane.stream = stream;
+        /* The process may exit before the watcher next looks. */
+        marks[card].launches++;
     }
     /* Another thread's default stream has the same handle, so that one never takes the hot path. */
     if (record && stream != CU_STREAM_PER_THREAD)
@@ -205,7 +207,26 @@ static bool next_batch(struct record *record, CUstream stream, bool regardless) 
     return true;
 }
 
+/* A card's streams have one batch between them. What is left of it goes to the last to ask. */
+static enum verdict judge_background(struct record *record, uint64_t debt, bool regardless) {
+    unsigned card = record->lane.card;
+    uint64_t launches = 0, allowance;
+    for (struct record *each = records; each < records + record_count; each++) {
+        if (each->context && each->lane.card == card) {
+            each->lane.allowed = 0;
+            uint64_t launched = each->lane.launched;
+            launches += launched - each->tallied;
+            each->tallied = launched;
+        }
+    }
+    enum verdict verdict = background_judge(card, launches, debt, regardless, &allowance);
+    record->lane.allowed = record->tallied + allowance;
+    return verdict;
+}
+
 static enum verdict judge(struct record *record, CUstream stream, uint64_t debt, bool regardless) {
+    if (is_background(record->lane.card))
+        return judge_background(record, debt, regardless);
     uint64_t launched = record->lane.launched;
     if (regardless) {
         record->excuse = most(1, least(2 * record->excuse, limits->batch_launches));
@@ -236,6 +257,17 @@ static bool is_hopeless(struct wait *wait, enum verdict verdict, uint64_t debt, 
     return now - wait->progressed >= limits->patience_ns;
 }
 
+/* How long a launch sleeps before it asks again. */
+static uint64_t pause_for(unsigned card, enum verdict verdict, uint64_t debt, uint64_t waited_ns) {
+    uint64_t pause = verdict == HELD ? debt : waited_ns / 4;
+    /* With no second batch, the card is idle from the end of the first until that is noticed. */
+    if (is_background(card))
+        pause = verdict == HELD ? most(debt, limits->tick_ns) : waited_ns / 32;
+    else if (holds_hurry(card))
+        pause = HURRIED_NS;
+    return most(SHORTEST_WAIT_NS, least(pause, limits->tick_ns * (verdict == HELD ? 2 : 1)));
+}
+
 CUresult lanes_admit(CUstream stream, struct lane **lane) {
     unsigned card;
     CUcontext context;
@@ -260,6 +292,11 @@ CUresult lanes_admit(CUstream stream, struct lane **lane) {
         waits[card].held |= verdict == HELD;
         pthread_mutex_unlock(&lock);
         unrelax(mode);
+        /* Before the launch, so that no background batch begins after it. */
+        if (verdict == GO && !gauges[card].unmetered && !is_background(card)) {
+            atomic_store_explicit(&gauges[card].admitted_at, now, memory_order_relaxed);
+            board_announce(card, now);
+        }
         if (!gauges[card].unmetered)
             watcher_wake();
         if (verdict == GO) {
@@ -267,9 +304,7 @@ CUresult lanes_admit(CUstream stream, struct lane **lane) {
             return CUDA_SUCCESS;
         }
         regardless = is_hopeless(&wait, verdict, debt, now);
-        uint64_t pause = verdict == HELD ? debt : (now - wait.began) / 4;
-        pause = holds_hurry(card) ? HURRIED_NS : pause;
-        sleep_ns(most(SHORTEST_WAIT_NS, least(pause, limits->tick_ns * (verdict == HELD ? 2 : 1))));
+        sleep_ns(pause_for(card, verdict, debt, now - wait.began));
         uint64_t before = now;
         now = now_ns();
         usage->cards[card].throttled_ns += verdict == HELD ? now - before : 0;
@@ -299,12 +334,19 @@ static bool has_work(struct record *record) {
         record->pending = busy || (!record->orphan && stream != CU_STREAM_PER_THREAD);
         return busy;
     }
-    if (is_default_stream(stream))
-        REAL(cuCtxSetCurrent)(record->context);
+    CUcontext popped;
+    bool pushed = is_default_stream(stream) && !REAL(cuCtxPushCurrent_v2)(record->context);
     record->pending = !is_capturing(stream) && REAL(cuStreamQuery)(stream) == CUDA_ERROR_NOT_READY;
-    if (is_default_stream(stream))
-        REAL(cuCtxSetCurrent)(NULL);
+    if (pushed)
+        REAL(cuCtxPopCurrent_v2)(&popped);
     return record->pending;
+}
+
+bool lanes_have_work(unsigned card) {
+    for (struct record *record = records; record < records + record_count; record++)
+        if (record->context && record->lane.card == card && !is_quiet(record) && has_work(record))
+            return true;
+    return false;
 }
 
 static void end_sprint(struct record *record) {

@@ -48,6 +48,8 @@ static bool bursts(unsigned card) {
 }
 
 uint64_t meter_debt(unsigned card, uint64_t now) {
+    if (is_background(card))
+        return excess(usage->cards[card].ceiling_spent, now);
     if (!is_reserved(card))
         return gauges[card].owed_ns;
     struct usage_card *used = &usage->cards[card];
@@ -65,6 +67,13 @@ static void spend(_Atomic uint64_t *spent, uint64_t used_ns, unsigned percent, u
     } while (!atomic_compare_exchange_weak(spent, &old, next));
 }
 
+static void charge_ceiling(unsigned card, uint64_t used_ns, uint64_t now) {
+    unsigned ceiling = limits->cards[card].ceiling;
+    if (bursts(card) && ceiling < 100)
+        spend(&usage->cards[card].ceiling_spent, used_ns, ceiling, now, limits->bank_ns,
+              limits->max_debt_ns);
+}
+
 /* `waited` says that the process has had work since the last charge. Whatever it didn't spend
  * meanwhile was taken by others, and more of that may be made good than of time left unused. */
 static void charge(unsigned card, uint64_t used_ns, bool waited, uint64_t now) {
@@ -74,9 +83,7 @@ static void charge(unsigned card, uint64_t used_ns, bool waited, uint64_t now) {
     bool idle_time = bursts(card) && !gauges[card].claimed;
     spend(&used->share_spent, used_ns, share->share, now,
           waited ? limits->lost_ns : limits->bank_ns, idle_time ? 0 : limits->max_debt_ns);
-    if (bursts(card) && share->ceiling < 100)
-        spend(&used->ceiling_spent, used_ns, share->ceiling, now, limits->bank_ns,
-              limits->max_debt_ns);
+    charge_ceiling(card, used_ns, now);
 }
 
 /* A share with no reservation owes the time for which it has work beside a reservation that has
@@ -160,6 +167,24 @@ static double wanted_part(struct meter *meter, const struct activity *activity, 
     return want * (count > 1 ? count : 2) < 0.75 ? want : 1;
 }
 
+static struct notice notice_of(unsigned card, const struct activity *activity, double want,
+                               bool held, uint64_t now) {
+    const struct meter *meter = &meters[card];
+    struct notice notice = {.want = activity->busy ? want + TRACE : 0};
+    if (is_background(card))
+        return notice;
+    bool entitled =
+        !is_reserved(card) || (bursts(card) ? usage->cards[card].share_spent < now : !held);
+    /* Work that a held reservation still has in flight is paid for, so others stay out of its way.
+     */
+    bool draining = held && activity->busy && now - meter->launched < LONGEST_GAP_NS;
+    notice.claim = draining || (entitled && now - meter->active < limits->claim_ns);
+    /* A launch may have been let by, and not be counted yet. */
+    notice.present =
+        !held && now < most(meter->active, gauges[card].admitted_at) + limits->claim_ns;
+    return notice;
+}
+
 bool meter_tick(unsigned card, const struct activity *activity, uint64_t now) {
     struct meter *meter = &meters[card];
     struct survey survey = {.count = 1};
@@ -184,7 +209,9 @@ bool meter_tick(unsigned card, const struct activity *activity, uint64_t now) {
     double part = activity->busy ? meter_split(survey.wants, survey.count) : 0;
     uint64_t used_ns = (uint64_t)((double)half * (part + meter->part));
     gauges[card].used_ns += used_ns;
-    if (!is_reserved(card))
+    if (is_background(card))
+        charge_ceiling(card, used_ns, now);
+    else if (!is_reserved(card))
         owe(card, activity, &survey, 2 * half, now);
     else if (used_ns && is_capped(card))
         charge(card, used_ns, meter->was_busy, now);
@@ -192,18 +219,15 @@ bool meter_tick(unsigned card, const struct activity *activity, uint64_t now) {
     meter->was_busy = activity->busy;
     meter->ticked = now;
     bool in_debt = holds_tick(card, activity, now), held = in_debt || holds_wait(card, now);
-    bool entitled =
-        !is_reserved(card) || (bursts(card) ? usage->cards[card].share_spent < now : !held);
-    /* Work that a held reservation still has in flight is paid for, so others stay out of its way.
-     */
-    bool draining = held && activity->busy && now - meter->launched < LONGEST_GAP_NS;
     /* Two shares with no reservation are held and freed together, so may never learn their prices.
      * A reservation isn't to pay for that doubt. */
     want = want == UNPRICED && !is_reserved(card) ? 1 : want;
-    board_post(card, activity->busy ? want + TRACE : 0,
-               draining || (entitled && now - meter->active < limits->claim_ns), now);
+    struct notice notice = notice_of(card, activity, want, held, now);
+    board_post(card, notice, now);
     /* The container's other cards hear of a debt only from a watcher that is awake. */
     bool awake = now - meter->active < AWAKE_NS || owes || (in_debt && limits->card_count > 1);
-    gauges[card].shut = !unmetered && (!awake || held);
+    /* A foreground launch that the board doesn't yet tell of takes the slow path, which tells. */
+    bool stops = is_background(card) ? background_hear(card, &survey, now) : !notice.present;
+    gauges[card].shut = !unmetered && (!awake || held || stops);
     return awake;
 }

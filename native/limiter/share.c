@@ -17,6 +17,7 @@
 const struct limits *limits;
 struct usage *usage;
 struct progress *progress;
+struct marks *marks;
 uint64_t usage_device;
 unsigned own_slot;
 
@@ -73,8 +74,8 @@ static void *if_ours(const char *name, char *start, const char *magic) {
 
 /* Copied, since a process dies if a file that it has mapped is cut short. */
 static const struct limits *read_limits(void) {
-    static _Alignas(struct limits) char
-        copy[sizeof *limits + MAX_CARDS * sizeof *limits->cards + 1];
+    static _Alignas(
+        struct limits) char copy[sizeof *limits + MAX_CARDS * sizeof *limits->cards + 1];
     int file = open_beside("limits", O_RDONLY);
     ssize_t size = file < 0 ? -1 : read(file, copy, sizeof copy);
     const char *problem = size < 0 ? strerror(errno) : "it is cut short";
@@ -107,7 +108,8 @@ static bool make_whole(int file, off_t size) {
 }
 
 static struct usage *map_usage(void) {
-    size_t size = sizeof *usage + limits->card_count * (sizeof *usage->cards + sizeof *progress);
+    size_t each = sizeof *usage->cards + sizeof *progress + sizeof *marks;
+    size_t size = sizeof *usage + limits->card_count * each;
     int file = open_beside("usage", O_RDWR);
     if (file < 0)
         return refuse_file("usage", strerror(errno));
@@ -141,6 +143,7 @@ static void in_child(void) {
     board_forget();
     meter_forget();
     holds_forget();
+    background_forget();
     watcher_forget();
 }
 
@@ -151,6 +154,7 @@ static void open_files(void) {
     if (!(limits = read_limits()) || !(usage = map_usage()))
         return;
     progress = (struct progress *)&usage->cards[limits->card_count];
+    marks = (struct marks *)&progress[limits->card_count];
     pthread_atfork(before_fork, in_parent, in_child);
     opened = true;
 }
@@ -230,9 +234,41 @@ void share_reap(void) {
     close(file);
 }
 
+void share_note_peak(unsigned card, uint64_t held) {
+    uint64_t limit = limits->cards[card].memory_bytes;
+    if (least(held, limit) <= marks[card].peak_bytes)
+        return;
+    /* What processes held when they ended would count otherwise. */
+    if (usage->slot_count > 1)
+        share_reap();
+    /* In whole MiB, so that a run of small blocks seldom comes this far. */
+    raise_to(&marks[card].peak_bytes, (least(share_held(card), limit) + MIB - 1) / MIB * MIB);
+}
+
+/* The peak that this process last gave the agent. */
+static _Atomic uint64_t reported_peaks[MAX_CARDS];
+
+static void report_marks(int file, unsigned card) {
+    struct marks *own = &marks[card];
+    off_t place = (char *)own - (char *)usage;
+    uint64_t peak_bytes = own->peak_bytes, launches = own->launches;
+    struct marks all = {0};
+    if (pread(file, &all, sizeof all, place) < 0)
+        return;
+    raise_to(&all.peak_bytes, peak_bytes);
+    raise_to(&all.wanted_bytes, own->wanted_bytes);
+    all.launches += launches;
+    if (pwrite(file, &all, sizeof all, place) == sizeof all) {
+        own->launches -= launches;
+        reported_peaks[card] = peak_bytes;
+    }
+}
+
 void share_report(unsigned card) {
     struct usage_card *used = &usage->cards[card];
-    int file = used->refusals || used->throttled_ns ? open_beside("counters", O_RDWR) : -1;
+    bool is_news = used->refusals || used->throttled_ns || marks[card].launches ||
+                   marks[card].peak_bytes > reported_peaks[card];
+    int file = is_news ? open_beside("counters", O_RDWR) : -1;
     if (file < 0)
         return;
     /* What isn't moved now, for want of the lock or of room, is moved next time. */
@@ -246,6 +282,7 @@ void share_report(unsigned card) {
             used->refusals -= refusals;
             used->throttled_ns -= throttled_ns;
         }
+        report_marks(file, card);
     }
     share_unlock_start(file);
 }

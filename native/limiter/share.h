@@ -17,6 +17,7 @@
 extern const struct limits *limits;
 extern struct usage *usage;
 extern struct progress *progress;
+extern struct marks *marks;
 /* The number of the file system that `usage` is on. */
 extern uint64_t usage_device;
 /* Set by share_join. */
@@ -40,6 +41,8 @@ CUdevice device_of_card(unsigned card);
 uint64_t share_held(unsigned card);
 /* Clears the slots of processes that have gone. */
 void share_reap(void);
+/* Raises the card's peak to `held`, which share_held has just given, if that is more. */
+void share_note_peak(unsigned card, uint64_t held);
 /* Makes this process's slot count for the others. */
 void share_announce(void);
 /* Where the usage is the container's own, moves a card's counters to where the agent reads them. */
@@ -68,6 +71,7 @@ void captures_forget(void);
 void board_forget(void);
 void meter_forget(void);
 void holds_forget(void);
+void background_forget(void);
 void watcher_forget(void);
 
 static inline void unlock_at_return(pthread_mutex_t **mutex) { pthread_mutex_unlock(*mutex); }
@@ -83,5 +87,11 @@ static inline uint64_t least(uint64_t a, uint64_t b) { return a < b ? a : b; }
 static inline uint64_t most(uint64_t a, uint64_t b) { return a > b ? a : b; }
 /* How far `a` is above `b`. */
 static inline uint64_t excess(uint64_t a, uint64_t b) { return a > b ? a - b : 0; }
+
+static inline void raise_to(_Atomic uint64_t *mark, uint64_t value) {
+    uint64_t old = *mark;
+    while (old < value && !atomic_compare_exchange_weak(mark, &old, value))
+        ;
+}
 
 #endif

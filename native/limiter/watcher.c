@@ -33,7 +33,7 @@ void watcher_wake(void) {
 }
 
 static void settle_metering(unsigned card) {
-    gauges[card].unmetered = !is_reserved(card) && !board_is_read(card);
+    gauges[card].unmetered = !is_reserved(card) && !is_background(card) && !board_is_read(card);
 }
 
 static void look_around(void) {
@@ -60,6 +60,7 @@ static struct rest tick(uint64_t now) {
     for (unsigned card = 0; card < limits->card_count; card++) {
         if (!watched[card])
             continue;
+        marks[card].launches += by_card[card].launches;
         if (gauges[card].unmetered && (by_card[card].busy || by_card[card].launches)) {
             settle_metering(card);
             rest.unmetered_work = true;

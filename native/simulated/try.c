@@ -8,6 +8,9 @@
  *   busy CARDS SECONDS WORK SYNC  keep cards such as 0,1 busy, waiting after every SYNC launches
  *                                 (0: never). WORK is a kernel's length: nanoseconds on a
  *                                 simulated card, steps of a loop on a real one.
+ *   serve TIMES PAUSE KERNELS WORK SYNC
+ *                                 TIMES requests of that many kernels, each after an idle spell of
+ *                                 about PAUSE ms. Prints the milliseconds that each took.
  *   time-launches TIMES           nanoseconds of this thread's CPU time for one empty launch
  *   time-pairs ROUTE TIMES LIVE   the same for one take and free, beside LIVE other blocks
  *   wait                          until a line or the end of the input
@@ -215,6 +218,23 @@ static void busy(char **words) {
     }
 }
 
+static void serve(char **words) {
+    CUfunction kernel = load_kernel();
+    unsigned long kernels = strtoul(words[2], NULL, 10), sync = strtoul(words[4], NULL, 10);
+    unsigned seed = 1;
+    for (unsigned long times = strtoul(words[0], NULL, 10); times; times--) {
+        /* Within a tenth, so as not to fall in step with a neighbour. */
+        usleep((unsigned)(atof(words[1]) * (900 + rand_r(&seed) % 201)));
+        double began = seconds_on(CLOCK_MONOTONIC);
+        for (unsigned long count = 1; count <= kernels; count++) {
+            MUST(launch(kernel, strtoull(words[3], NULL, 10)));
+            if (count == kernels || (sync && count % sync == 0))
+                MUST(cuCtxSynchronize());
+        }
+        printf("served in %.3f ms\n", (seconds_on(CLOCK_MONOTONIC) - began) * 1e3);
+    }
+}
+
 static void time_launches(char **words) {
     CUfunction kernel = load_kernel();
     unsigned long times = strtoul(words[0], NULL, 10);
@@ -258,6 +278,7 @@ static const struct {
     {"free", 0, free_step},
     {"churn", 3, churn},
     {"busy", 4, busy},
+    {"serve", 5, serve},
     {"time-launches", 1, time_launches},
     {"time-pairs", 3, time_pairs},
     {"wait", 0, wait_for_line},

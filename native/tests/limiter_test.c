@@ -27,8 +27,7 @@ static void print_layout(void) {
            limits->measure_ns);
     printf("\n%s %u %lu %u %u", last->name, last->uuid[15], last->memory_bytes, last->share,
            last->ceiling);
-    printf("\n%zu\n",
-           sizeof *usage + limits->card_count * (sizeof *usage->cards + sizeof *progress));
+    printf("\n%zu\n", (size_t)((char *)&marks[limits->card_count] - (char *)usage));
 }
 
 static void test_the_table_against_an_array(void) {

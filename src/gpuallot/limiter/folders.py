@@ -10,17 +10,20 @@ import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Final
+from typing import Final, NamedTuple
 
 from gpuallot.limiter.layout import (
     COUNTERS,
+    MARKS,
     TENANT_BITS,
     counters_offset,
     empty_usage,
     encode_limits,
+    marks_offset,
     tenant_of,
 )
 from gpuallot.model.grant import GrantedCard
+from gpuallot.model.quantity import MIB
 
 LIBRARY: Final = "libgpuallot.so"
 USAGE: Final = "usage"
@@ -38,6 +41,31 @@ _SPARE_LIMITS: Final = "user.gpuallot.limits"
 # Past its magic and version, the usage is the container's to write.
 _FIXED_USAGE_BYTES: Final = 12
 _BOOT_ID: Final = Path("/proc/sys/kernel/random/boot_id")
+
+
+class Counts(NamedTuple):
+    """What a container's limiter has counted on one card. The container can write any of it.
+
+    The last three are 0 under the limiter of an earlier release.
+    """
+
+    refusals: int = 0
+    throttled_seconds: float = 0
+    # The most that it has held, and the most that a refusal kept it from holding.
+    peak_mib: int = 0
+    wanted_mib: int = 0
+    # Near the true number. It rises with every process that launches a kernel.
+    launches: int = 0
+
+    def joined(self, other: "Counts") -> "Counts":
+        """The counts of two folders of one container."""
+        return Counts(
+            refusals=self.refusals + other.refusals,
+            throttled_seconds=self.throttled_seconds + other.throttled_seconds,
+            peak_mib=max(self.peak_mib, other.peak_mib),
+            wanted_mib=max(self.wanted_mib, other.wanted_mib),
+            launches=self.launches + other.launches,
+        )
 
 
 class ShareFolders:
@@ -84,23 +112,21 @@ class ShareFolders:
 
     def counters(
         self, pod_uid: str, containers: Mapping[str, Sequence[GrantedCard]]
-    ) -> dict[tuple[str, str], tuple[int, float]]:
-        """Refused allocations and throttled seconds, by container and card UUID.
+    ) -> dict[tuple[str, str], Counts]:
+        """What the limiters have counted, by container and card UUID.
 
         A container that started again after an upgrade has several folders, which add up.
         """
-        found: dict[tuple[str, str], tuple[int, float]] = {}
+        found: dict[tuple[str, str], Counts] = {}
         names = {_tenant(pod_uid, name): name for name in containers}
         for folder in _listing(f"{self._shares}/{pod_uid}"):
             name = names.get(tenant_of(_read(f"{folder}/limits", 256, 0)) or -1)
             if name is None:
                 continue
-            for index, part in enumerate(p for p in containers[name] if not p.whole):
-                raw = _read(f"{folder}/{USAGE}", COUNTERS.size, counters_offset(index))
-                if len(raw) == COUNTERS.size:
-                    refusals, throttled_ns = COUNTERS.unpack(raw)
-                    before = found.get((name, part.uuid), (0, 0))
-                    found[name, part.uuid] = before[0] + refusals, before[1] + throttled_ns / 1e9
+            shares = [part for part in containers[name] if not part.whole]
+            for index, part in enumerate(shares):
+                if counts := _read_counts(f"{folder}/{USAGE}", index, len(shares)):
+                    found[name, part.uuid] = counts.joined(found.get((name, part.uuid), Counts()))
         return found
 
     def pod_uids(self) -> set[str]:
@@ -140,6 +166,22 @@ def stamp(folder: Path) -> object:
     times = [stats[name].st_ctime_ns for name in (LIBRARY, "limits", PRELOAD) if name in stats]
     usage = _read(f"{folder}/{USAGE}", _FIXED_USAGE_BYTES, 0)
     return {name: stat.st_size for name, stat in stats.items()}, times, usage
+
+
+def _read_counts(usage: str, card: int, cards: int) -> Counts | None:
+    counters = _read(usage, COUNTERS.size, counters_offset(card))
+    if len(counters) < COUNTERS.size:
+        return None
+    refusals, throttled_ns = COUNTERS.unpack(counters)
+    marks = _read(usage, MARKS.size, marks_offset(card, cards))
+    peak, wanted, launches = MARKS.unpack(marks.ljust(MARKS.size, b"\0"))
+    return Counts(
+        refusals=refusals,
+        throttled_seconds=throttled_ns / 1e9,
+        peak_mib=-(-peak // MIB),
+        wanted_mib=-(-wanted // MIB),
+        launches=launches,
+    )
 
 
 def _is_whole(file: Path, content: bytes) -> bool:

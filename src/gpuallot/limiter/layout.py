@@ -8,16 +8,18 @@ from typing import Final, NamedTuple
 from gpuallot.model.grant import GrantedCard
 from gpuallot.model.quantity import MIB
 
-LAYOUT_VERSION: Final = 2
+LAYOUT_VERSION: Final = 3
 TENANT_BITS: Final = 28
 # `refusals` and `throttled_ns`.
 COUNTERS: Final = struct.Struct("=2Q")
+# `peak_bytes`, `wanted_bytes` and `launches`.
+MARKS: Final = struct.Struct("=3Q")
 
 _SLOTS: Final = 1024
-_LIMITS: Final = struct.Struct("=8s4I14Q")
+_LIMITS: Final = struct.Struct("=8s4I15Q")
 # How the limits of every version begin. Their usage has its counters in the same place too.
 _LIMITS_START: Final = struct.Struct("=8s3I")
-_LIMITS_CARD: Final = struct.Struct("=16s96sQ2I")
+_LIMITS_CARD: Final = struct.Struct("=16s96sQ2IQ")
 _USAGE: Final = struct.Struct(f"=8s2I{_SLOTS}I")
 _USAGE_CARD: Final = struct.Struct(f"=5Q{_SLOTS}Q")
 _PROGRESS: Final = struct.Struct("=4Q")
@@ -53,6 +55,9 @@ class Settings(NamedTuple):
     # about this long, and each has at most this many launches: well within a driver's own queue.
     loose_batch_ns: int = 130 * _MILLISECOND
     loose_launches: int = 256
+    # A background process has one batch in flight, of about this much time or of one kernel. It
+    # is the longest that a foreground share waits for that process.
+    background_batch_ns: int = 4 * _MILLISECOND
     # How often a process asks NVML what the driver has taken for it.
     measure_ns: int = 1000 * _MILLISECOND
     # How long a process waits for another to make its context.
@@ -62,7 +67,10 @@ class Settings(NamedTuple):
 
 
 def encode_limits(granted: Sequence[GrantedCard], burst: int, tenant: int) -> bytes:
-    """`burst` is the percent that compute may rise to on an idle card; 0 for a hard cap."""
+    """`burst` is the percent that compute may rise to on an idle card; 0 for a hard cap.
+
+    For a background share, which has no compute of its own, it is the cap, and 0 is none.
+    """
     header = _LIMITS.pack(b"GPUALLOT", LAYOUT_VERSION, len(granted), tenant, *Settings())
     return header + b"".join(
         _LIMITS_CARD.pack(
@@ -71,6 +79,7 @@ def encode_limits(granted: Sequence[GrantedCard], burst: int, tenant: int) -> by
             part.memory_mib * MIB,
             part.compute,
             max(part.compute, burst),
+            part.background,
         )
         for part in granted
     )
@@ -78,7 +87,7 @@ def encode_limits(granted: Sequence[GrantedCard], burst: int, tenant: int) -> by
 
 def empty_usage(cards: int) -> bytes:
     header = _USAGE.pack(b"GPUUSAGE", LAYOUT_VERSION, 0, *[0] * _SLOTS)
-    return header + bytes(cards * (_USAGE_CARD.size + _PROGRESS.size))
+    return header + bytes(cards * (_USAGE_CARD.size + _PROGRESS.size + MARKS.size))
 
 
 def tenant_of(limits: bytes) -> int | None:
@@ -92,6 +101,11 @@ def tenant_of(limits: bytes) -> int | None:
 def counters_offset(card: int) -> int:
     """Where that card's COUNTERS are in a usage file."""
     return _USAGE.size + card * _USAGE_CARD.size + 3 * 8
+
+
+def marks_offset(card: int, cards: int) -> int:
+    """Where that card's MARKS are in a usage file. One of an earlier version ends before them."""
+    return _USAGE.size + cards * (_USAGE_CARD.size + _PROGRESS.size) + card * MARKS.size
 
 
 def _uuid_bytes(uuid: str) -> bytes:

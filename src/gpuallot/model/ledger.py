@@ -64,6 +64,8 @@ class Holding(Value, frozen=True):
 
     charges: dict[str, Charge] = {}
     unknown: str | None = None
+    # All of it is background shares.
+    background: bool = False
 
     @classmethod
     def of(cls, grant: Grant, stages: Stages) -> Self:
@@ -79,7 +81,7 @@ class Holding(Value, frozen=True):
                     together[granted.uuid] = before + Charge.of(granted)
             for uuid, charge in together.items():
                 peak[uuid] = peak.get(uuid, NOTHING) | charge
-        return cls(peak)
+        return cls(peak, background=grant.is_background)
 
     @classmethod
     def of_pod(cls, pod: Pod) -> Self | None:

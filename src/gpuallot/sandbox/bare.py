@@ -49,9 +49,14 @@ def kernel_rates(output: str) -> list[float]:
     return [int(kernels) / float(seconds) for kernels, seconds in found]
 
 
-def race(*entrants: tuple[Mapping[str, str], str]) -> list[list[float]]:
-    """Start each one's `busy` step at the same moment, and give their kernel rates."""
-    processes = [start_try(env, f"info wait busy {words}") for env, words in entrants]
+def request_milliseconds(output: str) -> list[float]:
+    """How long each request of a `serve` step took."""
+    return [float(figure) for figure in re.findall(r"served in ([\d.]+) ms", output)]
+
+
+def together(*entrants: tuple[Mapping[str, str], str]) -> list[str]:
+    """Start each one's steps at the same moment, and give what they printed."""
+    processes = [start_try(env, f"info wait {steps}") for env, steps in entrants]
     for process in processes:
         assert process.stdout
         process.stdout.readline()
@@ -59,4 +64,10 @@ def race(*entrants: tuple[Mapping[str, str], str]) -> list[list[float]]:
         assert process.stdin
         process.stdin.write("\n")
         process.stdin.flush()
-    return [kernel_rates(process.communicate()[0]) for process in processes]
+    return [process.communicate()[0] for process in processes]
+
+
+def race(*entrants: tuple[Mapping[str, str], str]) -> list[list[float]]:
+    """Start each one's `busy` step at the same moment, and give their kernel rates."""
+    outputs = together(*((env, f"busy {words}") for env, words in entrants))
+    return [kernel_rates(output) for output in outputs]

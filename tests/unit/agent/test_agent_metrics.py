@@ -16,7 +16,7 @@ from gpuallot.agent.metrics.counters import MAX_BYTES, Counter, choose_counters,
 from gpuallot.agent.metrics.series import CardView
 from gpuallot.agent.metrics.server import AgentMetrics, CardSeries
 from gpuallot.files.text import InputError
-from gpuallot.limiter.folders import USAGE, ShareFolders
+from gpuallot.limiter.folders import USAGE, Counts, ShareFolders
 from gpuallot.model.accounts import (
     HOST,
     UNSEEN,
@@ -256,13 +256,13 @@ def test_the_limiters_counters_are_read_and_a_tenant_cannot_spoil_that(tmp_path)
         start_try(with_share(env, tmp_path, granted), steps).communicate()
     folders = ShareFolders(tmp_path)
     (pod_uid,) = folders.pod_uids()
-    refusals, throttled = folders.counters(pod_uid, {"main": granted})["main", uuid(0)]
-    assert (refusals, throttled > 0) == (2, True)
+    counts = folders.counters(pod_uid, {"main": granted})["main", uuid(0)]
+    assert (counts.refusals, counts.throttled_seconds > 0) == (2, True)
     (usage,) = tmp_path.glob(f"shares/*/*/{USAGE}")
     os.truncate(usage, 10)
     assert folders.counters(pod_uid, {"main": granted}) == {}
     os.truncate(usage, 2**40)
-    assert folders.counters(pod_uid, {"main": granted}) == {("main", uuid(0)): (0, 0)}
+    assert folders.counters(pod_uid, {"main": granted}) == {("main", uuid(0)): Counts()}
 
 
 def test_json_logs_have_fields_and_one_line_each():

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from builders import grant_text, uuid
 from gpuallot.cdi.store import Record
-from gpuallot.limiter.folders import LIBRARY, ShareFolders
+from gpuallot.limiter.folders import LIBRARY, Counts, ShareFolders
 from gpuallot.model.grant import GrantedCard
 from gpuallot.model.use import Use, UseReading, latest, overuse
 from gpuallot.sysfs.cgroups import cgroup_folder, container_ids
@@ -61,8 +61,8 @@ def test_the_counters_of_a_container_that_has_the_first_layout_are_still_read(fo
         (folder / name).unlink()
         (folder / name).write_bytes(content)
     assert folders.counters("pod", {"main": granted}) == {
-        ("main", uuid(0)): (5, 3),
-        ("main", uuid(1)): (7, 3),
+        ("main", uuid(0)): Counts(5, 3),
+        ("main", uuid(1)): Counts(7, 3),
     }
 
 

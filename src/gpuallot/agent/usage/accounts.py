@@ -119,7 +119,7 @@ class Accounting:
             namespace, _, pod = user.pod.partition("/")
             for position, part in enumerate(record.grant.containers[record.container]):
                 counted = counters.get((record.holder, part.uuid), (None, None))
-                first = Entitlement(part, position, True, *counted)
+                first = Entitlement(part, position, True, *counted[:2])
                 claim = first if holds and not place else Entitlement(None, steady=holds)
                 yield part.uuid, ContainerName(namespace, pod, user.container), claim
 
@@ -139,7 +139,7 @@ class Accounting:
         for name, parts in grant.containers.items():
             for position, part in enumerate(parts):
                 counted = counters.get((name, part.uuid), (None, None))
-                claim = Entitlement(part, position, name in steady, *counted)
+                claim = Entitlement(part, position, name in steady, *counted[:2])
                 yield part.uuid, ContainerName(namespace, pod, name), claim
 
     def _grants(self) -> Iterator[tuple[str, str, Grant, Stages]]:
