@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import re
+import socket
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -55,6 +56,18 @@ async def serving(
         yield
         draining = True
         await asyncio.sleep(drain_seconds)
+    finally:
+        await runner.cleanup()
+
+
+@asynccontextmanager
+async def serving_socket(app: web.Application, listener: socket.socket) -> AsyncIterator[None]:
+    """Serve on a socket that listens already. Requests under way at the end are dropped."""
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
+    await runner.setup()
+    try:
+        await web.SockSite(runner, listener).start()
+        yield
     finally:
         await runner.cleanup()
 

@@ -14,6 +14,7 @@ from gpuallot import __version__
 from gpuallot.cli import cluster, inspecting
 from gpuallot.cli.completion import Shell, answer_kubectl, script_for
 from gpuallot.cli.options import ConfigFile, Target
+from gpuallot.cli.ui import DEFAULT_PORT, Port
 
 _BAD_INPUT = 2
 
@@ -123,6 +124,8 @@ def demo(
     keep_logs: Annotated[Path | None, Parameter(env_var="KEEP_LOGS")] = None,
     tickets: Literal["dra", "plugin", "auto"] | None = None,
     no_install: bool = False,
+    ui: bool = False,
+    port: Port | None = None,
 ) -> None:
     """Start a private, real cluster with simulated cards, and take the tour or run a command.
 
@@ -147,9 +150,18 @@ def demo(
         Default: as configured, which by default is `auto`.
     no_install
         Leave gpuallot out of the cluster, to try the Helm chart in it.
+    ui
+        Serve the page of `gpuallot ui` to this machine's browser. The default node then has eight
+        cards, and with no command three teams work on them until Ctrl-C.
+    port
+        With `--ui`: the page's port on 127.0.0.1. Default: that of `gpuallot ui`.
     """
     from gpuallot.cli.demo import run_demo
 
+    if port is not None and not ui:
+        _fail("--port is for demo --ui", _BAD_INPUT)
+    if ui and port is None:
+        port = DEFAULT_PORT
     status = run_demo(
         command,
         node_file=node,
@@ -160,6 +172,7 @@ def demo(
         keep_logs=keep_logs,
         tickets=tickets,
         install=not no_install,
+        page_port=port,
     )
     sys.exit(status)
 
@@ -259,6 +272,11 @@ app.command(
     "gpuallot.cli.selftest:selftest",
     name="selftest",
     help="Try discovery, limits and the installed frameworks on an idle card of this machine.",
+)
+app.command(
+    "gpuallot.cli.ui:ui",
+    name="ui",
+    help="Serve a read-only page of cards, teams, waiting jobs and waste, on loopback.",
 )
 app.command("gpuallot.cli.direct:direct", name="direct", help="Run the GPUDirect sidecar.")
 app.command(

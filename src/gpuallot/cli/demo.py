@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from gpuallot.cli.plans import show_plan
+from gpuallot.cli.ui import listen
 from gpuallot.files.config import read_config
 from gpuallot.files.documents import read_documents
 from gpuallot.files.manifests import read_gpu_node
@@ -30,11 +31,18 @@ def run_demo(
     keep_logs: Path | None,
     tickets: str | None,
     install: bool,
+    page_port: int | None,
 ) -> int:
-    """Run the command, or else the tour, in a private cluster, and give its exit status."""
+    """Run the command, or else the tour, in a private cluster, and give its exit status.
+
+    With `page_port`, the page is served there, and a scene of three teams takes the tour's place.
+    """
+    has_page = page_port is not None
+    if has_page and not install:
+        raise InputError("--ui needs gpuallot in the cluster, so it can't go with --no-install")
     if not install and not command:
         raise InputError("the tour needs gpuallot; with --no-install, give a command after --")
-    node_file = node_file or examples() / "node.yaml"
+    node_file = node_file or examples() / ("ui/node.yaml" if has_page else "node.yaml")
     node, config = read_gpu_node(node_file).spec, read_config(config_file)
     if tickets:
         config = replace(config, claims=replace(config.claims, tickets=Tickets(tickets)))
@@ -52,12 +60,13 @@ def run_demo(
         scheduler_config=_one_object(scheduler_file) if scheduler_file else {},
         keep_logs=str(keep_logs.absolute()) if keep_logs else None,
         install=install,
+        page_socket=None if page_port is None else listen(page_port).detach(),
     )
     try:
         problem = missing_privilege()
         if not problem:
             return launch(settings, int(containerd) if containerd else None)
-        if command:
+        if command or has_page:
             raise SandboxError(problem)
     except SandboxError as error:
         print(f"gpuallot: {error}", file=sys.stderr)

@@ -11,6 +11,7 @@ import msgspec
 
 from gpuallot.sandbox import FAILED, SandboxError, isolation
 from gpuallot.sandbox.cluster import start_cluster
+from gpuallot.sandbox.scene import start_scene
 from gpuallot.sandbox.settings import CLUSTER, Settings
 from gpuallot.sandbox.tour import run_tour
 
@@ -28,8 +29,13 @@ def main(settings: Settings) -> int:
         with_what = "gpuallot" if settings.install else "simulated cards"
         print(f"Starting a private Kubernetes cluster with {with_what}...", file=sys.stderr)
         start_cluster(settings)
+        page = None if settings.page_socket is None else _serve_page(settings.page_socket)
         if settings.command:
             return _run(settings.command)
+        if page:
+            start_scene()
+            print("Three teams are at work on it. Ctrl-C ends the demo.", flush=True)
+            return isolation.exit_status(page.wait())
         run_tour()
         return 0
     finally:
@@ -37,6 +43,24 @@ def main(settings: Settings) -> int:
             Path(settings.keep_logs).mkdir(parents=True, exist_ok=True)
             for log in CLUSTER.glob("*.log"):
                 shutil.copy(log, settings.keep_logs)
+
+
+def _serve_page(socket: int) -> subprocess.Popen[bytes]:
+    """Start `gpuallot ui`, and return once it has printed its address."""
+    page = subprocess.Popen(
+        ["gpuallot", "ui", "--socket-fd", str(socket)],
+        pass_fds=[socket],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        # Ctrl-C at the command's prompt is not for it. It ends with the sandbox.
+        start_new_session=True,
+    )
+    assert page.stdout
+    address = page.stdout.readline().decode()
+    if not address:
+        raise SandboxError("gpuallot ui did not start")
+    print(address, end="", file=sys.stderr)
+    return page
 
 
 def _run(command: Sequence[str]) -> int:

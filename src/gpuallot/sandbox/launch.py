@@ -59,9 +59,9 @@ def launch(settings: Settings, containerd_major: int | None) -> int:
     with cgroups.new_groups() as groups:
         settings = replace(settings, programs=programs, cgroups=tuple(map(str, groups)))
         argument = msgspec.json.encode(settings).decode()
-        inner.append(
-            subprocess.Popen([sys.executable, "-P", "-m", "gpuallot.sandbox.inside", argument])
-        )
+        command = [sys.executable, "-P", "-m", "gpuallot.sandbox.inside", argument]
+        sockets = [] if settings.page_socket is None else [settings.page_socket]
+        inner.append(subprocess.Popen(command, pass_fds=sockets))
         if received:
             inner[0].terminate()
         status = inner[0].wait()

@@ -32,3 +32,5 @@ class Settings(Struct, frozen=True):
     cgroups: tuple[str, ...] = ()
     # False for the cluster and its cards alone.
     install: bool = True
+    # For `--ui`: an inherited socket. It was made outside, so it listens on the host's loopback.
+    page_socket: int | None = None

@@ -1,0 +1,145 @@
+"""Follow a cluster for the page, and say so when that fails."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import Final, NamedTuple
+from uuid import uuid4
+
+import msgspec
+from msgspec import Raw, Struct
+
+from gpuallot.kube.client import Client, KubeError
+from gpuallot.model.config import Config
+from gpuallot.views.history import read_history
+from gpuallot.views.overview import EXTRAS, overview
+from gpuallot.views.reading import NOT_INSTALLED, Reader
+
+_PROBE_SECONDS: Final = 2
+_OVERVIEW_SECONDS: Final = 1
+_HISTORY_SECONDS: Final = 10
+# A large cluster's figures take a while. They are kept this many times as long.
+_REST: Final = 4
+# Rights and CRDs that were missing may come. Listing again is far dearer than watching.
+_RELIST_SECONDS: Final = 20
+_RELIST_REST: Final = 100
+
+
+class Update(Struct, frozen=True, rename="camel", kw_only=True):
+    """What the page gets each time that it asks."""
+
+    server: str
+    namespace: str | None
+    # Why the cluster can't be read now.
+    problem: str | None
+    # How long ago the API server last gave news.
+    age_seconds: float
+    # None before the first reading.
+    revision: str | None
+    # Null where the page has this revision already.
+    overview: Raw = Raw(b"null")
+
+
+class _Result(NamedTuple):
+    json: bytes
+    revision: str
+
+
+class _Recent:
+    """The last result of some work, which is done only on demand and never twice at once."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._lock = asyncio.Lock()
+        self._result: _Result | None = None
+        self._due = 0.0
+
+    async def get(self, work: Callable[[], Awaitable[bytes]]) -> _Result:
+        async with self._lock:
+            began = time.monotonic()
+            if self._result is None or began >= self._due:
+                self._result = _Result(await work(), uuid4().hex)
+                ended = time.monotonic()
+                self._due = ended + max(self._seconds, _REST * (ended - began))
+            return self._result
+
+
+class Feed:
+    """One set of watches, however many pages are open."""
+
+    def __init__(self, client: Client, *, namespace: str | None, given: Config | None) -> None:
+        """`namespace` narrows the figures, as it does for `top`."""
+        self._client = client
+        self._namespace = namespace
+        self._given = given
+        self._reader: Reader | None = None
+        self._problem: str | None = None
+        self._heard_at = time.monotonic()
+        self._silence_seconds = 0.0
+        self._overview = _Recent(_OVERVIEW_SECONDS)
+        self._histories: dict[tuple[int, str], _Recent] = {}
+
+    async def run(self) -> None:
+        """Read the cluster and follow it, and start again whenever that fails."""
+        while True:
+            try:
+                await self._read_and_follow()
+            except KubeError as error:
+                self._problem = str(error)
+            except msgspec.DecodeError:
+                self._problem = "it doesn't answer as Kubernetes does"
+            await asyncio.sleep(_PROBE_SECONDS if self._problem else 0)
+
+    async def _read_and_follow(self) -> None:
+        """Returns when it is time to list again. Raises KubeError."""
+        began = time.monotonic()
+        reader = Reader(self._client, self._namespace or self._client.namespace, self._given)
+        first = await reader.read(EXTRAS)
+        if not reader.installed:
+            raise KubeError(404, NOT_INSTALLED)
+        self._reader, self._problem, self._heard_at = reader, None, time.monotonic()
+        self._silence_seconds = 0
+        relist_at = self._heard_at + max(_RELIST_SECONDS, _RELIST_REST * (self._heard_at - began))
+        following = asyncio.create_task(reader.follow())
+        try:
+            # Silent watches beside a server that answers have lost their rights.
+            while not (self._silence_seconds or (first.gaps and time.monotonic() > relist_at)):
+                await asyncio.wait([following], timeout=_PROBE_SECONDS)
+                if following.done():
+                    following.result()
+                # The watches would take a quarter of a minute to notice a loss.
+                await self._client.server_time()
+                self._heard_at = time.monotonic()
+        finally:
+            following.cancel()
+            await asyncio.wait([following])
+
+    async def update(self, known: str | None) -> Update:
+        """The present figures, unless they are of the revision `known`."""
+        result = await self._overview.get(self._encode_overview) if self._reader else None
+        is_news = result and result.revision != known
+        return Update(
+            server=self._client.server,
+            namespace=self._namespace,
+            problem=self._problem,
+            age_seconds=max(time.monotonic() - self._heard_at, self._silence_seconds),
+            revision=result.revision if result else None,
+            overview=Raw(result.json if result and is_news else b"null"),
+        )
+
+    async def _encode_overview(self) -> bytes:
+        assert self._reader
+        cluster = self._reader.snapshot()
+        self._silence_seconds = cluster.silence_seconds
+        # In a thread, so that the watches go on and the page's files are served meanwhile.
+        return msgspec.json.encode(await asyncio.to_thread(overview, cluster, self._namespace))
+
+    async def history(self, *, since_seconds: int, by: str) -> bytes:
+        """Use over time, as JSON. Raises KubeError."""
+
+        async def read() -> bytes:
+            history = await read_history(self._client, self._namespace, since_seconds, by)
+            return msgspec.json.encode(history)
+
+        recent = self._histories.setdefault((since_seconds, by), _Recent(_HISTORY_SECONDS))
+        return (await recent.get(read)).json
