@@ -13,7 +13,7 @@ CORE := $(patsubst %,tests/cluster/test_%.py,admission dialects placement preemp
 # By its own name, `make --dry-run` would run the whole line that calls it, tests and all.
 AGAIN := $(MAKE)
 
-.PHONY: demo test beside $(BESIDE) artifacts bytecode tensorflow faults upgrade check bench pin generate
+.PHONY: demo test beside $(BESIDE) artifacts bytecode long tensorflow faults upgrade check bench pin generate
 
 demo: .venv/installed
 	$(BIN)/gpuallot demo
@@ -27,7 +27,7 @@ ifdef TESTS
 else
 	@mkdir -p build
 	$(AGAIN) --keep-going --jobs=1 beside >build/beside.log 2>&1 & rest=$$!; trap 'kill $$rest' INT TERM; \
-	$(BIN)/pytest $(BESIDE:%=--ignore %); clusters=$$?; \
+	$(BIN)/pytest -m 'not long' $(BESIDE:%=--ignore %); clusters=$$?; \
 	wait $$rest; rest=$$?; cat build/beside.log; exit $$((rest ? rest : clusters))
 endif
 
@@ -43,6 +43,11 @@ $(BESIDE):
 # Tests start our programs hundreds of times, where Python may be told to keep no bytecode itself.
 bytecode: .venv/installed
 	$(BIN)/python -m compileall -q src
+
+# Cluster tests that wait out real timeouts, or repeat a case in another setting. They would take
+# CI past half an hour.
+long: bytecode
+	$(BIN)/pytest -m long $(BESIDE:%=--ignore %)
 
 # On another Kubernetes, as in `make cluster-1.31`. conda-forge has 1.31 to 1.34.
 cluster-%: bytecode

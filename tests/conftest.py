@@ -39,6 +39,12 @@ def dra(serves_dra):
         pytest.skip("claims need Kubernetes 1.34")
 
 
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "long: slow, so `make test` leaves it to `make long`"
+    )
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.name.startswith("test_claims_"):

@@ -89,6 +89,7 @@ def test_the_examples_run_and_a_claim_is_held_once(cluster):
     assert cluster.cards_seen(cluster.running("pinned", nudge=True)) == [card]
 
 
+@pytest.mark.long
 def test_claims_and_limits_divide_the_same_cards_and_overbook_none(cluster):
     use_claims(cluster, gpu_node(16384, 16384, 16384))
     two_cards = {"name": "cards", "exactly": {"deviceClassName": CARDS, "count": 2}}

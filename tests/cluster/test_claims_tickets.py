@@ -18,6 +18,7 @@ def kill(cluster, running):
     cluster.sh(f"kill -s KILL {cluster.process(running).name}")
 
 
+@pytest.mark.long
 def test_the_setting_changes_with_jobs_running_and_damaged_files_are_mended(cluster):
     cluster.use_cards(16384, 16384)
     init = [container("init", share(500), command=["true"])]
@@ -66,7 +67,7 @@ def test_the_setting_changes_with_jobs_running_and_damaged_files_are_mended(clus
     eventually(lambda: len(cluster.pods()) == 3 and not spec.exists())
 
 
-@pytest.mark.parametrize("named_in", ["spec", "status"])
+@pytest.mark.parametrize("named_in", ["spec", pytest.param("status", marks=pytest.mark.long)])
 def test_pods_outlast_an_outage_of_the_agent_a_restart_of_the_kubelet_and_a_reboot(
     cluster, named_in
 ):

@@ -182,6 +182,7 @@ def test_privileged_containers_compute_on_their_granted_cards(cluster):
         assert listing == f"GPU 0: NVIDIA A100 (UUID: {card})"
 
 
+@pytest.mark.long
 def test_where_no_folder_runs_the_hook_pods_start_without_it_and_doctor_says_so(cluster):
     def hooks(name):
         found = cluster.oci_spec(cluster.run(pod(name, share(1000)))).get("hooks", {})

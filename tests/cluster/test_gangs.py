@@ -82,7 +82,14 @@ def test_of_two_interleaved_gangs_one_runs_and_then_the_other(cluster, add_node)
     bound(cluster, "second")
 
 
-@pytest.mark.parametrize("tickets", ["spec", "status", "plugin"])
+@pytest.mark.parametrize(
+    "tickets",
+    [
+        "spec",
+        pytest.param("status", marks=pytest.mark.long),
+        pytest.param("plugin", marks=pytest.mark.long),
+    ],
+)
 def test_a_gang_of_unlike_members_runs_on_the_kubelets_node(cluster, request, tickets):
     cluster.use_cards(*CARDS)
     if tickets == "plugin":

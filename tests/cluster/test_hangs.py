@@ -2,6 +2,8 @@
 
 from signal import SIGSTOP
 
+import pytest
+
 from builders import pod, share
 from claiming import use_plugin
 from gpuallot.watchdog import ENDING
@@ -20,6 +22,7 @@ def test_a_stopped_agent_is_woken_and_costs_no_pod(cluster):
     assert "waking a stopped agent" in cluster.log("agent")
 
 
+@pytest.mark.long
 def test_an_agent_whose_loop_hangs_is_replaced_and_costs_no_pod(cluster):
     cluster.use_cards(16384, 16384)
     pid = cluster.path("/run/cluster/agent.pid").read_text().strip()

@@ -90,6 +90,7 @@ def test_instances_are_made_as_pods_need_them(marked):
     assert instances_made(driver) == [(0, "3g.40gb", 0)]
 
 
+@pytest.mark.long
 def test_a_container_that_outlives_its_instance_does_not_keep_its_successor(marked):
     cluster, small = marked, "nvidia.com/mig-1g.10gb"
 

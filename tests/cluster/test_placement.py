@@ -90,6 +90,7 @@ def test_pods_that_reach_the_node_late_and_out_of_order_get_their_own_cards(clus
     assert cluster.audit().total() == 10
 
 
+@pytest.mark.long
 def test_seventeen_halves_of_eight_cards_leave_one_waiting_twenty_times_over(cluster):
     cluster.use_cards(*[81920] * 8)
     for round_number in range(20):
@@ -217,6 +218,7 @@ def test_a_pod_over_quota_waits_and_wakes_when_the_quota_is_raised(cluster):
     assert cluster.audit().total() == 3
 
 
+@pytest.mark.long
 def test_a_burst_of_fifty_mixed_pods(cluster):
     cluster.use_cards(*[81920] * 8)
     kinds = [

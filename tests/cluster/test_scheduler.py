@@ -1,5 +1,7 @@
 """The extender behind the real kube-scheduler: many nodes, waking, and a watch that fails."""
 
+import pytest
+
 from builders import GPU, grant_text, pod, share
 from extending import extender, relayed
 from gpuallot.scheduling.overflow import head_of_line
@@ -151,6 +153,7 @@ def test_a_grant_of_an_unknown_version_blocks_the_node(cluster):
     cluster.unbound("present", "default/future may hold any card")
 
 
+@pytest.mark.long
 def test_a_binding_of_unknown_fate_and_a_missed_deletion_are_both_settled(cluster, add_node):
     """Together, since control takes a quarter of a minute to be sure of each."""
 

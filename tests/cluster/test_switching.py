@@ -46,7 +46,10 @@ def kill(cluster, running):
     cluster.sh(f"ctr -n k8s.io tasks kill -s KILL {cluster.container_id(running)}")
 
 
-@pytest.mark.parametrize(("kind", "core"), [("auto", CORE), ("plugin", "example.com/hundredths")])
+@pytest.mark.parametrize(
+    ("kind", "core"),
+    [("auto", CORE), pytest.param("plugin", "example.com/hundredths", marks=pytest.mark.long)],
+)
 def test_a_node_goes_from_other_plugins_and_back_while_its_pods_run(
     cluster, serves_dra, kind, core
 ):

@@ -218,6 +218,7 @@ def test_an_agent_that_stops_waits_for_a_slow_kubelet_to_admit_its_last_pod(rele
     cluster.running("last", nudge=True)
 
 
+@pytest.mark.long
 def test_a_leader_that_freezes_is_replaced_and_then_refused(release, cluster):
     frozen = release.leader()
     term = cluster.get(LEASE)["spec"]["acquireTime"]
@@ -269,6 +270,7 @@ def test_the_wheel_carries_the_chart_that_the_demo_installs(artifacts):
     assert contents(shipped) == contents(CHART)
 
 
+@pytest.mark.long
 def test_the_tours_cases_pass(release, cluster, artifacts):
     cluster.request("DELETE", PODS, params={"gracePeriodSeconds": 1})
     eventually(lambda: not cluster.specs() and not cluster.get(PODS)["items"])

@@ -68,6 +68,7 @@ def test_the_tour_shows_who_got_which_card(tidy):
     assert re.findall(r"8 GPUs served: (\d) pairs", output) == ["8", "7"]
 
 
+@pytest.mark.long
 def test_ctrl_c_in_a_terminal_leaves_the_host_as_it_was(tidy):
     terminal, inner = pty.openpty()
     command = ["setsid", "--ctty", "--wait", *GPUALLOT, "demo"]
