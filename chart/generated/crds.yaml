@@ -749,13 +749,53 @@
                       seconds:
                         type: object
                         additionalProperties:
-                          $ref: '#/$defs/CardSeconds'
+                          description: Time on cards. A share or a MIG instance counts
+                            as its part of the GPU.
+                          type: object
+                          properties:
+                            granted:
+                              type: number
+                            busy:
+                              type: number
+                            unmeasured:
+                              type: number
+                          required: []
                       idleSeconds:
                         type: number
                       containers:
                         type: object
                         additionalProperties:
-                          $ref: '#/$defs/ContainerTally'
+                          description: 'What one container was granted of each of
+                            its cards, and the most that it used of any.
+
+
+                            A borrower''s use counts towards its lender, whose limits
+                            it shares.'
+                          type: object
+                          properties:
+                            cards:
+                              type: integer
+                            model:
+                              type: string
+                            cardMiB:
+                              type: integer
+                            grantedMiB:
+                              type: integer
+                            grantedCompute:
+                              type: integer
+                            whole:
+                              type: boolean
+                            peakMiB:
+                              type: integer
+                            computeSeconds:
+                              type: array
+                              items:
+                                type: number
+                            refusals:
+                              type: integer
+                            wantedMiB:
+                              type: integer
+                          required: []
                     required:
                     - uid
                     - namespace

@@ -150,8 +150,9 @@ def _structural(schema: dict[str, Any], definitions: dict[str, Any]) -> dict[str
     if "pattern" in result:
         # Python's $ would let a final newline through; Go's doesn't, and Go has no \Z.
         result["pattern"] = result["pattern"].replace(r"\Z", "$")
-    if "items" in result:
-        result["items"] = _structural(result["items"], definitions)
+    for key in ("items", "additionalProperties"):
+        if isinstance(result.get(key), dict):
+            result[key] = _structural(result[key], definitions)
     if "properties" in result:
         properties = result["properties"].items()
         result["properties"] = {name: _structural(p, definitions) for name, p in properties}
