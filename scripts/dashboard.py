@@ -32,6 +32,17 @@ def by_queue(expression):
     return {"{{queue}}": f"topk({MOST}, sum by (queue) ({expression}))"}
 
 
+def by_namespace(expression):
+    return {"{{namespace}}": f"topk({MOST}, {expression})"}
+
+
+def card_seconds(kind, function, window, by="namespace"):
+    """Only control knows each pod's queue. The agents count where there is no control too."""
+    name = f"gpuallot_{'account_' if by == 'queue' else ''}{kind}_card_seconds_total"
+    series = f'{name}{{namespace=~"$namespace", model=~"$model"}}'
+    return f"sum by ({by}) ({function}({series}[{window}]))"
+
+
 def cards_in(states):
     return {"": f'sum(gpuallot_cluster_cards{{model=~"$model", state=~"{states}"}})'}
 
@@ -49,6 +60,8 @@ IDLE = (
     f"({pods('granted_memory_bytes')} - {pods('used_memory_bytes')}) "
     f"or {pods('granted_memory_bytes')}"
 )
+GRANTED, BUSY = (card_seconds(kind, "rate", "5m") for kind in ("granted", "busy"))
+IDLE_SECONDS = f"max by (namespace, pod) (gpuallot_pod_idle_seconds{NAMESPACE})"
 UNUSED = "clamp_min(gpuallot_queue_quota_cards - gpuallot_queue_granted_cards, 0)"
 RECLAIMED = "increase(gpuallot_reclaimed_pods_total[1h])"
 LATENCY = "sum by (step, le) (rate(gpuallot_decision_duration_seconds_bucket[$__rate_interval]))"
@@ -97,6 +110,18 @@ ROWS = {
         ("Pods that wait", "short", by_queue("gpuallot_queue_waiting_pods")),
         ("Pods reclaimed in the last hour", "short", by_queue(RECLAIMED)),
         ("Gangs", "short", {"{{state}}": "sum by (state) (gpuallot_gangs)"}),
+    ],
+    f"Use by team, the top {MOST}": [
+        ("Granted by namespace, in cards", "short", by_namespace(GRANTED)),
+        ("Busy by namespace, in cards", "short", by_namespace(BUSY)),
+        ("Granted and not busy, in cards", "short", by_namespace(f"{GRANTED} - {BUSY}")),
+        (
+            "Card-hours granted in the last day, by namespace",
+            "short",
+            by_namespace(f"{card_seconds('granted', 'increase', '1d')} / 3600"),
+        ),
+        ("Busy by queue, in cards", "short", by_queue(card_seconds("busy", "rate", "5m", "queue"))),
+        ("Pods' idle time", "s", by_pod(IDLE_SECONDS)),
     ],
     f"Pods, the top {MOST}": [
         ("Memory used", "bytes", by_pod(pods("used_memory_bytes"))),

@@ -40,9 +40,7 @@ def dra(serves_dra):
 
 
 def pytest_configure(config):
-    config.addinivalue_line(
-        "markers", "long: slow, so `make test` leaves it to `make long`"
-    )
+    config.addinivalue_line("markers", "long: slow, so `make test` leaves it to `make long`")
 
 
 def pytest_collection_modifyitems(items):

@@ -8,6 +8,7 @@ from builders import GRANT, grant_text, pod, share, uuid
 from gpuallot.model.config import Config
 from gpuallot.model.pod import Pod
 from gpuallot.model.report import GPUReport
+from gpuallot.model.tally import ContainerTally, PodTally
 from gpuallot.views.state import ClusterState, Lease
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
@@ -31,7 +32,7 @@ def cluster(gpu_nodes, pods=(), **more):
     )
 
 
-def used(node, *containers, findings=()):
+def used(node, *containers, findings=(), pods=()):
     card = {
         "uuid": uuid(0),
         "memoryMiB": sum(c["memoryMiB"] or 0 for c in containers),
@@ -39,7 +40,23 @@ def used(node, *containers, findings=()):
     }
     card["containers"] = [{"namespace": "default", "container": "main"} | c for c in containers]
     spec = {"cards": [card], "findings": msgspec.to_builtins(findings)}
+    spec["pods"] = msgspec.to_builtins(pods)
     return named(GPUReport, node, spec=spec)
+
+
+def tally(pod, *, idle=0, age=0, held=250_000, **container):
+    """What the node has counted for a resident, `age` seconds ago."""
+    own = {"model": "NVIDIA A100", "card_mib": 16384, "granted_mib": 4096} | container
+    return PodTally(
+        uid=pod,
+        namespace="default",
+        name=pod,
+        started_at=0,
+        counted_at=NOW.timestamp() - age,
+        held={"NVIDIA A100": held},
+        idle_seconds=idle,
+        containers={"main": ContainerTally(**own)},
+    )
 
 
 def lease(node, written):

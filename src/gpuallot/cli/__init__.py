@@ -216,11 +216,11 @@ def mps(*, config: ConfigFile = None) -> None:
 
 
 @app.command
-def monitoring(file: Literal["alerts", "dashboard"], /) -> None:
-    """Print the Prometheus alert rules or the Grafana dashboard."""
+def monitoring(file: Literal["alerts", "dashboard", "opencost"], /) -> None:
+    """Print the Prometheus rules, the Grafana dashboard, or the rule that OpenCost needs."""
     from importlib.resources import files
 
-    name = {"alerts": "alerts.yaml", "dashboard": "dashboard.json"}[file]
+    name = "dashboard.json" if file == "dashboard" else f"{file}.yaml"
     print((files("gpuallot") / "install" / "monitoring" / name).read_text(), end="")
 
 

@@ -49,6 +49,8 @@ class WasteRow(Advice, frozen=True, kw_only=True):
     wasted: float
     # Of its pod that worked last.
     idle_seconds: int | None
+    # Whether all of its pods are.
+    idle: bool
 
 
 def advise(
@@ -149,4 +151,5 @@ def _waste(advice: Advice, rows: Sequence[PodRow]) -> WasteRow:
         busy=sum(percents) / 100 if percents else None,
         wasted=round(max(advice.frees, sum(row.fraction for row in rows if row.idle)), 3),
         idle_seconds=min(idle) if len(idle) == len(rows) else None,
+        idle=all(row.idle for row in rows),
     )

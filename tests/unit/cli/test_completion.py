@@ -56,6 +56,7 @@ def test_bash_completes_commands_flags_and_choices_and_waits_for_no_cluster(run,
     [
         (["unc"], ["uncordon", ":4"]),
         (["top", "--sort=i"], ["idle", ":4"]),
+        (["usage", "--by", "wo"], ["workload", ":4"]),
         (["plan", "no"], [":0"]),
         (["explain", "--context", "none", ""], [":4"]),
     ],

@@ -87,6 +87,7 @@ CASES = {
         f"gpuallot_container_refused_allocations_total{{{POD}}}", "0+1x99", "0+0x82 1+0x19"
     ),
     "UseNotRead": one("gpuallot_use_read_timestamp_seconds", "60+0x99", "0+60x99"),
+    "PodIdle": one('gpuallot_pod_idle_seconds{pod="p"}', "3600+60x99", "3600+60x80 stale"),
 }
 KEPT, KUBELET, SCHEDULER = (
     {f'gpuallot_agent_mode{{mode="{mode}"}}': "1+0x99"} for mode in ("kept", "kubelet", "scheduler")
@@ -120,7 +121,7 @@ def promtool(unavailable):
 
 def test_every_alert_fires_on_its_trouble_and_not_on_a_near_miss(promtool, tmp_path):
     groups = yaml.safe_load((FILES / "alerts.yaml").read_text())["groups"]
-    names = [rule["alert"] for group in groups for rule in group["rules"]]
+    names = [rule["alert"] for group in groups for rule in group["rules"] if "alert" in rule]
     assert names == [f"GPUAllot{name}" for name in CASES]
     assert all(f"`{name}`" in (ROOT / "docs/monitoring.md").read_text() for name in names)
     tests = [
@@ -142,6 +143,55 @@ def test_every_alert_fires_on_its_trouble_and_not_on_a_near_miss(promtool, tmp_p
     (tmp_path / "tests.yaml").write_text(json.dumps(suite))
     promtool("check", "rules", "--lint-fatal", FILES / "alerts.yaml")
     promtool("test", "rules", tmp_path / "tests.yaml")
+
+
+def recorded(promtool, tmp_path, file, series, expected):
+    """Check the samples of each expression, ten minutes into these series."""
+    test = {
+        "interval": "1m",
+        "input_series": [{"series": key, "values": values} for key, values in series.items()],
+        "promql_expr_test": [
+            {
+                "expr": expression,
+                "eval_time": "10m",
+                "exp_samples": [{"labels": key, "value": value} for key, value in samples.items()],
+            }
+            for expression, samples in expected.items()
+        ],
+    }
+    suite = {"rule_files": [str(FILES / file)], "tests": [test]}
+    (tmp_path / "tests.yaml").write_text(json.dumps(suite))
+    promtool("check", "rules", "--lint-fatal", FILES / file)
+    promtool("test", "rules", tmp_path / "tests.yaml")
+
+
+def test_the_recording_rules_give_mean_cards_over_all_nodes(promtool, tmp_path):
+    series, expected = {}, {}
+    for team, prefix in (("namespace", "gpuallot"), ("queue", "gpuallot_account")):
+        for kind, step in (("granted", 30), ("busy", 15)):
+            for node in "ab":
+                labels = f'{team}="t",model="m",instance="{node}"'
+                series[f"{prefix}_{kind}_card_seconds_total{{{labels}}}"] = f"0+{step}x20"
+            name = f"{team}_model:gpuallot_{kind}_card_seconds:rate5m"
+            expected[name] = {f'{name}{{{team}="t",model="m"}}': 2 * step / 60}
+    recorded(promtool, tmp_path, "alerts.yaml", series, expected)
+    assert all(f"`{name}`" in (ROOT / "docs/monitoring.md").read_text() for name in expected)
+
+
+def test_opencost_gets_each_share_as_its_part_of_a_card(promtool, tmp_path):
+    """HAMi's spelling of a share asks for a whole `nvidia.com/gpu` too."""
+    where = 'node="n",namespace="ns",container="c",pod="{}"'.format
+    requests = 'kube_pod_container_resource_requests{{resource="nvidia_com_gpu",{}}}'.format
+    series = {
+        f'gpuallot_container_granted_cards{{instance="i",{where("share")}}}': "0.25+0x20",
+        f'gpuallot_container_granted_cards{{instance="i",{where("hami")}}}': "0.5+0x20",
+        requests(where("hami")): "1+0x20",
+        requests(where("not-ours")): "2+0x20",
+    }
+    cards = {"share": 0.25, "hami": 0.5, "not-ours": 2}
+    query = "avg by (container, pod, namespace, node) (avg_over_time(container_gpu_allocation[5m]))"
+    samples = {f"{{{where(pod)}}}": value for pod, value in cards.items()}
+    recorded(promtool, tmp_path, "opencost.yaml", series, {query: samples})
 
 
 def test_the_shipped_dashboard_is_what_its_script_makes():

@@ -139,3 +139,23 @@ groups:
     annotations:
       summary: The agent at {{ $labels.instance }} has stopped reading its cards' use.
       description: Its figures are stale, and the driver may be hung. Run `nvidia-smi` there.
+  - alert: GPUAllotPodIdle
+    # The series is absent while readings are missing.
+    expr: max by (namespace, pod) (gpuallot_pod_idle_seconds) > 2 * 3600
+    for: 5m
+    labels: {severity: info}
+    annotations:
+      summary: '{{ $labels.namespace }}/{{ $labels.pod }} has held cards with no work for {{ $value | humanizeDuration }}.'
+      description: '`gpuallot top --idle-for 2h` lists such pods. The annotation gpuallot.io/idle-timeout lets waiting pods have their room.'
+- name: gpuallot-usage
+  # Each is a mean number of cards, so its sum over time is card-hours.
+  rules:
+  - record: namespace_model:gpuallot_granted_card_seconds:rate5m
+    expr: sum by (namespace, model) (rate(gpuallot_granted_card_seconds_total[5m]))
+  - record: namespace_model:gpuallot_busy_card_seconds:rate5m
+    expr: sum by (namespace, model) (rate(gpuallot_busy_card_seconds_total[5m]))
+  # Only control knows the queue of a pod that names none.
+  - record: queue_model:gpuallot_granted_card_seconds:rate5m
+    expr: sum by (queue, model) (rate(gpuallot_account_granted_card_seconds_total[5m]))
+  - record: queue_model:gpuallot_busy_card_seconds:rate5m
+    expr: sum by (queue, model) (rate(gpuallot_account_busy_card_seconds_total[5m]))
