@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from datetime import datetime
+from math import inf
 
 from gpuallot.daemon import reconcile
 from gpuallot.model.objects import Lease
@@ -14,17 +15,25 @@ class Liveness:
     def __init__(self, on_change: Callable[[str, bool], None]) -> None:
         self._on_change = on_change
         self._deadlines: dict[str, float] = {}
+        self._renewed_at: dict[str, float] = {}
+
+    def silence_of(self, node: str) -> float:
+        """The seconds since the node's agent last renewed its Lease."""
+        return time.monotonic() - self._renewed_at.get(node, -inf)
 
     def on_lease(self, old: Lease | None, new: Lease | None) -> None:
         if new is None:
             if old:
                 self._deadlines.pop(old.name, None)
+                self._renewed_at.pop(old.name, None)
                 self._on_change(old.name, False)
             return
         if old and old.spec == new.spec:
             return
         # Of a Lease that we didn't see renewed, only its own stamp can tell the age.
-        left = new.spec.lease_duration_seconds - (0 if old else _age_seconds(new, time.time()))
+        age = 0 if old else _age_seconds(new, time.time())
+        self._renewed_at[new.name] = time.monotonic() - age
+        left = new.spec.lease_duration_seconds - age
         if left > 0:
             self._deadlines[new.name] = time.monotonic() + left
             self._on_change(new.name, True)
@@ -41,5 +50,5 @@ class Liveness:
 
 def _age_seconds(lease: Lease, now: float) -> float:
     if lease.spec.renew_time is None:
-        return float("inf")
+        return inf
     return max(0, now - datetime.fromisoformat(lease.spec.renew_time).timestamp())

@@ -24,12 +24,15 @@ from gpuallot.control.memory import keep_trimming
 from gpuallot.control.metrics.collector import ControlMetrics, Decisions
 from gpuallot.control.metrics.wait_reasons import Reasons
 from gpuallot.control.queues import QueueWatch, StatusKeeper
+from gpuallot.control.scheduler.annotation_checks import AnnotationChecks
 from gpuallot.control.scheduler.binder import Binder
 from gpuallot.control.scheduler.claim_checks import ClaimChecker
 from gpuallot.control.scheduler.extender import Extender
+from gpuallot.control.scheduler.idle_watch import IdleWatch
 from gpuallot.control.scheduler.overflow import Gatekeeper
 from gpuallot.control.scheduler.preemptor import Preemptor
 from gpuallot.control.scheduler.quota_status import keep_quotas_current
+from gpuallot.control.scheduler.spare_room import SpareRoom
 from gpuallot.control.scheduler.ungranted import Ungranted
 from gpuallot.control.scheduler.wake import keep_waking
 from gpuallot.control.slim import slim_namespace, slim_node, slim_pod
@@ -191,6 +194,25 @@ class Control:
             waiting=self._waiting,
             hold_after_seconds=self._config.control.hold_after_seconds,
         )
+        claim_checker = ClaimChecker(client, cache, self._pods.items, changes, self._follows_claims)
+        self._annotation_checks = AnnotationChecks(client)
+        self._idle_watch = IdleWatch(
+            client=client,
+            cache=cache,
+            pods=self._pods.items,
+            reports=self._reports,
+            silence_of=self._liveness.silence_of,
+            changes=changes,
+        )
+        self._spare_room = SpareRoom(
+            cache=cache,
+            waiting=self._waiting,
+            enlister=enlister,
+            preemption=self._preemption,
+            claim_checker=claim_checker,
+            changes=changes,
+            preempt=self._config.control.preempt,
+        )
         self._preemptor = Preemptor(
             client=client,
             cache=cache,
@@ -198,12 +220,12 @@ class Control:
             enlister=enlister,
             preemption=self._preemption,
             evictor=self._evictor,
+            spare_room=self._spare_room,
             pods=self._pods.items,
             changes=changes,
             decisions=self._decisions,
             enabled=self._config.control.preempt,
         )
-        claim_checker = ClaimChecker(client, cache, self._pods.items, changes, self._follows_claims)
         self._binder = Binder(
             client=client,
             cache=cache,
@@ -228,10 +250,15 @@ class Control:
             evictor=self._evictor,
             decisions=self._decisions,
             not_ready=self._may_not_place,
+            has_woken=self._idle_watch.has_woken,
             changes=changes,
         )
         self._gatekeeper = Gatekeeper(
-            client=client, overflow=self._overflow, waiting=self._waiting, changes=changes
+            client=client,
+            overflow=self._overflow,
+            waiting=self._waiting,
+            jobs=self._jobs,
+            changes=changes,
         )
         self._ungranted = Ungranted(client, cache, self._binder, changes)
         self._allocations = Allocations(
@@ -394,6 +421,9 @@ class Control:
             keep_quotas_current(client, cache, self._quotas.items, changes),
             StatusKeeper(client, cache, self._queues).run(),
             self._preemptor.run(),
+            self._spare_room.run(),
+            self._idle_watch.run(),
+            self._annotation_checks.run(),
             *for_jobs,
             self._reasons.run(),
             self._gatekeeper.run(),
@@ -408,6 +438,9 @@ class Control:
 
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
         self._preferences.on_pod(old, new)
+        self._annotation_checks.on_pod(old, new)
+        self._idle_watch.on_pod(old, new)
+        self._spare_room.on_pod(old, new)
         self._tickets.on_pod(old, new)
         self._ungranted.on_pod(old, new)
         self._claim_status.on_pod(old, new)
@@ -474,6 +507,8 @@ class Control:
 
     def _on_namespace(self, old: Namespace | None, new: Namespace | None) -> None:
         self._cache.opt_ins.on_namespace(old, new)
+        self._annotation_checks.on_namespace(old, new)
+        self._idle_watch.on_namespace(old, new)
 
     def _on_quota(self, old: ResourceQuota | None, new: ResourceQuota | None) -> None:
         self._cache.on_quota(old, new)

@@ -10,6 +10,7 @@ import msgspec
 from gpuallot.kube import paths
 from gpuallot.kube.client import TIMEOUT_SECONDS, Client, KubeError
 from gpuallot.model import names
+from gpuallot.model.opt_ins import Namespace
 from gpuallot.model.pod import Pod
 
 NOMINATED: Final = f"{names.GROUP}/nominated-node"
@@ -145,6 +146,14 @@ async def tell_node(client: Client, node: str, reason: str, message: str, warnin
     # As the kubelet does: `kubectl describe` looks for a node's events with its name as the UID.
     about = {"kind": "Node", "name": node, "uid": node}
     return await _post_event(client, about, node, reason, message, warning)
+
+
+async def warn_namespace(client: Client, namespace: Namespace, reason: str, message: str) -> bool:
+    """The event goes in the Namespace itself, where its tenants can read it."""
+    name = namespace.name
+    _log.warning("%s namespace=%s: %s", reason, name, message)
+    about = {"kind": "Namespace", "namespace": name, "name": name, "uid": namespace.metadata.uid}
+    return await _post_event(client, about, "", reason, message, True, CONTROL)
 
 
 async def _post_event(

@@ -31,6 +31,7 @@ from gpuallot.placement.refusal import Cause, Refusal, Unavailable
 from gpuallot.scheduling.claims import Claimed, as_expected, is_later, keys_of
 from gpuallot.scheduling.holdings import NodeInfo, PodInfo
 from gpuallot.scheduling.host_resources import Hosting
+from gpuallot.scheduling.idleness import Idleness
 from gpuallot.scheduling.opt_ins import OptIns
 from gpuallot.scheduling.queues.tree import Balance, QueueTree
 from gpuallot.scheduling.quota_usage import Accounts
@@ -65,8 +66,11 @@ class Cache(View):
         self._unbound: dict[str, PodInfo] = {}
         # Those of the first that came to their node without us, and wait there for a grant.
         self._ungranted: dict[str, Pod] = {}
+        # And the UIDs of those that hold only background shares.
+        self._background: set[str] = set()
         self.hosting = Hosting(self._engine.stale)
         self.opt_ins = OptIns()
+        self.idle = Idleness(self.opt_ins)
         self._accounts = Accounts()
         self._queues: dict[str, Queue] = {}
         self._teams = self._engine.teams
@@ -269,6 +273,23 @@ class Cache(View):
         """Every GPU pod that is counted on a node."""
         return list(self._tenants.values())
 
+    def running(self, uid: str) -> PodInfo | None:
+        """The pod with this UID if it is bound and has cards, by a grant or by claims."""
+        info = self._tenants.get(uid)
+        if info and info.holding and info.pod.spec.node_name:
+            return info
+        user = self.claimed.user(uid)
+        return user if user and self.claimed.used_by(user) else None
+
+    def background(self) -> Iterator[PodInfo]:
+        """The bound pods that hold only background shares."""
+        return filter(None, map(self.running, self._background))
+
+    @property
+    def may_have_spare_work(self) -> bool:
+        """Whether any pod is in the background or idle. See `spare`."""
+        return bool(self._background or self.idle.seconds)
+
     def unplaced(self) -> Iterator[Pod]:
         """The pods that ask for cards and have none yet, on a node or not."""
         for uid, info in self._unbound.items():
@@ -459,6 +480,8 @@ class Cache(View):
         if info.holding:
             self._accounts.charge(pod, info.holding)
             self._teams.charge(info, node.spec)
+            if info.holding.background:
+                self._background.add(pod.uid)
         elif pod.status.phase == "Pending":
             self._ungranted[pod.uid] = pod
         else:
@@ -474,6 +497,7 @@ class Cache(View):
         pod = info.pod
         del self._tenants[pod.uid], self._edit(info.node).pods[pod.uid]
         self._ungranted.pop(pod.uid, None)
+        self._background.discard(pod.uid)
         self._tidy(info.node)
         self.priorities[pod.spec.priority] -= 1
         if not self.priorities[pod.spec.priority]:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from enum import Enum, auto
+from itertools import chain
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -92,18 +93,37 @@ class Claimed:
         owners = (self._users.get(each.uid) for each in claim.pod.metadata.owner_references)
         return next(filter(None, owners), None)
 
+    def user(self, uid: str) -> PodInfo | None:
+        """The pod with this UID, if it has claims of its own."""
+        return self._users.get(uid)
+
+    def used_by(self, user: PodInfo) -> list[ResourceClaim]:
+        """The claims with cards that are reserved for this bound pod."""
+        claims = self._by_node.get(user.node, {}).values()
+        return [claim for claim in claims if claim.is_reserved_for(user.pod)]
+
+    def sharers(self, user: PodInfo) -> list[PodInfo]:
+        """The other bound pods that use its claims."""
+        uids = {each.uid for claim in self.used_by(user) for each in claim.status.reserved_for}
+        others = map(self._users.get, sorted(uids - {user.pod.uid}))
+        return [other for other in others if other and other.node]
+
     def ending_on(self, node: str, leaving: Collection[str]) -> Iterator[str]:
-        """The UIDs of the node's claims whose pod is among `leaving`, or has gone."""
+        """The UIDs of the node's claims whose pods are among `leaving`, or have gone."""
         for uid, claim in self._by_node.get(node, {}).items():
             pods = [each.uid for each in claim.metadata.owner_references if each.kind == "Pod"]
             users = (*pods, *(each.uid for each in claim.status.reserved_for))
-            if pods and all(user in leaving or user not in self._users for user in users):
+            staying = [user for user in users if user not in leaving]
+            # One that no pod owns ends with its last user too, but that may not be a pod.
+            if users and not any(user in self._users or not pods for user in staying):
                 yield uid
 
-    def owners_on(self, node: str) -> Iterator[Pod]:
+    def users_on(self, node: str) -> Iterator[Pod]:
         """The pods that the node's claims end with."""
-        holders = filter(None, map(self._holders.get, self._by_node.get(node, ())))
-        return (owner.pod for owner in map(self.owner, holders) if owner)
+        for claim in self._by_node.get(node, {}).values():
+            owners = (each.uid for each in claim.metadata.owner_references)
+            uids = chain(owners, (each.uid for each in claim.status.reserved_for))
+            yield from (user.pod for user in map(self._users.get, uids) if user)
 
     def owned_by(self, owner: PodInfo) -> list[PodInfo]:
         """The counted claims that end with this pod."""

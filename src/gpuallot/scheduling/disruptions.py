@@ -62,7 +62,7 @@ class Disruptions:
         claimed, tenants = self._cache.claimed, self._cache.tenants_on(node)
         pods = {
             pod.uid
-            for pod in chain((tenant.pod for tenant in tenants), claimed.owners_on(node))
+            for pod in chain((tenant.pod for tenant in tenants), claimed.users_on(node))
             if pod.uid in self._evicted
             or (pod.metadata.deletion_timestamp or "") > self._stuck_before
         }

@@ -389,6 +389,12 @@ def bound_at(pod: Pod) -> float:
     return epoch_seconds(pod.scheduled.last_transition_time) or created(pod)
 
 
+def checkpointed_at(pod: Pod) -> float | None:
+    """When it has said that it last saved its work. None if it hasn't, or that can't be read."""
+    text = pod.metadata.annotations.get(names.CHECKPOINTED_AT)
+    return epoch_seconds(text.replace("+00:00", "Z")) if text else None
+
+
 def _neighbourhood(entry: tuple[PodInfo, Member]) -> tuple[str, bool, int, str]:
     info, member = entry
     return member.role, member.rank is None, member.rank or 0, info.pod.name

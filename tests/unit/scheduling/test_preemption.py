@@ -13,6 +13,7 @@ import strategies
 from builders import GPU, GRANT, gpu_node, grant_text, pod, quota, share, typed_node, typed_pod
 from gpuallot.control.metrics.collector import Decisions
 from gpuallot.control.scheduler.preemptor import Preemptor, Proposal
+from gpuallot.control.scheduler.spare_room import SpareRoom
 from gpuallot.daemon import Changes
 from gpuallot.dialects import read_demand
 from gpuallot.kube.eviction import Evictor
@@ -280,12 +281,12 @@ def amended(pods, going, budgets=(), refused_on=()):
     cache, preemption = cluster(*(each for each in pods if each.grant_text))
     known = {each.uid: each for each in (*pods, OURS)}
     waiting = waiting_for(cache, OURS, refused_on)
+    enlister = Enlister(cache=cache, jobs=Jobs(cache), waiting=waiting, hold_after_seconds=60)
+    shared = {"cache": cache, "waiting": waiting, "enlister": enlister, "preemption": preemption}
     preemptor = Preemptor(
         client=None,
-        cache=cache,
-        waiting=waiting,
-        enlister=Enlister(cache=cache, jobs=Jobs(cache), waiting=waiting, hold_after_seconds=60),
-        preemption=preemption,
+        **shared,
+        spare_room=SpareRoom(**shared, claim_checker=None, changes=Changes(), preempt=True),
         evictor=Evictor(None, preemption),
         pods=known,
         changes=Changes(),

@@ -29,7 +29,14 @@ _EVENTS_A_ROUND: Final = 10
 # For a reason of which only the numbers have changed, and before the API server drops the event.
 _UPDATE_SECONDS: Final = 30.0
 _REPEAT_SECONDS: Final = 3000.0
-_LACKS_ROOM: Final = (Why.NO_ROOM, Why.BORROWS, Why.NO_VICTIMS, Why.LIMIT, Why.EMPTYING)
+_LACKS_ROOM: Final = (
+    Why.NO_ROOM,
+    Why.BORROWS,
+    Why.NO_VICTIMS,
+    Why.LIMIT,
+    Why.EMPTYING,
+    Why.REPLACES_IDLE,
+)
 _NUMBERS: Final = re.compile(r"\d+")
 
 

@@ -7,10 +7,8 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from gpuallot.control.jobs.affinities import check_affinities
 from gpuallot.control.jobs.attempt import Attempt, Stage
 from gpuallot.control.jobs.attempts import Attempts
-from gpuallot.control.jobs.neighbours import check_ports, check_spread
 from gpuallot.control.jobs.record import Record
 from gpuallot.control.jobs.volumes import check_volumes
 from gpuallot.control.metrics.collector import Decisions
@@ -24,6 +22,8 @@ from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.disruptions import Disruptions
 from gpuallot.scheduling.jobs import Job, Jobs
 from gpuallot.scheduling.line.types import Cause
+from gpuallot.scheduling.planning.affinities import check_affinities
+from gpuallot.scheduling.planning.neighbours import check_ports, check_spread
 from gpuallot.scheduling.planning.plan import JobPlan, Placed, Victim
 
 _ROUND_SECONDS: Final = 1.0
@@ -49,6 +49,7 @@ class Clearer:
         record: Record,
         decisions: Decisions,
         not_ready: Callable[[], str | None],
+        has_woken: Callable[[Pod], bool],
     ) -> None:
         self._client = client
         self._cache = cache
@@ -60,17 +61,21 @@ class Clearer:
         self._record = record
         self._decisions = decisions
         self._not_ready = not_ready
+        self._has_woken = has_woken
         # The attempts that have yet to be taken up, and whether each is a reclaim.
         self._new: list[tuple[Attempt, bool]] = []
         # By key: the torn gangs that are to be rolled back, and those that are being so.
         self._torn: dict[str, Job] = {}
         self._rolling_back: set[str] = set()
 
-    def begin(self, job: Job, plan: JobPlan, cause: Cause) -> None:
-        """Reserve the room that the line has found for a job."""
+    def begin(self, job: Job, plan: JobPlan, cause: Cause, idle: Collection[str] = ()) -> None:
+        """Reserve the room that the line has found. `idle` has the keys of the idle victims."""
 
         def notice_of(victim: Victim) -> Notice:
-            return notices.for_job(self._cache, job=job, victim=victim, cause=cause)
+            is_idle = victim.job.key in idle
+            return notices.for_job(
+                self._cache, job=job, victim=victim, cause=cause, is_idle=is_idle
+            )
 
         self.make_room(job, plan, notice_of, is_reclaim=cause is Cause.RECLAIM)
 
@@ -90,7 +95,9 @@ class Clearer:
             victims.update((info.pod.uid, info.pod) for info in victim.pods)
             reasons.update((info.pod.uid, why) for info in victim.pods)
             if victim.whole:
-                self._jobs.note_evicted(victim.job)
+                # An idle pod's replacement has no claim to its place in line.
+                if why.reason != notices.IDLE_EVICTED:
+                    self._jobs.note_evicted(victim.job)
                 if attempt := self._attempts.get(victim.job.key):
                     self._attempts.fail(attempt, "it is being evicted", pauses=False)
         # A claim has no pod of its own, and goes with the pods that use it.
@@ -175,16 +182,26 @@ class Clearer:
             await self._record.save()
         except KubeError as error:
             self._attempts.fail(attempt, f"its victims can't be evicted: {error}")
+        idle = [pod for pod in victims if attempt.reasons[pod.uid].reason == notices.IDLE_EVICTED]
+        if woken := next(filter(self._is_worth_sparing, idle), None):
+            self._attempts.fail(attempt, f"pod {woken.full_name} is no longer idle")
         # The first eviction decides, since a job that has lost one pod is lost whole.
         if attempt.is_over:
             self._evictor.forget(victims)
             return
         orders = [(pod, attempt.reasons[pod.uid]) for pod in victims]
+        self._cache.idle.expect_heirs(idle, now=time.monotonic())
         left = await self._evict_all(orders, is_reclaim=is_reclaim)
         attempt.evicted_at = time.monotonic()
         if left:
             self._evictor.forget(left)
+            self._cache.idle.forget_heirs([pod for pod in idle if pod in left])
             self._attempts.fail(attempt, f"pod {left[0].full_name} can't be evicted")
+
+    def _is_worth_sparing(self, victim: Pod) -> bool:
+        """Whether it has woken, and its gang has not lost members under the last leader."""
+        gang = self._jobs.job_of(victim.uid)
+        return self._has_woken(victim) and not (gang and gang.runs_in_part)
 
     async def _check_members(self, attempt: Attempt) -> None:
         """End the attempt if a filter that plans don't know would refuse one. Raises KubeError."""
@@ -208,14 +225,15 @@ class Clearer:
     async def _evict_all(self, orders: Collection[Order], *, is_reclaim: bool) -> list[Pod]:
         """Returns those that the API server has gone on refusing."""
         queues = {pod.uid: self._cache.queue_of(pod) or "" for pod, _ in orders}
-        preempted = {pod.uid for pod, notice in orders if notice.reason == notices.PREEMPTED}
+        reasons = {pod.uid: notice.reason for pod, notice in orders}
 
         def count(pod: Pod) -> None:
-            if pod.uid not in preempted:
-                return
-            self._decisions.preemptions.inc()
-            if is_reclaim:
-                self._decisions.reclaims.labels(queues[pod.uid]).inc()
+            if reasons[pod.uid] == notices.IDLE_EVICTED:
+                self._decisions.idle_evictions.inc()
+            elif reasons[pod.uid] == notices.PREEMPTED:
+                self._decisions.preemptions.inc()
+                if is_reclaim:
+                    self._decisions.reclaims.labels(queues[pod.uid]).inc()
 
         outcome = await self._evictor.evict_all(
             orders,

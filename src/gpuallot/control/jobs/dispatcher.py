@@ -259,7 +259,8 @@ class Dispatcher:
             self._jobs.touch(key)
             self._woken.set()
         else:
-            self._clearer.begin(job, plan, start.cause)
+            idle = {victim.key for victim in start.room.victims if victim.is_idle}
+            self._clearer.begin(job, plan, start.cause, idle)
 
     def _is_in_vain(self, job: Job, plan: JobPlan) -> bool:
         """Whether the stock filters dropped a single pod's node for what no eviction mends."""

@@ -15,7 +15,6 @@ from gpuallot.daemon import reconcile
 from gpuallot.kube.client import Client, KubeError
 from gpuallot.kube.pods import CONTROL, lift_gates, mark_planned, requeue, tell, timestamp
 from gpuallot.model import names
-from gpuallot.model.pod import Pod
 from gpuallot.model.text import counted
 from gpuallot.placement.nodes import Offer
 from gpuallot.scheduling.cache import Cache
@@ -45,8 +44,6 @@ class Launcher:
         self._lifting = asyncio.Semaphore(_GATES_AT_ONCE)
         # When the scheduler last asked about any pod. By time.monotonic().
         self.asked_at = 0.0
-        # By UID: pods that have a gang's gate and are in no gang, as when their label was removed.
-        self.strays: dict[str, Pod] = {}
 
     async def run(self) -> None:
         try:
@@ -69,8 +66,6 @@ class Launcher:
                 tasks.create_task(self._launch(attempt))
             else:
                 again = _CLAIMS_SECONDS
-        while self.strays:
-            tasks.create_task(self._free(self.strays.popitem()[1]))
         return again
 
     def _take_room(self, attempt: Attempt) -> bool:
@@ -140,15 +135,6 @@ class Launcher:
         except KubeError as error:
             self._attempts.drop(attempt, pod.uid, f"pod {pod.name} can't be changed: {error}")
         attempt.moved()
-
-    async def _free(self, pod: Pod) -> None:
-        try:
-            async with self._lifting:
-                await lift_gates(self._client, pod, [names.JOB_GATE])
-        except KubeError as error:
-            _log.warning("gate not lifted pod=%s: %s", pod.full_name, error)
-            if not error.refused:
-                self.strays[pod.uid] = pod
 
     def _unheard(self, attempt: Attempt) -> Seat | None:
         """A member that the idle scheduler has not retried, the first time that there is one."""

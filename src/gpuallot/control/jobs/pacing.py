@@ -86,8 +86,8 @@ class PacedCluster(ViewCluster):
     def clear(
         self, job: Waiting, offered: Sequence[Offered], avoid: frozenset[str], permits: Permits
     ) -> Room[JobPlan] | None:
-        queues = frozenset(each.job.queue for each in offered)
-        question = job.shape, job.queue, job.priority, queues, avoid
+        kinds = frozenset((each.job.queue, each.tier) for each in offered)
+        question = job.shape, job.queue, job.priority, kinds, avoid
         return self._failures.search(question, partial(super().clear, job, offered, avoid, permits))
 
     def keep(self, job: Waiting, stays_before: float) -> Emptying | None:

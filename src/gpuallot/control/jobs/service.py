@@ -54,6 +54,7 @@ class JobService:
         evictor: Evictor,
         decisions: Decisions,
         not_ready: Callable[[], str | None],
+        has_woken: Callable[[Pod], bool],
         changes: Changes,
     ) -> None:
         settings = config.control
@@ -91,6 +92,7 @@ class JobService:
             record=self.record,
             decisions=decisions,
             not_ready=not_ready,
+            has_woken=has_woken,
         )
         self._enlister = enlister
         self._own_claims = OwnClaims(
@@ -162,11 +164,6 @@ class JobService:
         self._enlister.on_pod(old, new, now=time.time())
         self.attempts.on_pod(old, new)
         self._own_claims.on_pod(old, new)
-        is_stray = new and new.has_gate(names.JOB_GATE) and not self._jobs.is_member(new.uid)
-        if new and is_stray and not new.metadata.deletion_timestamp:
-            self.launcher.strays[new.uid] = new
-        elif old:
-            self.launcher.strays.pop(old.uid, None)
         self.on_jobs()
 
     def on_node(self, name: str) -> None:

@@ -5,7 +5,7 @@ Otherwise that is left to kube-scheduler, which sees the members only once their
 
 import asyncio
 from collections.abc import Mapping, Sequence
-from typing import Final, NamedTuple
+from typing import Final
 
 from gpuallot.kube.client import Client
 from gpuallot.kube.volumes import Reach, reach_of, volume_claims_of
@@ -13,16 +13,9 @@ from gpuallot.model.node import Node
 from gpuallot.model.pod import Affinity, NodeAffinity, NodeSelector, Pod, PodSpec, Toleration
 from gpuallot.placement.hosts import refuse_node
 from gpuallot.scheduling.holdings import PodInfo
+from gpuallot.scheduling.planning.plan import Hindrance
 
 _AT_ONCE: Final = 16
-
-
-class Hindrance(NamedTuple):
-    """Why a plan can't be carried out."""
-
-    why: str
-    # By a member's UID, the nodes that it can't use. Empty if no other plan would do.
-    refused: dict[str, frozenset[str]]
 
 
 async def check_volumes(

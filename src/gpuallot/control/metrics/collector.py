@@ -65,13 +65,16 @@ class Decisions:
             registry=None,
         )
         self.accounts = AccountCounters()
+        self.idle_evictions = prometheus.Counter(
+            "gpuallot_idle_evicted_pods", "Idle pods evicted for one that waited.", registry=None
+        )
         for step in ("filter", "prioritize", "preempt", "bind", "demand", "guard"):
             self.seconds.labels(step)
         for outcome in ("bound", "refused", "failed"):
             self.bindings.labels(outcome)
 
     def collect(self) -> Iterator[prometheus.Metric]:
-        parts = self.seconds, self.bindings, self.preemptions, self.reclaims
+        parts = self.seconds, self.bindings, self.preemptions, self.reclaims, self.idle_evictions
         for family in (family for part in parts for family in part.collect()):
             family.samples = [s for s in family.samples if not s.name.endswith("_created")]
             yield family

@@ -11,6 +11,7 @@ import msgspec
 
 from gpuallot.control.metrics.collector import Decisions
 from gpuallot.control.scheduler.notices import outranked_by_pod
+from gpuallot.control.scheduler.spare_room import SpareRoom
 from gpuallot.control.scheduler.wake import wake
 from gpuallot.daemon import Changes, reconcile
 from gpuallot.dialects.gangs import member_of
@@ -63,6 +64,7 @@ class Preemptor:
         enlister: Enlister,
         preemption: Preemption,
         evictor: Evictor,
+        spare_room: SpareRoom,
         pods: Mapping[str, Pod],
         changes: Changes,
         decisions: Decisions,
@@ -78,6 +80,7 @@ class Preemptor:
         self._enabled = enabled
         self._preemption = preemption
         self._evictor = evictor
+        self._spare_room = spare_room
         self._look_again_at = 0.0
         self._reviewed_at = 0.0
         # The pods for which only some victims have gone, by UID, and when to give their room up.
@@ -94,7 +97,9 @@ class Preemptor:
         """The scheduler's proposals that may be carried out, each with all its victims."""
         hold = self._cache.held(pod.uid)
         # A member alone would evict for a placement that may never be complete.
-        if member_of(pod) or (hold and hold.is_planned):
+        if member_of(pod) or (hold and hold.is_planned) or self._cache.idle.is_heir(pod):
+            return {}
+        if demand and not hold and await self._spare_room.takes(pod, demand):
             return {}
         left = {node: each for node, each in proposals.items() if not self._is_the_lines(pod, each)}
         if demand is None:
@@ -205,7 +210,7 @@ class Preemptor:
         pod, spec = waiter.pod, waiter.pod.spec
         asks = waiter.demand, spec.priority, host_of(pod), spec.affinity, self._cache.allowed(pod)
         shape = msgspec.msgpack.encode(asks), waiter.nodes
-        if shape in hopeless:
+        if shape in hopeless or await self._spare_room.takes(pod, waiter.demand):
             return None
         found = await self._least_harmful(waiter)
         if found is None:
@@ -266,6 +271,8 @@ class Preemptor:
         if not (self._enabled and waiter.nodes and preemption.outranks_any(pod)):
             return False
         if cache.held(pod.uid) or cache.is_placed(pod.uid) or self._waiting.is_apart(pod.uid):
+            return False
+        if cache.idle.is_heir(pod):
             return False
         return self._is_wanted(pod) and not cache.exceeds_quota(pod, waiter.demand)
 

@@ -11,6 +11,7 @@ share's resources are to be ignored. So we follow the Nodes too.
 import asyncio
 import logging
 import time
+from collections.abc import Iterable
 from functools import partial
 from typing import Final
 
@@ -34,10 +35,10 @@ _REST: Final = 49
 _SLICE_SECONDS: Final = 0.001
 
 
-async def wake(client: Client, pod: Pod) -> bool:
+async def wake(client: Client, pod: Pod, gates: Iterable[str] = (names.ROOM_GATE,)) -> bool:
     """Have the scheduler try it, again or for the first time. False if that failed."""
     try:
-        await lift_gates(client, pod, [names.ROOM_GATE], {names.WOKEN: timestamp()})
+        await lift_gates(client, pod, gates, {names.WOKEN: timestamp()})
     except KubeError as error:
         _log.warning("not woken pod=%s: %s", pod.full_name, error)
         return False

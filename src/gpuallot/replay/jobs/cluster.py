@@ -77,6 +77,9 @@ class TracedCluster:
         for job in self._running[queue].values():
             yield job._replace(saved=self.now - (self.now - job.started) % every) if every else job
 
+    def spare(self, job: Waiting) -> Sequence[Running]:
+        return ()
+
     def runs_below(self, job: Waiting) -> bool:
         return min(self._priorities, default=job.priority) < job.priority
 

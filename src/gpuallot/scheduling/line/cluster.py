@@ -8,15 +8,13 @@ from typing import Final
 from msgspec.msgpack import encode
 
 from gpuallot.dialects.gangs import declared_seconds
-from gpuallot.model import names
 from gpuallot.model.demand import PodDemand
 from gpuallot.model.pod import Pod
-from gpuallot.model.timestamps import epoch_seconds
 from gpuallot.model.usage import CARD, NO_USAGE, Usage
 from gpuallot.placement.hosts import NO_HOST
 from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.holdings import PodInfo
-from gpuallot.scheduling.jobs import Job, Jobs, bound_at
+from gpuallot.scheduling.jobs import Job, Jobs, bound_at, checkpointed_at
 from gpuallot.scheduling.line.types import (
     Emptying,
     Offered,
@@ -32,6 +30,7 @@ from gpuallot.scheduling.planning.request import Request
 from gpuallot.scheduling.preemption import Preemption
 from gpuallot.scheduling.queues.tree import QueueTree
 from gpuallot.scheduling.snapshot import Snapshot, View
+from gpuallot.scheduling.spare import Spare, find_spare
 
 _HALF_A_CARD: Final = CARD // 2
 
@@ -73,6 +72,9 @@ class ViewCluster:
         self._taken: set[str] = set()
         # For each queue, its running jobs by key and the usage of its pods that are leaving.
         self._tenants: dict[str, tuple[dict[str, tuple[Running, Job]], Usage]] = {}
+        # The spare work by key, and that which gives way to each kind of job.
+        self._spare: dict[str, tuple[Running, Spare]] | None = None
+        self._yielding: dict[tuple[int, bool, bool], list[Running]] = {}
 
     def waiting(self, job: Job) -> Waiting:
         """The job as the line knows it. It must have a waiting member."""
@@ -91,6 +93,8 @@ class ViewCluster:
         # One that may use no queue is owed nothing, and nothing is done for it.
         allowed = not view.barred(pod)
         queue = view.queue_of(pod) or ""
+        is_heir = any(self._cache.idle.is_heir(info.pod) for info in job.waiting)
+        may_evict = allowed and not is_heir
         return Waiting(
             key=job.key,
             queue=queue if allowed else "",
@@ -98,11 +102,13 @@ class ViewCluster:
             since=job.since,
             shape=(shape, allowed),
             usage=usage,
-            large=allowed and (job.needed > 1 or usage.total > _HALF_A_CARD),
-            preempts=allowed and self._preempt and pod.spec.preemption_policy != "Never",
+            large=may_evict and (job.needed > 1 or usage.total > _HALF_A_CARD),
+            preempts=may_evict and self._preempt and pod.spec.preemption_policy != "Never",
             ends_in=max(filter(None, ends)) if all(ends) else None,
             # One without GPUs may be a launcher, which is made only once its workers run.
             is_awaited=job.runs_in_part or not any(info.demand for info in job.waiting),
+            is_background=all(info.demand and info.demand.is_background for info in job.waiting),
+            is_heir=is_heir,
         )
 
     def take(self, start: Start[JobPlan]) -> None:
@@ -157,6 +163,35 @@ class ViewCluster:
     def running(self, queue: str) -> Iterable[Running]:
         return (running for running, _ in self._tenants_of(queue)[0].values())
 
+    def spare(self, job: Waiting) -> Sequence[Running]:
+        if job.is_heir or not self._cache.may_have_spare_work:
+            return ()
+        rights = job.priority, job.preempts, job.is_background
+        if rights not in self._yielding:
+            self._yielding[rights] = [
+                running
+                for running, spare in self._spare_work().values()
+                if spare.yields_to(
+                    priority=job.priority, preempts=job.preempts, is_background=job.is_background
+                )
+            ]
+        return self._yielding[rights]
+
+    def _spare_work(self) -> dict[str, tuple[Running, Spare]]:
+        if self._spare is None:
+            self._spare = {}
+            for spare in find_spare(self._cache, self._preemption):
+                job = spare.job
+                if self._taken.isdisjoint(info.pod.uid for info in job.bound):
+                    running = self._running(job, self._view.queue_of(job.pod) or "", job.bound)
+                    self._spare[job.key] = running._replace(is_idle=spare.is_idle), spare
+        return self._spare
+
+    def _job_behind(self, victim: Running) -> Job:
+        if self._spare and victim.key in self._spare:
+            return self._spare[victim.key][1].job
+        return self._tenants_of(victim.queue)[0][victim.key][1]
+
     def runs_below(self, job: Waiting) -> bool:
         return min(self._cache.priorities, default=job.priority) < job.priority
 
@@ -202,7 +237,9 @@ class ViewCluster:
             usage=sum(map(self._view.usage_of, holders), NO_USAGE),
             stays=_is_service(job.pod),
             # One member usually saves for all.
-            saved=max((_saved_at(info.pod) for info in job.bound), default=0),
+            saved=max((checkpointed_at(info.pod) or 0 for info in job.bound), default=0),
+            pods=len(job.bound),
+            is_background=all(info.holding and info.holding.background for info in job.bound),
         )
 
     # Room.
@@ -244,7 +281,7 @@ class ViewCluster:
             return None
         known = {each.job.key: each.job for each in offered}
         candidates = [
-            Candidate(self._tenants_of(each.job.queue)[0][each.job.key][1], each.cost, each.tier)
+            Candidate(self._job_behind(each.job), each.cost, each.tier, each.is_spare)
             for each in offered
         ]
 
@@ -253,8 +290,9 @@ class ViewCluster:
             each: list[Running] = []
             for victim in victims:
                 whole = known[victim.job.key]
-                spare = (self._running(victim.job, whole.queue, [info]) for info in victim.pods)
-                each += [whole] if victim.whole else spare
+                alone = (self._running(victim.job, whole.queue, [info]) for info in victim.pods)
+                members = (member._replace(is_idle=whole.is_idle) for member in alone)
+                each += [whole] if victim.whole else members
             return tuple(each)
 
         least = self._minimum_of(found)
@@ -269,6 +307,8 @@ class ViewCluster:
         # Carrying it out changes who runs, and may leave room over.
         self._tenants.clear()
         self._fitting.clear()
+        self._yielding.clear()
+        self._spare = None
         return room
 
     def _minimum_of(self, job: Job) -> Job:
@@ -313,11 +353,6 @@ class ViewCluster:
         limits = self.queues.limited(waiting.queue) if waiting.queue else ()
         by_limit = not all(t.limit.allows(self.usage(t.name) + waiting.usage) for t in limits)
         return not by_limit and self._view.refuse_together(wanted) is not None
-
-
-def _saved_at(pod: Pod) -> float:
-    text = pod.metadata.annotations.get(names.CHECKPOINTED_AT)
-    return (epoch_seconds(text.replace("+00:00", "Z")) or 0) if text else 0
 
 
 def _never_exits(pod: Pod) -> bool:

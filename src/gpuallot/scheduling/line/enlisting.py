@@ -70,11 +70,15 @@ class Enlister:
         elif new.turned_down and not self.jobs.key_of(new.uid):
             self._consider(new, now)
 
+    def enlist(self, pod: Pod) -> None:
+        """Put a pod in line until it is bound, since only the line evicts gangs and spare work."""
+        self._urgent.add(pod.uid)
+        self._consider(pod, 0.0)
+
     def insist(self, uid: str) -> None:
-        """Enlist a pod whose victims would be in a gang, which only the line evicts whole."""
+        """As `enlist`, for a pod that the watch may not have brought yet."""
         if waiter := self._waiting.get(uid):
-            self._urgent.add(uid)
-            self._consider(waiter.pod, 0.0)
+            self.enlist(waiter.pod)
             return
         self._early[uid] = None
         if len(self._early) > _REMEMBERED_EARLY:

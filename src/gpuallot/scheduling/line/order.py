@@ -44,7 +44,7 @@ def _age(job: Waiting) -> tuple[float, str]:
 
 
 def _kind(job: Waiting) -> Hashable:
-    rights = job.large, job.preempts, job.ends_in, job.is_awaited
+    rights = job.large, job.preempts, job.ends_in, job.is_awaited, job.is_background, job.is_heir
     return job.queue, job.priority, job.shape, job.usage.total, rights
 
 

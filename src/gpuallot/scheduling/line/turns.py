@@ -1,6 +1,6 @@
-"""One job's turn in a pass over the line: free room, else reclaim, else its own queue's room."""
+"""One job's turn in a pass: free room, else that of spare work, of borrowers or of lesser jobs."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Final, Generic
 
 from gpuallot.scheduling.line.fair_share import FairShare, only_borrowed
@@ -20,6 +20,9 @@ from gpuallot.scheduling.line.types import (
 # What an eviction costs each card beside unsaved work: the job has to find room and start again.
 # With much less, a wide job that has just saved is evicted where one card would do.
 EVICTION_SECONDS: Final = 900
+# Below any priority, so that these go first.
+_BACKGROUND_TIER: Final = -(2**33)
+_IDLE_TIER: Final = -(2**32)
 _NOWHERE: Final = frozenset[str]()
 
 
@@ -71,11 +74,11 @@ class Turns(Generic[Plan]):
         cluster = self.cluster
         if cluster.may_fit(job) or self.share.is_owed(cluster, job):
             return None
-        if job.preempts and cluster.runs_below(job):
+        if (job.preempts and cluster.runs_below(job)) or cluster.spare(job):
             return None
         if self.share.over_limit(cluster, job.queue, job.usage):
             return Why.LIMIT
-        return Why.BORROWS if job.queue else Why.NO_ROOM
+        return _lacks_room(job)
 
     def has_room(self, job: Waiting) -> bool:
         """Whether the job fits as things are, on any nodes."""
@@ -103,15 +106,19 @@ class Turns(Generic[Plan]):
         room = None if limited else self._free_room(job, shut, borrowed)
         if room:
             return Start(job, room, Cause.ROOM)
-        why = Why.BORROWS if job.queue else Why.NO_ROOM
-        if owed:
-            reclaimed = self._reclaim(job, shut | borrowed)
+        spare = [_offer_spare(victim) for victim in cluster.spare(job)]
+        room = cluster.clear(job, spare, shut, _anyone) if spare else None
+        if room:
+            return Start(job, room, _cause_of(room.victims))
+        why = _lacks_room(job)
+        if owed and not job.is_heir:
+            reclaimed = self._reclaim(job, spare, shut | borrowed)
             if isinstance(reclaimed, Room):
                 return Start(job, reclaimed, Cause.RECLAIM)
             why = reclaimed
         elif limited:
             why = Why.LIMIT
-        room = self._preempt(job, shut)
+        room = self._preempt(job, spare, shut)
         if room:
             return Start(job, room, Cause.PRIORITY)
         return Why.KEPT if shut and not limited and cluster.may_fit(job) else why
@@ -137,19 +144,30 @@ class Turns(Generic[Plan]):
             self._no_room.add(question)
         return room
 
-    def _reclaim(self, job: Waiting, avoid: frozenset[str]) -> Room[Plan] | Why:
+    def _reclaim(
+        self, job: Waiting, spare: list[Offered], avoid: frozenset[str]
+    ) -> Room[Plan] | Why:
         cluster, share = self.cluster, self.share
         debtors = share.debtors(cluster, job, cluster.staying)
         offered, protected = [], []
         for queue in debtors:
             min_run = share.queues[queue].min_run_seconds
-            for victim in cluster.running(queue):
+            for victim in self._running_beside(queue, spare):
+                # The other's replacement would evict it in return.
+                if job.is_background and not victim.is_background:
+                    continue
                 if victim.started + min_run > self._now:
                     protected.append(victim.started + min_run)
                 else:
-                    offered.append(Offered(victim, self._work_lost(victim)))
+                    tier = _BACKGROUND_TIER if victim.is_background else 0
+                    offered.append(Offered(victim, self._work_lost(victim), tier))
         if offered:
-            room = cluster.clear(job, offered, avoid, only_borrowed(debtors, cluster.staying))
+            borrowed = only_borrowed(debtors, cluster.staying)
+
+            def permits(victims: Sequence[Running]) -> bool:
+                return borrowed([victim for victim in victims if victim.queue in debtors])
+
+            room = cluster.clear(job, spare + offered, avoid, permits)
             # A share is a larger part of a small card than the least that it could count as.
             # Quota is of cards, so pods without any are owed nothing.
             if room and room.usage and share.within_quota(cluster, job.queue, room.usage):
@@ -159,16 +177,23 @@ class Turns(Generic[Plan]):
         self._again_at(min(protected))
         return Why.MIN_RUN
 
-    def _preempt(self, job: Waiting, avoid: frozenset[str]) -> Room[Plan] | None:
+    def _preempt(
+        self, job: Waiting, spare: list[Offered], avoid: frozenset[str]
+    ) -> Room[Plan] | None:
         """Only within its queue: a borrower that evicted an owner would be evicted in turn."""
         if not (job.preempts and self.cluster.runs_below(job)):
             return None
         offered = [
             Offered(victim, self._work_lost(victim), victim.priority)
-            for victim in self.cluster.running(job.queue)
+            for victim in self._running_beside(job.queue, spare)
             if victim.priority < job.priority
         ]
-        return self.cluster.clear(job, offered, avoid, lambda _: True) if offered else None
+        return self.cluster.clear(job, spare + offered, avoid, _anyone) if offered else None
+
+    def _running_beside(self, queue: str, spare: list[Offered]) -> Iterable[Running]:
+        running = self.cluster.running(queue)
+        keys = {each.job.key for each in spare}
+        return (victim for victim in running if victim.key not in keys) if keys else running
 
     def _work_lost(self, victim: Running) -> float:
         unsaved = max(self._now - max(victim.started, victim.saved), 0)
@@ -176,3 +201,26 @@ class Turns(Generic[Plan]):
 
     def _again_at(self, time: float) -> None:
         self.due = time if self.due is None else min(self.due, time)
+
+
+def _offer_spare(victim: Running) -> Offered:
+    """It has little to lose, so the fewest pods go."""
+    tier = _BACKGROUND_TIER if victim.is_background else _IDLE_TIER
+    return Offered(victim, victim.pods, tier, is_spare=True)
+
+
+def _cause_of(spare: Sequence[Running]) -> Cause:
+    if any(victim.is_idle for victim in spare):
+        return Cause.IDLE
+    # With none, it waits only for pods that were leaving anyway.
+    return Cause.BACKGROUND if spare else Cause.ROOM
+
+
+def _lacks_room(job: Waiting) -> Why:
+    if job.is_heir:
+        return Why.REPLACES_IDLE
+    return Why.BORROWS if job.queue else Why.NO_ROOM
+
+
+def _anyone(_victims: Sequence[Running]) -> bool:
+    return True

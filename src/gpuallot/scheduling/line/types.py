@@ -32,6 +32,10 @@ class Waiting(NamedTuple):
     ends_in: float | None = None
     # Whether pods that run may be unable to end without it, as a gang without a lost member.
     is_awaited: bool = False
+    # Whether it asks only for background shares, which take no other work's room.
+    is_background: bool = False
+    # Whether it was made in place of an idle pod, and so evicts nobody.
+    is_heir: bool = False
 
 
 class Running(NamedTuple):
@@ -46,6 +50,10 @@ class Running(NamedTuple):
     stays: bool = False
     # When it last saved its work, if it has said so.
     saved: float = 0
+    pods: int = 1
+    is_background: bool = False
+    # Whether it has been idle for the timeout that it opted in with. Only `spare` tells.
+    is_idle: bool = False
 
 
 class Offered(NamedTuple):
@@ -54,6 +62,8 @@ class Offered(NamedTuple):
     job: Running
     cost: float
     tier: int = 0
+    # Whether it may also go only to bring the waiting job within its ResourceQuota.
+    is_spare: bool = False
 
 
 # Whether these may all be evicted together. What holds for a set holds for each part of it.
@@ -103,6 +113,9 @@ class Cluster(Teams, Protocol[Plan]):
     def running(self, queue: str) -> Iterable[Running]:
         """The jobs directly in it, without those on their way out."""
 
+    def spare(self, job: Waiting) -> Sequence[Running]:
+        """The idle jobs and background work, in any queue, that give way to this one."""
+
     def runs_below(self, job: Waiting) -> bool:
         """Whether anything of lower priority may be running. It is quick, and errs towards yes."""
 
@@ -127,6 +140,9 @@ class Cause(StrEnum):
     ROOM = "room"
     RECLAIM = "reclaim"
     PRIORITY = "priority"
+    # From idle jobs, maybe with background work; and from background work alone.
+    IDLE = "idle"
+    BACKGROUND = "background"
 
 
 class Why(StrEnum):
@@ -137,6 +153,7 @@ class Why(StrEnum):
     BORROWS = "there is no room for it, and it is beyond its queue's quota, so it can't reclaim any"
     NO_VICTIMS = "it is within its queue's quota, but evicting borrowers would not make room for it"
     MIN_RUN = "it is within its queue's quota, and waits for borrowers to reach their minRunSeconds"
+    REPLACES_IDLE = "there is no room for it, and it evicts nobody, since it replaces an idle pod"
     LIMIT = "it would take its queue, or one above that, beyond its limit"
     LIMIT_KEPT = "what is left of its queue's limit is kept for a large job that has waited longer"
     KEPT = "it has no room outside the nodes that are kept for a large job that has waited longer"

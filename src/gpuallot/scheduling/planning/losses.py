@@ -13,6 +13,7 @@ from gpuallot.placement.hosts import NO_HOST
 from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.disruptions import Disruptions
 from gpuallot.scheduling.holdings import PodInfo
+from gpuallot.scheduling.jobs import Job
 from gpuallot.scheduling.planning.plan import Candidate, Victim
 from gpuallot.scheduling.snapshot import Snapshot, View
 
@@ -73,7 +74,7 @@ class Losses:
                     info=info,
                     job=len(self.candidates),
                     cost=candidate.cost / len(job.bound),
-                    holders=_holders(view, cache, info),
+                    holders=_holders(view, cache, info, job),
                     budget=disruptions.budget_of(info.pod),
                     evictable=disruptions.may_evict(info.pod),
                 )
@@ -192,10 +193,12 @@ class Losses:
         return all(count <= self._allowances[budget] for budget, count in spent.items())
 
 
-def _holders(view: View, cache: Cache, info: PodInfo) -> tuple[PodInfo, ...]:
+def _holders(view: View, cache: Cache, info: PodInfo, job: Job) -> tuple[PodInfo, ...]:
     uids = [info.pod.uid]
     if info.pod.spec.resource_claims and has_own_claims(info.pod):
-        uids += cache.claimed.ending_on(info.node, {info.pod.uid})
+        # Pods that are one job only because they share a claim always go together.
+        together = [info] if job.gang else job.bound
+        uids += cache.claimed.ending_on(info.node, {each.pod.uid for each in together})
     return tuple(filter(None, map(view.holder, uids)))
 
 

@@ -27,6 +27,8 @@ class Candidate(NamedTuple):
     cost: float
     # No job is evicted if those of lower tiers are enough.
     tier: int = 0
+    # Whether it is idle or background work that gives way to the job.
+    is_spare: bool = False
 
 
 class Victim(NamedTuple):
@@ -53,6 +55,14 @@ class JobPlan(NamedTuple):
     @property
     def nodes(self) -> frozenset[str]:
         return frozenset(each.info.node for each in self.members)
+
+
+class Hindrance(NamedTuple):
+    """Why a plan can't be carried out."""
+
+    why: str
+    # By a member's UID, the nodes that it can't use. Empty if no other plan would do.
+    refused: dict[str, frozenset[str]]
 
 
 class NoRoom(NamedTuple):

@@ -47,9 +47,9 @@ def find_victims(
     plan = Search(view, setting, request, open_to_it).run()
     if isinstance(plan, JobPlan):
         return plan
-    # A pod over a ResourceQuota waits: it doesn't evict its own team to get under it.
+    # A pod over a ResourceQuota waits: it evicts only spare work of its own team to get under it.
     if isinstance(refuse_quota(view, request, request.minimum), OverQuota):
-        return None
+        candidates = [candidate for candidate in candidates if candidate.is_spare]
     losses = None
     for tier in sorted({candidate.tier for candidate in candidates}):
         within = [candidate for candidate in candidates if candidate.tier <= tier]

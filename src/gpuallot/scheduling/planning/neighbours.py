@@ -9,11 +9,11 @@ from collections.abc import Collection, Mapping, Sequence
 from msgspec.msgpack import encode
 from msgspec.structs import replace
 
-from gpuallot.control.jobs.volumes import Hindrance
 from gpuallot.model.node import Node
 from gpuallot.model.pod import Affinity, Pod, SpreadConstraint, Toleration
 from gpuallot.placement.hosts import refuse_node
 from gpuallot.scheduling.holdings import PodInfo
+from gpuallot.scheduling.planning.plan import Hindrance
 from gpuallot.scheduling.planning.request import host_ports
 
 

@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from msgspec.msgpack import encode
 
-from gpuallot.control.jobs.volumes import Hindrance
 from gpuallot.model.node import Node
 from gpuallot.model.pod import Pod, PodAffinityTerm
 from gpuallot.scheduling.holdings import PodInfo
+from gpuallot.scheduling.planning.plan import Hindrance
 from gpuallot.scheduling.planning.request import anti_terms, selects
 
 
