@@ -31,12 +31,14 @@ from gpuallot.accounting.tenants import NamespaceUse, packed_copies, packed_use,
 from gpuallot.control.accounts import copies
 from gpuallot.control.accounts.store import ALWAYS, Store
 from gpuallot.kube import paths
+from gpuallot.kube.accounts import HEAD, opened
 from gpuallot.kube.client import Client
 from gpuallot.kube.pods import timestamp
 from gpuallot.model import names
 from gpuallot.model.config import Config
 from gpuallot.model.objects import OwnerReference
 from gpuallot.model.report import CardUse, ContainerUse, GPUReportSpec
+from gpuallot.model.stored_use import GPUAccount
 from gpuallot.model.tally import REPORT_SECONDS, CardSeconds, ContainerTally, PodTally
 from gpuallot.model.usage import CARD
 
@@ -161,12 +163,17 @@ async def fill():
     await client.close()
 
 
+async def has_copied(client):
+    found = msgspec.json.decode(await client.get(f"{paths.GPU_ACCOUNTS}/{HEAD}"), type=GPUAccount)
+    return opened(found, HEAD, Head).copied_until > 0
+
+
 async def watch_control():
     """Its longest pause, from its start until it has stored a period and split the 90 days."""
     client, pauses = Client.connect(None), []
     url = f"http://127.0.0.1:{Config().control.metrics_port}/readyz"
     async with aiohttp.ClientSession() as session, asyncio.timeout(180):
-        while not await client.find(f"{paths.gpu_usages('project-000')}/history"):
+        while not await has_copied(client):
             began = time.monotonic()
             try:
                 async with session.get(url) as response:

@@ -6,9 +6,11 @@ Times on cards are whole milliseconds, so that no merge loses or gains any.
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Final, NamedTuple
+from typing import Annotated, Final, NamedTuple
 
-from gpuallot.accounting.packing import MAX_BYTES, pack
+from msgspec import Meta
+
+from gpuallot.accounting.packing import MAX_BYTES, pack, unpack
 from gpuallot.model.objects import Value
 
 # The name of a row with no queue or label, and of the rows that were too small to keep apart.
@@ -30,32 +32,39 @@ class Key(NamedTuple):
     labels: str
 
 
+_COLUMNS: Final = len(Key._fields) + 2
 # Milliseconds granted and busy.
 Rows = dict[Key, tuple[int, int]]
 
 
 class Period(Value, frozen=True):
-    """The time on cards between two moments. Rows are stored by column, which packs better."""
+    """The time on cards between two moments.
+
+    Each column of its rows stays packed until it is asked for, since a question needs few of them.
+    """
 
     start: float
     end: float
     # By model, the time of all cards. Empty in a namespace's copy.
-    capacity: dict[str, int] = {}
-    namespaces: tuple[str, ...] = ()
-    queues: tuple[str, ...] = ()
-    workloads: tuple[str, ...] = ()
-    models: tuple[str, ...] = ()
-    labels: tuple[str, ...] = ()
-    granted: tuple[int, ...] = ()
-    busy: tuple[int, ...] = ()
+    capacity: dict[str, int]
+    size: int
+    # One for each field of a Key, and then the times granted and busy.
+    columns: Annotated[tuple[bytes, ...], Meta(min_length=_COLUMNS, max_length=_COLUMNS)]
 
-    def __post_init__(self) -> None:
-        columns = self.namespaces, self.queues, self.workloads, self.models, self.labels, self.busy
-        if self.end < self.start or any(len(each) != len(self.granted) for each in columns):
-            raise ValueError("a period ends before it starts, or its columns differ in length")
+    def names(self, field: str) -> list[str]:
+        """Each row's value of this field of its key."""
+        return unpack(self.columns[Key._fields.index(field)], list[str])
+
+    @property
+    def granted(self) -> list[int]:
+        return unpack(self.columns[-2], list[int])
+
+    @property
+    def busy(self) -> list[int]:
+        return unpack(self.columns[-1], list[int])
 
     def rows(self) -> Iterator[tuple[Key, tuple[int, int]]]:
-        keys = map(Key, self.namespaces, self.queues, self.workloads, self.models, self.labels)
+        keys = map(Key, *map(self.names, Key._fields))
         return zip(keys, zip(self.granted, self.busy, strict=True), strict=True)
 
 
@@ -65,11 +74,13 @@ def label_text(labels: Mapping[str, str]) -> str:
     return text if len(text) <= _MAX_LABEL_CHARACTERS else OTHER
 
 
-def label_in(text: str, key: str) -> str:
-    """The row's name when use is told by this label."""
-    if text == OTHER:
-        return OTHER
-    return text.partition(f",{key}=")[2].partition(",")[0] or NONE
+def label_values(texts: Iterable[str], key: str) -> list[str]:
+    """The names of the rows with these labels, when use is told by this one."""
+    mark = f",{key}="
+    return [
+        text.partition(mark)[2].partition(",")[0] or (OTHER if text == OTHER else NONE)
+        for text in texts
+    ]
 
 
 def add(rows: Rows, key: Key, granted: int, busy: int) -> None:
@@ -81,8 +92,8 @@ def add(rows: Rows, key: Key, granted: int, busy: int) -> None:
 def period_of(rows: Rows, *, start: float, end: float, capacity: Mapping[str, int]) -> Period:
     """The period that has these rows."""
     keys = sorted(rows)
-    columns = (*zip(*keys, strict=True), *zip(*map(rows.__getitem__, keys), strict=True))
-    return Period(start, end, dict(capacity), *columns)
+    columns = zip(*((*key, *rows[key]) for key in keys), strict=True) if keys else [()] * _COLUMNS
+    return Period(start, end, dict(capacity), len(keys), tuple(map(pack, columns)))
 
 
 def merged(periods: Sequence[Period]) -> Period:
@@ -115,7 +126,7 @@ def packed(period: Period, *, max_rows: int = MAX_ROWS, max_bytes: int = MAX_BYT
         data = pack(period)
         if len(data) <= max_bytes or max_rows <= 1:
             return data
-        max_rows = max(1, len(period.granted) * max_bytes // len(data) * 9 // 10)
+        max_rows = max(1, period.size * max_bytes // len(data) * 9 // 10)
 
 
 def bounded(period: Period, max_rows: int) -> Period:
@@ -124,7 +135,7 @@ def bounded(period: Period, max_rows: int) -> Period:
     Labels that vary within a workload go first, then the workload, then labels that vary within
     a namespace, then all labels. Namespace, queue and model, by which bills are split, go last.
     """
-    if len(period.granted) <= max_rows:
+    if period.size <= max_rows:
         return period
     ranked = sorted(period.rows(), key=lambda row: row[1], reverse=True)
     kept = max_rows * 3 // 4

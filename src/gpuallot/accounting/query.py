@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
-from functools import cache, partial
-from typing import Final, NamedTuple, TypeVar
+from typing import Final, TypeVar
 
-from gpuallot.accounting.periods import NONE, OTHER, Period, label_in
+from msgspec import Struct
+
+from gpuallot.accounting.periods import NONE, OTHER, Period, label_values
 from gpuallot.model.objects import Value
 
 _N = TypeVar("_N", bound=Hashable)
@@ -14,7 +15,7 @@ LABEL_PREFIX: Final = "label:"
 _MS: Final = 1000
 
 
-class CardTime(NamedTuple):
+class CardTime(Struct, gc=False):
     """Seconds on cards. A share counts as its part of a card."""
 
     granted: float
@@ -57,7 +58,7 @@ class Accounts(Value, frozen=True):
     ) -> dict[tuple[str, str], CardTime]:
         """Each name's time on each model."""
         return _sums(
-            (each, part, zip(_names(each, by), each.models, strict=True))
+            (each, part, zip(_names(each, by), each.names("model"), strict=True))
             for each, part in self._within(since, until)
         )
 
@@ -104,26 +105,25 @@ def _part(period: Period, since: float, until: float) -> float:
     return max(0, min(period.end, until) - max(period.start, since)) / (period.end - period.start)
 
 
-def _names(period: Period, by: str) -> Iterable[str]:
+def _names(period: Period, by: str) -> list[str]:
     if by.startswith(LABEL_PREFIX):
-        return map(cache(partial(label_in, key=by.removeprefix(LABEL_PREFIX))), period.labels)
+        return label_values(period.names("labels"), by.removeprefix(LABEL_PREFIX))
     if by == "workload":
-        pairs = zip(period.namespaces, period.workloads, strict=True)
+        pairs = zip(period.names("namespace"), period.names("workload"), strict=True)
         return [OTHER if space == OTHER else f"{space}/{workload}" for space, workload in pairs]
-    if by == "queue":
-        return [queue or NONE for queue in period.queues]
-    return {"namespace": period.namespaces, "model": period.models}[by]
+    names = period.names(by)
+    return [name or NONE for name in names] if by == "queue" else names
 
 
 def _sums(named: Iterable[tuple[Period, float, Iterable[_N]]]) -> dict[_N, CardTime]:
-    sums: dict[_N, list[float]] = {}
+    sums: dict[_N, CardTime] = {}
     for period, part, names in named:
         scale = part / _MS
         for name, granted, busy in zip(names, period.granted, period.busy, strict=True):
             known = sums.get(name)
             if known is None:
-                sums[name] = [granted * scale, busy * scale]
+                sums[name] = CardTime(granted * scale, busy * scale)
             else:
-                known[0] += granted * scale
-                known[1] += busy * scale
-    return dict(zip(sums, map(CardTime._make, sums.values()), strict=True))
+                known.granted += granted * scale
+                known.busy += busy * scale
+    return sums

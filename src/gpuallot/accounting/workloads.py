@@ -4,14 +4,13 @@ import re
 from collections.abc import Mapping
 from typing import Final
 
-from gpuallot.dialects.gangs import spelling
 from gpuallot.model.objects import OwnerReference
 from gpuallot.model.pod import Pod
 
 # Workloads that own their pods through another object, by the label that names them.
 _BY_LABEL: Final = {
-    spelling.JOB_SET_NAME: "jobset",
-    spelling.LWS_NAME: "leaderworkerset",
+    "jobset.sigs.k8s.io/jobset-name": "jobset",
+    "leaderworkerset.sigs.k8s.io/name": "leaderworkerset",
     "serving.kserve.io/inferenceservice": "inferenceservice",
 }
 # A CronJob adds the minutes since 1970 to its name. These are of the years 2020 to 2065, which a

@@ -70,7 +70,9 @@ def print_json(value: Any) -> None:
     """Print the value as JSON, in ASCII."""
     text = msgspec.json.format(msgspec.json.encode(value)).decode()
     # JSON lets these through, and some of them steer terminals.
-    print(re.sub(r"[^\x00-\x7e]+", lambda run: json.dumps(run[0])[1:-1], text))
+    if not text.isascii() or "\x7f" in text:
+        text = re.sub(r"[^\x00-\x7e]+", lambda run: json.dumps(run[0])[1:-1], text)
+    print(text)
 
 
 def print_lines(lines: Callable[[int], Iterable[Text]]) -> None:

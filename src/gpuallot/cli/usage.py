@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import Final
 
 from msgspec.structs import replace
 
@@ -16,6 +17,9 @@ from gpuallot.model.text import printable
 from gpuallot.views.prices import read_prices
 from gpuallot.views.usage import Query, UsageReport, read_grouping, read_span, usage
 from gpuallot.views.usage_text import usage_csv, usage_lines
+
+# A quarter's jobs can be 100,000 workloads. JSON and CSV have them all.
+_TABLE_ROWS: Final = 1000
 
 
 def show_usage(
@@ -33,6 +37,8 @@ def show_usage(
     # So that a bad time is told with no cluster too. The server's clock decides.
     read_span(since, until, now=time.time())
 
+    most_rows = None if output in ("json", "csv") else _TABLE_ROWS
+
     async def run(client: Client) -> UsageReport:
         now = await client.server_time()
         start, end = read_span(since, until, now=now)
@@ -40,7 +46,7 @@ def show_usage(
             accounts = await read_accounts(client, since=start, now=now, namespace=target.namespace)
         except KubeError as error:
             raise _with_remedy(error, target.namespace or client.namespace) from None
-        report = usage(accounts, Query(start, end, grouping, prices))
+        report = usage(accounts, Query(start, end, grouping, prices, most_rows))
         if report.namespace == target.namespace:
             return report
         note = f"You may not read the cluster's accounts, so this is only {report.namespace}."

@@ -154,9 +154,7 @@ def show_cordons(
     show(
         target,
         {"cards": changes},
-        lambda width: (
-            line for each in changes for line in pages.wrapped(_told(each, was_reset), width)
-        ),
+        lambda width: (line for each in changes for line in wrapped(_told(each, was_reset), width)),
     )
 
 

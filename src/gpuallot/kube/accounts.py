@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Final, Generic, TypeVar
 
 import msgspec
@@ -111,12 +111,8 @@ async def _read_cluster(client: Client, since: float, now: float) -> Accounts:
     tallies = [tally for report in reports.result() for tally in report.spec.pods]
     if head is None:
         head = await _head_without_control(client, tallies, since, now)
-    elif now - head.through > TRUSTED_SECONDS:
-        minutes = (now - head.through) / 60
-        gaps.append(
-            f"Control has not stored the accounts for {minutes:.0f} minutes, "
-            "so pods that ended in that time may be missing."
-        )
+    else:
+        gaps += _lateness(head.through, now)
     end = max(now, head.through)
     folding, tree = Folding(head, cursors, end), QueueTree(queues.result() or ())
     for tally in tallies:
@@ -168,29 +164,33 @@ async def _read_namespace(client: Client, namespace: str, now: float) -> Account
     found = await _list(client, paths.gpu_usages(namespace), GPUUsage)
     stored = {each.name: each for each in found}
     periods: list[Period] = []
-    gaps = []
-    for name in (tenants.HISTORY, tenants.CURRENT):
+    gaps = [] if stored else [f"Control has recorded no use of GPUs in {namespace}."]
+    for name in filter(stored.__contains__, (tenants.HISTORY, tenants.CURRENT)):
         try:
-            # The history is written first, so for a moment both have some periods.
+            # The history is written first, so for a while both have some periods.
             until = periods[-1].end if periods else now - KEPT_SECONDS
-            own = periods_of(stored[name]) if name in stored else ()
-            periods += [period for period in own if period.end > until]
+            periods += [period for period in periods_of(stored[name]) if period.end > until]
+            if name == tenants.CURRENT:
+                use = use_of(stored[name])
+                periods.append(_since_written(use, periods, now))
+                gaps += _lateness(use.written_at, now) if use.reports else ()
         except UnreadableError as error:
             gaps.append(f"GPUUsage {name} can't be read: {error}.")
-    if tenants.CURRENT in stored and not gaps:
-        try:
-            periods.append(_since_written(use_of(stored[tenants.CURRENT]), periods, now))
-        except UnreadableError as error:
-            gaps.append(f"GPUUsage {tenants.CURRENT} can't be read: {error}.")
     began = periods[0].start if periods else None
     return Accounts(tuple(periods), began, now, namespace, tuple(gaps))
+
+
+def _lateness(written_at: float, now: float) -> Iterator[str]:
+    if now - written_at > TRUSTED_SECONDS:
+        minutes = (now - written_at) / 60
+        yield f"Control has stored nothing for {minutes:.0f} minutes, so later use may be missing."
 
 
 def _since_written(use: NamespaceUse, periods: list[Period], now: float) -> Period:
     """What the pods that were running have been granted since control wrote the copy."""
     start, end = use.written_at, max(use.written_at, min(now, use.written_at + TRUSTED_SECONDS))
     folding = Folding(Head(generation=0, began=start, through=start), {}, end)
-    queues = dict(zip(periods[-1].workloads, periods[-1].queues, strict=True)) if periods else {}
+    queues = {key.workload: key.queue for key, _ in periods[-1].rows()} if periods else {}
     for tally in (tally for report in use.reports.values() for tally in report.pods):
         if not tally.ended:
             workload = workload_of(name=tally.name, labels=tally.labels, owner=tally.owner)

@@ -4,7 +4,13 @@ These types, and the ones built on them, name only the fields that gpuallot read
 large cluster's cache small, and it means that they must never be written back whole.
 """
 
+import re
+from typing import Final
+
 from msgspec import Struct
+
+LABEL_WORD: Final = r"[A-Za-z0-9](?:[-\w.]*[A-Za-z0-9])?"
+LABEL_KEY: Final = re.compile(rf"(?:[a-z0-9][-a-z0-9.]*/)?{LABEL_WORD}", re.ASCII)
 
 
 class Value(Struct, frozen=True, rename="camel", omit_defaults=True, gc=False):

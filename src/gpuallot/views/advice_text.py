@@ -7,9 +7,9 @@ from rich.text import Text
 from gpuallot.model.text import counted, printable
 from gpuallot.model.usage import cards_text, millionths
 from gpuallot.views.advice import Advice
-from gpuallot.views.pages import wrapped
 from gpuallot.views.sizing import ENOUGH_SECONDS, Sizing
-from gpuallot.views.state import age_text
+from gpuallot.views.times import age_text
+from gpuallot.views.wrapping import wrapped
 
 
 def advice_lines(advice: Advice, replaced: Sequence[str], width: int) -> Iterator[Text]:

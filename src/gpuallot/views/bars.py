@@ -10,12 +10,12 @@ from rich.text import Text
 from gpuallot.model.text import counted, printable
 from gpuallot.scheduling.census import State
 from gpuallot.views.gangs import GangRow
-from gpuallot.views.pages import wrapped
 from gpuallot.views.queue_row import QueueRow
 from gpuallot.views.quotas import QuotaRow
 from gpuallot.views.selection import Order, ranked
-from gpuallot.views.state import age_text
+from gpuallot.views.times import age_text
 from gpuallot.views.top import Amounts, CardRow, GroupRow, PodRow, Row, Top
+from gpuallot.views.wrapping import wrapped
 
 View: TypeAlias = Literal["all", "nodes", "cards", "pods", "quotas", "gangs", "queues"]
 _R = TypeVar("_R", bound=Row)

@@ -4,8 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Final
 
-from rich.cells import cell_len
-from rich.console import Console
 from rich.text import Text
 
 from gpuallot.model.text import counted, printable
@@ -13,10 +11,11 @@ from gpuallot.model.usage import cards_text, millionths
 from gpuallot.views.doctor import Diagnosis
 from gpuallot.views.explanation import Explanation, HeldCard, JobReport, Obstacle, Occupant
 from gpuallot.views.queue_row import QueueRow
-from gpuallot.views.state import age_text, is_idle
+from gpuallot.views.state import is_idle
+from gpuallot.views.times import age_text
 from gpuallot.views.workload import Summary
+from gpuallot.views.wrapping import wrapped
 
-_MEASURER: Final = Console()
 _NAMED: Final = 4
 _OCCUPANTS: Final = 8
 _FINDINGS_A_CHECK: Final = 10
@@ -25,18 +24,6 @@ _STYLES: Final = {
     **dict.fromkeys(("warning", "waits", "held", "suspended", "evicts"), "yellow"),
     **dict.fromkeys(("fault", "refused", "partial", "bad"), "bold red"),
 }
-
-
-def wrapped(text: str, width: int, lead: str = "", style: str = "") -> Iterator[Text]:
-    """Wrap text after `lead`.
-
-    Later lines hang under the first. `style` is the lead's. A word stays whole if it can.
-    """
-    lead = printable(lead)
-    indent = cell_len(lead)
-    lines = Text(printable(text)).wrap(_MEASURER, max(20, width - indent)) if text else ()
-    for index, line in enumerate(lines):
-        yield Text.assemble(" " * indent if index else (lead, style), line.plain.rstrip())
 
 
 def explanation_lines(about: Explanation, width: int) -> Iterator[Text]:

@@ -7,7 +7,7 @@ from typing import Final, Literal, NamedTuple, TypeAlias, TypeVar
 from msgspec.structs import replace
 
 from gpuallot.files.text import InputError
-from gpuallot.model.objects import LabelSelector, Requirement
+from gpuallot.model.objects import LABEL_KEY, LABEL_WORD, LabelSelector, Requirement
 from gpuallot.model.text import counted, quoted
 from gpuallot.views.state import ClusterState
 from gpuallot.views.times import read_duration
@@ -16,12 +16,10 @@ from gpuallot.views.top import PodRow, Row, Top
 Order: TypeAlias = Literal["name", "granted", "used", "compute", "idle"]
 _R = TypeVar("_R", bound=Row)
 
-_WORD: Final = r"[A-Za-z0-9](?:[-\w.]*[A-Za-z0-9])?"
-LABEL_KEY: Final = re.compile(rf"(?:[a-z0-9][-a-z0-9.]*/)?{_WORD}", re.ASCII)
 _TERM: Final = re.compile(
     rf"(?P<absent>!\s*)?(?P<key>{LABEL_KEY.pattern})"
-    rf"(?:\s*(?P<sign>==?|!=|[<>])\s*(?P<value>{_WORD})?"
-    rf"|\s+(?P<word>in|notin)\s*\((?P<values>\s*{_WORD}\s*(?:,\s*{_WORD}\s*)*)\))?",
+    rf"(?:\s*(?P<sign>==?|!=|[<>])\s*(?P<value>{LABEL_WORD})?"
+    rf"|\s+(?P<word>in|notin)\s*\((?P<values>\s*{LABEL_WORD}\s*(?:,\s*{LABEL_WORD}\s*)*)\))?",
     re.ASCII,
 )
 _OPERATORS: Final = {

@@ -189,11 +189,3 @@ def ledgers_of(cache: Cache, nodes: Iterable[str]) -> dict[str, Ledger]:
 def is_idle(idle_seconds: int | None) -> bool:
     """Whether a pod is called idle after so long without work. Never without readings."""
     return (idle_seconds or 0) >= _IDLE_AFTER_SECONDS
-
-
-def age_text(seconds: float) -> str:
-    """A length of time as kubectl would round it, as in `90s` or `3h`."""
-    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds // size:.0f}{unit}"
-    return f"{max(0, seconds):.0f}s"

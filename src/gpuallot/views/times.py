@@ -55,3 +55,11 @@ def _seconds(text: str) -> float | None:
     if not re.fullmatch(f"(?:{_PART}){{1,5}}", text):
         return None
     return sum(float(number) * _UNITS[unit] for number, unit in re.findall(_PART, text))
+
+
+def age_text(seconds: float) -> str:
+    """A length of time as kubectl would round it, as in `90s` or `3h`."""
+    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds // size:.0f}{unit}"
+    return f"{max(0, seconds):.0f}s"

@@ -29,7 +29,8 @@ from gpuallot.views.gangs import GangRow, gang_row
 from gpuallot.views.queue_row import QueueRow
 from gpuallot.views.queues import queue_rows, with_ancestors
 from gpuallot.views.quotas import QuotaRow, rows_of
-from gpuallot.views.state import ClusterState, age_text, is_idle, ledgers_of
+from gpuallot.views.state import ClusterState, is_idle, ledgers_of
+from gpuallot.views.times import age_text
 
 _Uses: TypeAlias = list[tuple[str, ContainerUse]]
 

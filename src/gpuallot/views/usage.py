@@ -2,17 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from heapq import nsmallest
 from typing import Final, NamedTuple
 
 from msgspec import UNSET, Struct, UnsetType
 
 from gpuallot.accounting.query import LABEL_PREFIX, Accounts, CardTime
 from gpuallot.files.text import InputError
+from gpuallot.model.objects import LABEL_KEY
 from gpuallot.model.text import quoted
 from gpuallot.views.prices import Price, price_of
-from gpuallot.views.selection import LABEL_KEY
-from gpuallot.views.state import age_text
-from gpuallot.views.times import moment_text, read_moment
+from gpuallot.views.times import age_text, moment_text, read_moment
 
 _GROUPINGS: Final = ("namespace", "queue", "workload", "model")
 _HOUR: Final = 3600
@@ -28,6 +28,16 @@ class Query(NamedTuple):
     until: float
     by: str
     prices: Sequence[Price] = ()
+    # Past so many, the smaller rows are summed into one.
+    most_rows: int | None = None
+
+
+class _Bill(Struct, gc=False):
+    """What one name's granted time comes to."""
+
+    # In seconds times the price of an hour. None while no model with a price was used.
+    cost: float | None = None
+    unpriced_seconds: float = 0
 
 
 class UsageRow(Struct, frozen=True):
@@ -85,28 +95,27 @@ def read_span(since: str | None, until: str | None, *, now: float) -> tuple[floa
 
 def usage(accounts: Accounts, query: Query) -> UsageReport:
     """Sum the accounts. Raises InputError for prices that contradict each other."""
-    times: defaultdict[str, list[tuple[str, CardTime]]] = defaultdict(list)
-    for (name, model), time in accounts.totals_by_model(query.by, query.since, query.until).items():
-        if time.granted or time.busy:
-            times[name].append((model, time))
-    every = [each for own in times.values() for each in own]
-    models = sorted({model for model, _ in every})
-    prices = {model: price_of(model, query.prices) for model in models} if query.prices else None
-    rows = [_row(name, own, prices) for name, own in times.items()]
-    rows.sort(key=lambda row: (-row.granted_card_hours, row.name))
+    times = accounts.totals(query.by, query.since, query.until)
+    prices, bills = _bills(accounts, query) if query.prices else ({}, None)
+    ranks = [(-time.granted, name) for name, time in times.items() if time.granted or time.busy]
+    listed = nsmallest(query.most_rows or len(ranks), ranks)
+    rows = [_row(name, times[name], bills[name] if bills else None) for _, name in listed]
+    if len(listed) < len(ranks):
+        rest = [rank[1] for rank in ranks if rank > listed[-1]]
+        rows.append(_sum(f"({len(rest)} more)", rest, times, bills))
     capacity = accounts.capacity(query.since, query.until)
     seconds = None if capacity is None else sum(capacity.values())
-    granted = sum(time.granted for _, time in every)
+    granted = sum(time.granted for time in times.values())
     return UsageReport(
         by=query.by,
         since=moment_text(query.since),
         until=moment_text(query.until),
         namespace=accounts.namespace,
         rows=rows,
-        total=_row("total", every, prices),
+        total=_sum("total", times, times, bills),
         capacity_card_hours=None if seconds is None else _hours(seconds),
         free_card_hours=None if seconds is None else _hours(seconds - granted),
-        notes=[*accounts.gaps, *_of_span(accounts, query), *_of_prices(prices or {})],
+        notes=[*accounts.gaps, *_of_span(accounts, query), *_of_prices(prices)],
     )
 
 
@@ -114,17 +123,42 @@ def _hours(seconds: float) -> float:
     return round(seconds / _HOUR, _PLACES)
 
 
-def _row(
-    name: str, times: Sequence[tuple[str, CardTime]], prices: Mapping[str, Price | None] | None
-) -> UsageRow:
-    granted = _hours(sum(time.granted for _, time in times))
-    busy = _hours(sum(time.busy for _, time in times))
-    if prices is None:
+def _bills(accounts: Accounts, query: Query) -> tuple[dict[str, Price | None], dict[str, _Bill]]:
+    """Each model's price, and each name's bill."""
+    prices: dict[str, Price | None] = {}
+    bills: defaultdict[str, _Bill] = defaultdict(_Bill)
+    for (name, model), time in accounts.totals_by_model(query.by, query.since, query.until).items():
+        bill = bills[name]
+        if not (time.granted or time.busy):
+            continue
+        if model not in prices:
+            prices[model] = price_of(model, query.prices)
+        if price := prices[model]:
+            bill.cost = (bill.cost or 0) + time.granted * price.per_hour
+        else:
+            bill.unpriced_seconds += time.granted
+    return dict(sorted(prices.items())), bills
+
+
+def _row(name: str, time: CardTime, bill: _Bill | None) -> UsageRow:
+    granted, busy = _hours(time.granted), _hours(time.busy)
+    if bill is None:
         return UsageRow(name, granted, busy)
-    costs = [time.granted * price.per_hour for model, time in times if (price := prices[model])]
-    unpriced = _hours(sum(time.granted for model, time in times if not prices[model]))
-    cost = _hours(sum(costs)) if costs or not times else None
-    return UsageRow(name, granted, busy, cost, unpriced)
+    cost = None if bill.cost is None else _hours(bill.cost)
+    return UsageRow(name, granted, busy, cost, _hours(bill.unpriced_seconds))
+
+
+def _sum(
+    name: str, of: Iterable[str], times: Mapping[str, CardTime], bills: Mapping[str, _Bill] | None
+) -> UsageRow:
+    """One row for several names."""
+    own = [times[each] for each in of]
+    time = CardTime(sum(each.granted for each in own), sum(each.busy for each in own))
+    if bills is None:
+        return _row(name, time, None)
+    costs = [cost for each in of if (cost := bills[each].cost) is not None]
+    unpriced = sum(bills[each].unpriced_seconds for each in of)
+    return _row(name, time, _Bill(sum(costs) if costs or not unpriced else None, unpriced))
 
 
 def _of_span(accounts: Accounts, query: Query) -> Iterator[str]:

@@ -13,8 +13,8 @@ from rich.text import Text
 from gpuallot.accounting.periods import NONE, OTHER
 from gpuallot.accounting.query import LABEL_PREFIX
 from gpuallot.model.text import printable
-from gpuallot.views.pages import wrapped
 from gpuallot.views.usage import UsageReport, UsageRow
+from gpuallot.views.wrapping import wrapped
 
 # A spreadsheet takes these for a formula, a number, a date or a truth value, in quotes too.
 _NOT_TEXT: Final = re.compile(

@@ -21,8 +21,9 @@ from gpuallot.views.lineup import Lineup, hold_promised
 from gpuallot.views.obstacles import obstacles, of_idle_scheduler
 from gpuallot.views.outlook import outlook
 from gpuallot.views.queues import MEND_QUEUE
-from gpuallot.views.state import ClusterState, age_text, ledgers_of
+from gpuallot.views.state import ClusterState, ledgers_of
 from gpuallot.views.suggestions import alternatives
+from gpuallot.views.times import age_text
 
 _RUN_AGENT: Final = "Let the agent's DaemonSet run on the GPU nodes; see `gpuallot doctor`."
 

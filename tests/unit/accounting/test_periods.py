@@ -15,13 +15,13 @@ from gpuallot.accounting.periods import (
     Period,
     bounded,
     by_namespace,
-    label_in,
     label_text,
+    label_values,
     merged,
     packed,
     period_of,
 )
-from gpuallot.accounting.query import Accounts
+from gpuallot.accounting.query import Accounts, CardTime
 
 EVERY_WAY = ("namespace", "queue", "workload", "model", "label:team", "label:run")
 
@@ -40,7 +40,7 @@ def any_period(chance, start, end, count):
 
 def totals(by, *periods):
     found = Accounts(periods, 0, 10**6).totals(by, 0, 10**6)
-    return {name: (round(granted, 3), round(busy, 3)) for name, (granted, busy) in found.items()}
+    return {name: (round(time.granted, 3), round(time.busy, 3)) for name, time in found.items()}
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -77,14 +77,16 @@ def test_a_period_is_folded_until_its_bytes_fit():
 def test_a_namespaces_part_has_nothing_else():
     period = any_period(random.Random(0), 0, 1, 50)
     parts = by_namespace(period)
-    assert all(set(part.namespaces) == {name} and not part.capacity for name, part in parts.items())
+    assert all(
+        set(part.names("namespace")) == {name} and not part.capacity for name, part in parts.items()
+    )
     assert totals("workload", *parts.values()) == totals("workload", period)
 
 
 def test_a_label_is_found_by_its_whole_key():
     text = label_text({"my-team": "a", "team": "b", "team2": "c", "empty": ""})
-    assert [label_in(text, key) for key in ("team", "eam", "empty")] == ["b", NONE, NONE]
-    assert label_in(label_text({str(n): "x" * 63 for n in range(99)}), "1") == OTHER
+    assert [label_values([text], key)[0] for key in ("team", "eam", "empty")] == ["b", NONE, NONE]
+    assert label_values([label_text({str(n): "x" * 63 for n in range(99)})], "1") == [OTHER]
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -108,8 +110,8 @@ def test_a_hundred_days_stay_in_few_periods_with_no_hole(seed):
 def test_a_period_that_is_asked_for_in_part_counts_in_proportion():
     rows = {Key("a", "", "pod/x", "A", ""): (100_000, 50_000)}
     accounts = Accounts((period_of(rows, start=0, end=100, capacity={"A": 400_000}),), 0, 200)
-    assert accounts.totals("queue", 75, 200) == {NONE: (25, 12.5)}
-    assert accounts.totals_by_model("workload", 0, 50) == {("a/pod/x", "A"): (50, 25)}
+    assert accounts.totals("queue", 75, 200) == {NONE: CardTime(25, 12.5)}
+    assert accounts.totals_by_model("workload", 0, 50) == {("a/pod/x", "A"): CardTime(50, 25)}
     assert accounts.capacity(75, 200) == {"A": 100}
     series = accounts.series("namespace", 50, 200, 3)
     assert (series.granted, series.capacity) == ({"a": [1, 0, 0]}, [4, 0, 0])
@@ -120,9 +122,9 @@ def test_a_period_that_is_asked_for_in_part_counts_in_proportion():
     [
         b"",
         b"text",
-        pack(Period(0, 1))[:-2],
+        pack(period_of({}, start=0, end=1, capacity={}))[:-2],
         pack([1]),
-        pack({"start": 0, "end": 1, "granted": [1]}),
+        pack({"start": 0, "end": 1, "capacity": {}, "size": 1, "columns": [b""]}),
         zlib.compress(b"\x81\xa1\xff\x01"),
     ],
 )

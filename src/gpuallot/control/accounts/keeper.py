@@ -167,7 +167,7 @@ class Keeper:
         self.books = Books(head, cursors, peaks, copies)
         self._reports.forget(deleted)
         self._counters.add(period)
-        self._on_use(set(period.namespaces))
+        self._on_use(set(period.names("namespace")))
         await self._store.delete(before.parts - head.parts)
 
     async def _fold(self, folding: Folding, deleted: list[list[PodTally]]) -> Folding:

@@ -25,7 +25,7 @@ class AccountCounters:
         self._moved_at: dict[tuple[str, ...], float] = {}
 
     def add(self, period: Period) -> None:
-        teams = zip(period.namespaces, period.queues, period.models, strict=True)
+        teams = zip(*map(period.names, _BY_TEAM), strict=True)
         for team, granted, busy in zip(teams, period.granted, period.busy, strict=True):
             self._granted[team] += granted
             self._busy[team] += busy
