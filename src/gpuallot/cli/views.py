@@ -25,6 +25,7 @@ from gpuallot.views.members import Family, Member
 from gpuallot.views.pod_events import Words
 from gpuallot.views.reading import NOT_INSTALLED, Extra, Reader
 from gpuallot.views.selection import Order, Selection, in_order, narrowed
+from gpuallot.views.wrapping import wrapped
 
 _NAMED_PODS: Final = 5
 
