@@ -40,7 +40,7 @@ from gpuallot.model.timestamps import epoch_seconds
 _log = logging.getLogger(__name__)
 
 _ROUND_SECONDS: Final = 0.5
-_HISTORY_ROUND_SECONDS: Final = 10.0
+_HISTORY_ROUND_SECONDS: Final = 2.0
 # Each of the two loops rests after a write, so that it stays under both of these.
 BYTES_A_SECOND: Final = 200_000
 WRITES_A_SECOND: Final = 10

@@ -86,20 +86,22 @@ class Keeper:
             return
         if not self._is_loaded:
             await self._load()
-        if self.books and self._is_due(self.books.head, time.time()):
+        if self.books and (end := self._due_end(self.books.head, time.time())):
             # After a failure, only the API server knows which head stands.
             self._is_loaded = False
-            await self._commit(self.books)
+            await self._commit(self.books, end)
             self._is_loaded = True
 
-    def _is_due(self, head: Head, now: float) -> bool:
+    def _due_end(self, head: Head, now: float) -> float | None:
+        """The end of the period that is due. A round time keeps days, and so bills, exact."""
         cards = self._witness.cards
         is_small = sum(cards.values()) <= _SMALL_CLUSTER_GPUS
         seconds = _SMALL_COMMIT_SECONDS if is_small else _COMMIT_SECONDS
-        # Commands go by the head's count of cards, for the time since.
-        if not head.generation or cards != head.cards:
-            return now > head.through + seconds / 5 * bool(head.generation)
-        return now // seconds > head.through // seconds
+        if now // seconds * seconds > head.through:
+            return now // seconds * seconds
+        # Commands need a head, and go by its count of cards for the time since.
+        is_wrong = cards != head.cards and now > head.through + seconds / 5
+        return max(now, head.through) if is_wrong or not head.generation else None
 
     async def _load(self) -> None:
         now = time.time()
@@ -131,8 +133,8 @@ class Keeper:
                 self._unreadable.add(name)
         return None
 
-    async def _commit(self, books: Books) -> None:
-        before, now = books.head, time.time()
+    async def _commit(self, books: Books, now: float) -> None:
+        before = books.head
         cards, capacity = self._witness.cards, self._witness.capacity(before.through, now)
         deleted = self._reports.deleted()
         folding = await self._fold(Folding(before, books.cursors, now), list(deleted.values()))
