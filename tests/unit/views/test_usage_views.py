@@ -12,7 +12,7 @@ from gpuallot.accounting.query import Accounts
 from gpuallot.files.text import InputError
 from gpuallot.views.history import history
 from gpuallot.views.prices import read_prices
-from gpuallot.views.usage import Query, read_span, usage
+from gpuallot.views.usage import Query, UsageRow, read_span, usage
 from gpuallot.views.usage_text import usage_csv, usage_lines
 from viewing import NOW, text_of
 
@@ -50,6 +50,14 @@ def test_granted_and_free_are_the_cards_time():
     text = text_of(usage_lines(yesterday("2"), 80))
     assert "TEAM GRANTED BUSY BUSY% COST vision 40.00 15.00 38% 80.00" in text
     assert text.endswith("total 46.00 18.00 39% 92.00 free 26.00 all cards 72.00")
+
+
+def test_rows_past_the_most_that_are_wanted_are_summed_into_one():
+    hours = HOURS | {("web", A100): (2, 1)}
+    query = Query(END - DAY, END, "namespace", read_prices(["A100=2"], None), most_rows=1)
+    report = usage(accounts(hours), query)
+    assert report.rows == [UsageRow("vision", 40, 15, 60, 10), UsageRow("(2 more)", 8, 4, 4, 6)]
+    assert report.total == UsageRow("total", 48, 19, 64, 16)
 
 
 def test_a_span_beyond_the_accounts_or_through_a_period_is_said():
