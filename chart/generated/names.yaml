@@ -31,6 +31,7 @@ demandAnnotations:
 - gpuallot.io/models
 - gpuallot.io/policy
 - gpuallot.io/burst
+- gpuallot.io/background
 - gpuallot.io/require-links
 - gpuallot.io/prefer-links
 - gpuallot.io/fabric

@@ -1,8 +1,10 @@
 /* The limiter's own sources, linked into one program over the simulated driver. Built with
- * sanitizers. It runs beside the files of a share of two cards: 4096 MiB and 50% of each. */
+ * sanitizers. It runs beside the files of a share of two cards: 4096 MiB of each, with 50% of
+ * the second, and the first in the background. */
 #define _GNU_SOURCE
 #undef NDEBUG
 #include <assert.h>
+#include <fcntl.h>
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
@@ -76,6 +78,42 @@ static void test_splitting_a_card(void) {
         }
         assert(fabs(given - 1) < 1e-9);
     }
+}
+
+/* A batch fits its time, unless one kernel doesn't, and never more than doubles. */
+static void test_sizing_a_background_batch(void) {
+    unsigned seed = 3;
+    for (int round = 0; round < 2000; round++) {
+        uint64_t kernel_ns = 1ULL << rand_r(&seed) % 30, size = 1;
+        for (int batch = 0; batch < 10; batch++) {
+            uint64_t next = background_size(size, size, size * kernel_ns, 0);
+            assert(next >= 1 && next <= 2 * size && next <= limits->batch_launches);
+            assert(next == 1 || next * kernel_ns <= limits->background_batch_ns);
+            size = next;
+        }
+        assert(size == limits->batch_launches ||
+               (size + 1) * kernel_ns > limits->background_batch_ns);
+        assert(background_size(size, size, 3 * size * kernel_ns, 2) == size);
+    }
+}
+
+/* As a limiter of any release posts it, from a descriptor of its own. */
+static struct survey survey_beside(uint64_t said, uint64_t age_ns) {
+    struct survey survey = {0};
+    uint64_t now = now_ns(), time = (now - age_ns) >> 27 & 0x3fff;
+    int file = open_beside("card0", O_RDONLY);
+    assert(lock_bytes(file, F_RDLCK, 1 << 24, 1 + (time << 7 | said)));
+    board_survey(0, now, &survey);
+    close(file);
+    return survey;
+}
+
+static void test_whom_a_background_share_yields_to(void) {
+    assert(survey_beside(0, 0).foreground && survey_beside(63, 0).foreground);
+    assert(survey_beside(1 << 21 | 64, 0).foreground);
+    assert(!survey_beside(63, 2000 * MILLISECOND).foreground);
+    struct survey peer = survey_beside(1 << 22 | 63, 0);
+    assert(!peer.foreground && peer.background_count == 1 && peer.count == 2);
 }
 
 static size_t free_bytes(void) {
@@ -175,6 +213,8 @@ static void test_threads_at_once(void) {
     assert(refusals > 0 &&
            usage->cards[0].refusals + usage->cards[1].refusals == (unsigned)refusals);
     for (CUdevice device = 0; device < 2; device++) {
+        assert(marks[device].peak_bytes >= 2302 * MIB && marks[device].peak_bytes <= 4096 * MIB);
+        assert(marks[device].launches > 0);
         use_card(device);
         MUST(cuCtxSynchronize());
         MUST(cuDeviceGraphMemTrim(device));
@@ -184,14 +224,14 @@ static void test_threads_at_once(void) {
 }
 
 /* More streams than there are lanes, in a context that is destroyed under the watcher. */
-static void test_a_context_that_ends_with_work_in_flight(void) {
+static void test_a_context_that_ends_with_work_in_flight(CUdevice device) {
     static CUstream streams[300];
     CUcontext context;
     CUmodule module;
     CUfunction kernel;
     MUST(cuModuleLoadData(&module, ""));
     MUST(cuModuleGetFunction(&kernel, module, "spin"));
-    MUST(cuCtxCreate_v4(&context, NULL, 0, 0));
+    MUST(cuCtxCreate_v4(&context, NULL, 0, device));
     for (unsigned i = 0; i < 300; i++) {
         MUST(cuStreamCreate(&streams[i], 0));
         launch(kernel, streams[i], 2);
@@ -215,8 +255,11 @@ int main(void) {
     print_layout();
     test_the_table_against_an_array();
     test_splitting_a_card();
+    test_sizing_a_background_batch();
     test_threads_at_once();
-    test_a_context_that_ends_with_work_in_flight();
+    test_whom_a_background_share_yields_to();
+    for (CUdevice device = 0; device < 2; device++)
+        test_a_context_that_ends_with_work_in_flight(device);
     test_a_child_has_no_part_in_its_parent();
     puts("ok");
     return 0;

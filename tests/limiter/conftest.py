@@ -19,8 +19,8 @@ def bare(tmp_path):
 
 @pytest.fixture
 def container(bare, tmp_path):
-    def make(mib=4096, compute=0, burst=0, cards=(0,)):
-        granted = [GrantedCard(uuid(index), mib, compute) for index in cards]
+    def make(mib=4096, compute=0, burst=0, cards=(0,), background=False):
+        granted = [GrantedCard(uuid(n), mib, compute, background=background) for n in cards]
         return with_share(bare, tmp_path / "state", granted, burst)
 
     return make

@@ -140,6 +140,20 @@ def ahead_of_the_card():
     print(time.monotonic() - began)
 
 
+def ahead_on_streams(streams, nanoseconds):
+    """Prints the most kernels that were ever unfinished, over all of its streams."""
+    start()
+    function, unfinished, most = kernel(), [], 0
+    made = [ok(cu.cuStreamCreate(1)) for _ in range(int(streams))]
+    for number in range(200):
+        stream, event = made[number % len(made)], ok(cu.cuEventCreate(0))
+        launch(function, int(nanoseconds), stream)
+        ok(cu.cuEventRecord(event, stream))
+        unfinished = [each for each in (*unfinished, event) if cu.cuEventQuery(each)[0]]
+        most = max(most, len(unfinished))
+    print(most)
+
+
 def ranks(own, count, steps, kernels, nanoseconds, wait_every="0"):
     """Some ranks of a collective, such as 0,1, each on the card of its number, in one thread.
 

@@ -49,7 +49,7 @@ def test_the_simulated_driver(tmp_path, gcc):
 
 def test_the_limiter_and_simulated_cuda(tmp_path, gcc):
     with simulated_driver(typed_node(16384, 16384).spec, tmp_path) as bare:
-        granted = [GrantedCard(uuid(index), 4096, 50) for index in (0, 1)]
+        granted = [GrantedCard(uuid(0), 4096, 0, background=True), GrantedCard(uuid(1), 4096, 50)]
         env = with_share(bare, tmp_path / "state", granted, 60)
         program = Path(env.pop("LD_PRELOAD")).with_name("test")
         libraries = []

@@ -167,6 +167,16 @@ def _read_pod(pod: Pod, default_policy: Policy) -> PodDemand | None:
         name: _read_burst(name, demand, limits[name], annotations)
         for name, demand in demands.items()
     }
+    for name in _in_background(pod, terms, demands):
+        # What it would have reserved only caps it.
+        bursts[name] = bursts[name] or demands[name].compute
+        demands[name] = replace(
+            demands[name],
+            compute=0,
+            needs_idle_card=False,
+            needs_spare_compute=False,
+            background=True,
+        )
     containers = {
         name: replace(
             demand,
@@ -192,6 +202,12 @@ def _read_pod(pod: Pod, default_policy: Policy) -> PodDemand | None:
         card_policy=None if card_policy is policy else card_policy,
         named_cards=injector.read_named_cards(pod),
     )
+
+
+def _in_background(pod: Pod, terms: Terms, demands: Mapping[str, Demand]) -> list[str]:
+    """The containers with background shares. A static pod has no terms, so its annotation tells."""
+    every = pod.is_mirror and native.read_background(pod.metadata.annotations)
+    return [n for n, each in demands.items() if (every or n in terms.background) and not each.whole]
 
 
 def _read_policies(

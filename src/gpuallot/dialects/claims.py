@@ -8,7 +8,7 @@ from typing import Any, Final, NamedTuple
 
 from msgspec.structs import replace
 
-from gpuallot.dialects import demand_or_none
+from gpuallot.dialects import BadDemandError, demand_or_none, native
 from gpuallot.dialects.sharing import (
     BadClaimConfigError,
     Cap,
@@ -18,6 +18,7 @@ from gpuallot.dialects.sharing import (
     read_settings,
     without_effect,
 )
+from gpuallot.model import names
 from gpuallot.model.cards import GPUNodeSpec
 from gpuallot.model.claims import (
     ADMIN_CLASS,
@@ -45,6 +46,10 @@ from gpuallot.model.text import quoted
 
 _NO_CLASSES: Final[Mapping[str, DeviceClass]] = {}
 _ONLY_FOR_ADMINS: Final = f"{ADMIN_CLASS} is only for adminAccess; ask for {GPU_CLASS}"
+
+_NOT_BACKGROUND: Final = f"the pod has the annotation {names.BACKGROUND}, and claim"
+_IS_NO_SHARE: Final = f"is not a background share: ask for the capacity {MEMORY}, and no {COMPUTE}"
+_IS_SHARED: Final = "could be shared with pods that don't; make it from a ResourceClaimTemplate"
 
 
 class Limited(NamedTuple):
@@ -75,6 +80,8 @@ def refusal_at_creation(
         for option in (request.exactly for request in asked.requests):
             if why := _never_allocated(option, classes):
                 return f"claim {quoted(entry)}: {why}"
+        if why := _never_background(pod, entry, asked, classes):
+            return why
         try:
             targets = _foreseen(asked) or ()
             caps = caps_of(_settings(asked, classes), targets)
@@ -116,6 +123,50 @@ def _never_allocated(asked: ExactRequest, classes: Mapping[str, DeviceClass]) ->
     odd = min(unknown, default=None)
     if name == GPU_CLASS and odd:
         return f"a GPU has no capacity {quoted(odd)}; ask for {MEMORY}, and {COMPUTE} in percent"
+    return None
+
+
+def is_background(pod: Pod) -> bool:
+    """Whether the pod wants its claims' shares to be background. A bad value is no."""
+    try:
+        return bool(native.read_background(pod.metadata.annotations))
+    except BadDemandError:
+        return False
+
+
+def _never_background(
+    pod: Pod, entry: str, asked: DeviceClaim, classes: Mapping[str, DeviceClass]
+) -> str | None:
+    """kube-scheduler would reserve a claim's compute, and a claim's pods have one limiter."""
+    options = [
+        option
+        for request in asked.requests
+        for option in request.options
+        if is_for_cards(option.device_class_name, classes) and not option.admin_access
+    ]
+    try:
+        if not options or not native.read_background(pod.metadata.annotations):
+            return None
+    except BadDemandError as error:
+        return str(error)
+    for option in options:
+        capacities = {name.rpartition("/")[2] for name in option.capacity.requests}
+        if capacities != {MEMORY} or option.device_class_name == MIG_CLASS:
+            return f"{_NOT_BACKGROUND} {quoted(entry)} {_IS_NO_SHARE}"
+    if any(each.name == entry and each.claim_name for each in pod.spec.resource_claims):
+        return f"{_NOT_BACKGROUND} {quoted(entry)} {_IS_SHARED}"
+    return None
+
+
+def _not_background(pod: Pod, claim: ResourceClaim, node: GPUNodeSpec) -> str | None:
+    """The same for a pod that the webhook missed. One that runs stays as it is."""
+    if pod.status.phase == "Running" or not is_background(pod):
+        return None
+    parts = [p for name, _, p in claimed_cards(claim, node) if name not in claim.admin_requests]
+    if any(part.compute for part in parts):
+        return f"{_NOT_BACKGROUND} {claim.full_name} {_IS_NO_SHARE}"
+    if parts and any(each.claim_name == claim.name for each in pod.spec.resource_claims):
+        return f"{_NOT_BACKGROUND} {claim.full_name} {_IS_SHARED}"
     return None
 
 
@@ -202,6 +253,8 @@ def refusal(pod: Pod, claim: ResourceClaim, node: GPUNodeSpec) -> str | None:
     """Why the pod can't start with a claim that has been allocated, however long it waits."""
     if not all(device.admin_access for device in claim.devices_of(ADMIN_DRIVER)):
         return f"claim {claim.full_name}: {_ONLY_FOR_ADMINS}"
+    if why := _not_background(pod, claim, node):
+        return why
     try:
         limited = _limited(claim, node)
     except BadClaimConfigError as error:

@@ -23,6 +23,7 @@ ANNOTATIONS: Final = (
     names.MODELS,
     names.POLICY,
     names.BURST,
+    names.BACKGROUND,
     names.REQUIRE_LINKS,
     names.PREFER_LINKS,
     names.FABRIC,
@@ -118,11 +119,18 @@ def read_policy(annotations: Mapping[str, str], default: Policy) -> Policy:
 
 def read_burst(annotations: Mapping[str, str]) -> bool | None:
     """Whether shares may use idle compute. None leaves it to the container's dialect."""
-    text = annotations.get(names.BURST, "").strip()
+    return _read_switch(annotations, names.BURST)
+
+
+def read_background(annotations: Mapping[str, str]) -> bool | None:
+    """Whether the pod's shares are background. None leaves it to each container's priority."""
+    return _read_switch(annotations, names.BACKGROUND)
+
+
+def _read_switch(annotations: Mapping[str, str], key: str) -> bool | None:
+    text = annotations.get(key, "").strip()
     if text.lower() not in ("true", "false", ""):
-        raise BadDemandError(
-            annotation_field(names.BURST), f'{quoted(text)} is neither "true" nor "false"'
-        )
+        raise BadDemandError(annotation_field(key), f'{quoted(text)} is neither "true" nor "false"')
     return text.lower() == "true" if text else None
 
 

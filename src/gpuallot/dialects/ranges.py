@@ -4,6 +4,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from math import ceil
 from typing import Final, NamedTuple, NoReturn
 
+from msgspec.structs import replace
+
 from gpuallot.dialects import native, read_demand
 from gpuallot.dialects.fields import IMPLAUSIBLE_MIB, BadDemandError
 from gpuallot.dialects.terms import with_default_share, with_hard_caps
@@ -82,13 +84,12 @@ def within_bounds(pod: Pod, bounds: Bounds, *, ours: bool) -> Pod:
     # Another scheduler would wait for good for what a share asks for.
     if rule.default and (ours or pod.spec.node_name):
         pod = with_default_share(pod, rule.default)
-    demand = read_demand(pod)
-    demands = demand.containers if demand else {}
     for limit in rule.largest:
         # HAMi's and Volcano's shares rise unasked, so they are capped and not refused.
         if rising := _rising_above(pod, limit):
             pod = with_hard_caps(pod, rising)
             rising = _rising_above(pod, limit)
+        demands = _with_caps(pod)
         for field, index, container in pod.containers():
             path, wanted = f"spec.{field}[{index}]", demands.get(container.name)
             excess = _excess(wanted, limit, bounds.sizes) if wanted else None
@@ -97,6 +98,17 @@ def within_bounds(pod: Pod, bounds: Bounds, *, ours: bool) -> Pod:
             if ceiling := rising.get(container.name):
                 _refuse(path, f"the pod lets it rise to {ceiling}% of an idle card", limit)
     return pod
+
+
+def _with_caps(pod: Pod) -> dict[str, Demand]:
+    """Each container's demand, with a background share's cap in place of the compute it lacks."""
+    demand = read_demand(pod)
+    if demand is None:
+        return {}
+    return {
+        name: replace(each, compute=demand.bursts.get(name, 0)) if each.background else each
+        for name, each in demand.containers.items()
+    }
 
 
 def _rising_above(pod: Pod, limit: Largest) -> dict[str, int]:

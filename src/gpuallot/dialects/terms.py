@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from gpuallot.dialects import (
     RESOURCES,
     aliyun,
+    background,
     hami,
     kai,
     kai_key,
@@ -32,6 +33,7 @@ from gpuallot.dialects.ranger import unset_by_zero, without_strays
 from gpuallot.dialects.routing import takes_over
 from gpuallot.model import names
 from gpuallot.model.demand import PodDemand
+from gpuallot.model.opt_ins import BadOptInError, check_opt_ins
 from gpuallot.model.peers import CARD_POLICIES, USUAL_TERMS, DefaultShare, PeersConfig, Terms
 from gpuallot.model.pod import Container, Pod, PodStatus
 from gpuallot.model.text import printable, quoted
@@ -77,7 +79,18 @@ def with_terms(
         kai.refuse_two_requests(pod)
     if hami.MODE in pod.metadata.annotations or volcano.MODE in pod.metadata.annotations:
         _refuse_modes(pod)
-    return pod
+    _refuse_bad_opt_ins(pod)
+    containers = background.background_containers(pod)
+    return _annotated(pod, replace(terms_of(pod), background=containers)) if containers else pod
+
+
+def without_background(pod: Pod) -> Pod:
+    """The pod with terms by which it has no background share. Malformed ones stay as they are."""
+    try:
+        terms = terms_of(pod)
+    except BadDemandError:
+        return pod
+    return _annotated(pod, replace(terms, background=())) if terms.background else pod
 
 
 def with_default_share(pod: Pod, share: DefaultShare) -> Pod:
@@ -128,6 +141,7 @@ def remarks(pod: Pod, demand: PodDemand, env: Environments) -> Iterator[str]:
         for word in comma_list(annotations.get(key, ""))[: len(CARD_POLICIES)]:
             if word not in known:
                 yield f"{annotation_field(key)}: {quoted(word)} is not one of {', '.join(known)}"
+    yield from background.remarks(pod, demand)
     for name in (name for name, wanted in demand.containers.items() if not wanted.whole):
         yield from (f"container {quoted(name)}: {each}" for each in _of_share(env.get(name, {})))
 
@@ -224,6 +238,13 @@ def _plain_as_shares(pod: Pod, peers: PeersConfig) -> Pod:
         return container if has_cores else replace(container, resources=resources)
 
     return pod.with_containers(shared)
+
+
+def _refuse_bad_opt_ins(pod: Pod) -> None:
+    try:
+        check_opt_ins(pod.metadata.annotations)
+    except BadOptInError as error:
+        raise BadDemandError("metadata.annotations", str(error)) from None
 
 
 def _refuse_modes(pod: Pod) -> None:

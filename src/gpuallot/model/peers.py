@@ -157,7 +157,7 @@ class DefaultShare(Value, frozen=True):
 class Terms(Value, frozen=True):
     """The settings that a pod was created under, by which its demand is read for good."""
 
-    version: Literal[1, 2]
+    version: Literal[1, 2, 3]
     # MiB in one of a resource, where that is not its dialect's usual unit.
     memory_units: dict[str, _Factor] = {}
     default_memory_mib: _Mib = field(default=0, name="defaultMemoryMiB")
@@ -171,12 +171,16 @@ class Terms(Value, frozen=True):
     default_share: DefaultShare | None = None
     # Names under which a zero stands in for a LimitRange's default, and so says nothing.
     unset_by_zero: tuple[str, ...] = ()
+    # Containers whose shares compute only while the card's other shares don't.
+    background: tuple[str, ...] = ()
 
     def with_lowest_version(self) -> "Terms":
         """These terms, marked with the lowest version whose readers know all that they say.
 
-        A reader of version 1 would pass over the last three fields, and so read another demand.
+        A reader of an earlier version would pass over a field, and so read another demand.
         """
+        if self.background:
+            return replace(self, version=3)
         needs_second = self.resource_names or self.default_share or self.unset_by_zero
         return replace(self, version=2 if needs_second else 1)
 

@@ -79,4 +79,6 @@ def _mismatch(demand: PodDemand, grant: Grant, ledger: Ledger) -> str | None:
             memory_differs = abs(part.memory_mib - due.memory_mib) > slack
             if memory_differs or (part.compute, part.whole) != (due.compute, due.whole):
                 return f"{asks}, but was granted {part.memory_mib} MiB and {part.compute}% compute"
+            if part.background != due.background:
+                return f"{asks}, but was granted {part.amount()}"
     return None

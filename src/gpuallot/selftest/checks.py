@@ -26,6 +26,7 @@ CHECKS: Final[dict[str, Check]] = {
     "a cap of 30": partial(compute.caps_hold, [30]),
     "a 30:70 split": partial(compute.caps_hold, [30, 70]),
     "80 beside two uncapped": partial(compute.caps_hold, [80, 0, 0]),
+    "a background share": compute.background_yields,
     "memory by process": discovery.memory_by_process,
     "compute by process": discovery.compute_by_process,
     "overhead": compute.overhead_is_small,

@@ -74,9 +74,9 @@ class Rig:
     # The steps of cuda-try's kernel that take a millisecond, once a check has timed them.
     steps_a_millisecond: int | None = field(default=None, init=False)
 
-    def share(self, compute: int = 0) -> dict[str, str]:
+    def share(self, compute: int = 0, *, background: bool = False) -> dict[str, str]:
         """The environment of a new container. All processes that are given it have one share."""
-        granted = [GrantedCard(self.card.uuid, self.share_mib, compute)]
+        granted = [GrantedCard(self.card.uuid, self.share_mib, compute, background=background)]
         return with_share(self.bare, self.scratch / "state", granted)
 
 

@@ -114,7 +114,7 @@ def test_terms_are_the_operators_alone_and_only_written_where_they_matter():
     assert stored(copied)["metadata"]["annotations"] == {"mine": "x"}
     assert "annotations" not in stored(pod("p", {ALIYUN: 1}), **DEFAULTS)["metadata"]
     with pytest.raises(BadDemandError, match="later release"):
-        read_demand(typed_pod("p", {MEM: 3}, annotations={TERMS: '{"version": 3}'}))
+        read_demand(typed_pod("p", {MEM: 3}, annotations={TERMS: '{"version": 4}'}))
 
 
 def test_terms_that_a_reader_of_version_1_would_misread_have_version_2():

@@ -133,6 +133,7 @@ CLAIMS = {
     "*/*gpu*cores": lambda n: granted({n: 30}) == "0:16000:30" and asked(limits={n: 30}).bursts,
     "nvidia.com/priority": lambda n: (
         granted({GPU: 1, n: 0}) == granted({GPU: 1, n: 1}) == "0:16000:100"
+        and (granted(SHARE | {n: 0}), granted(SHARE | {n: 1})) == ("0:1000:30", "0:1000:0")
     ),
     "*/use-gputype": lambda n: granted({GPU: 1}, {n: "t4"}) == "1:16000:100",
     "*/nouse-gputype": lambda n: granted({GPU: 1}, {n: "A10"}) == "1:16000:100",

@@ -159,6 +159,7 @@ def test_it_fails_with_a_broken_limiter(runs, case):
     assert {failed[call] for call in ROUTES.values()} == {"256 MiB more were given, past the share"}
     assert failed.keys() >= {"two processes in a share", DRIVER_API}
     assert failed.keys() >= {"a cap of 30", "a 30:70 split", "80 beside two uncapped"}
+    assert "no more than one kernel" in failed["a background share"]
     assert ("a share's size" in failed) == (case == "does nothing")
     assert "cards against nvidia-smi" in named(report, "passed")
 

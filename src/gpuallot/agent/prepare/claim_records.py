@@ -9,7 +9,14 @@ from msgspec.structs import replace
 from gpuallot.agent.dra.claims import CardClaim
 from gpuallot.agent.prepare.prepare import UnfitError
 from gpuallot.cdi.store import ClaimDetails, Record, User
-from gpuallot.dialects.claims import Limited, limited_as_one, limits_apart, refusal, tangle
+from gpuallot.dialects.claims import (
+    Limited,
+    is_background,
+    limited_as_one,
+    limits_apart,
+    refusal,
+    tangle,
+)
 from gpuallot.dialects.sharing import BadClaimConfigError
 from gpuallot.kubelet.plugin import RetryLaterError
 from gpuallot.model.cards import GPUNodeSpec
@@ -55,13 +62,25 @@ def grant_of(claim: ResourceClaim, node: GPUNodeSpec) -> Grant:
     return Grant(GRANT_VERSION, {request_of(name): parts for name, parts in requests.items()})
 
 
+def _grant_for_pods(held: CardClaim, node: GPUNodeSpec) -> Grant:
+    """With its shares of memory alone as background ones, if all of its pods ask for that."""
+    grant = grant_of(held.claim, node)
+    if not (held.pods and all(map(is_background, held.pods))):
+        return grant
+    requests = {
+        name: tuple(replace(part, background=not part.compute) for part in parts)
+        for name, parts in grant.containers.items()
+    }
+    return replace(grant, containers=requests)
+
+
 def users_of(held: CardClaim, request: str) -> set[User]:
     return {naming.user for naming in held.namings() if naming.request in ("", request)}
 
 
 def records_of(held: CardClaim, others: Iterable[CardClaim], node: GPUNodeSpec) -> list[Record]:
     """One for each request. `others` are the node's other claims. Raises RetryLaterError."""
-    claim, grant = held.claim, grant_of(held.claim, node)
+    claim, grant = held.claim, _grant_for_pods(held, node)
     if sum(map(len, grant.containers.values())) < len(claim.cards):
         raise UnfitError(f"this node no longer has all the cards of claim {claim.full_name}")
     for pod in held.pods:
@@ -113,7 +132,7 @@ def _requests(held: CardClaim, node: GPUNodeSpec) -> list[_Request]:
     """The claim's requests, each with its users and cards. Raises BadClaimConfigError."""
     claim, requests = held.claim, []
     admin_requests, apart = set(map(request_of, claim.admin_requests)), limits_apart(claim, node)
-    for name, granted in grant_of(claim, node).containers.items():
+    for name, granted in _grant_for_pods(held, node).containers.items():
         # Admin access has no limits, whatever capacity it names.
         looks_on = name in admin_requests
         parts = apart.get(name) or [replace(p, whole=p.whole or looks_on) for p in granted]
@@ -123,7 +142,7 @@ def _requests(held: CardClaim, node: GPUNodeSpec) -> list[_Request]:
 
 
 def summed(parts: Iterable[GrantedCard]) -> tuple[GrantedCard, ...]:
-    """Compute is capped only where each part is."""
+    """Compute is capped only where each part is, and the same goes for being background."""
     by_card: dict[str, list[GrantedCard]] = {}
     for part in parts:
         by_card.setdefault(part.uuid, []).append(part)
@@ -131,5 +150,6 @@ def summed(parts: Iterable[GrantedCard]) -> tuple[GrantedCard, ...]:
     for uuid, own in sorted(by_card.items()):
         is_capped = all(part.compute and not part.whole for part in own)
         compute = min(100, sum(part.compute for part in own)) if is_capped else 0
-        sums.append(GrantedCard(uuid, sum(part.memory_mib for part in own), compute))
+        memory_mib, background = sum(p.memory_mib for p in own), all(p.background for p in own)
+        sums.append(GrantedCard(uuid, memory_mib, compute, background=background))
     return tuple(sums)

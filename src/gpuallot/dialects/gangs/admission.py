@@ -11,6 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gpuallot.dialects import kai, kai_key
+from gpuallot.dialects.background import refuse_member
 from gpuallot.dialects.fields import BadDemandError, annotation_field
 from gpuallot.dialects.gangs import spelling
 from gpuallot.dialects.gangs.members import (
@@ -31,7 +32,9 @@ from gpuallot.dialects.gangs.resolution import (
     template_of,
 )
 from gpuallot.dialects.routing import DEFAULT_SCHEDULER, is_kueues_workload, takes_over
+from gpuallot.dialects.terms import without_background
 from gpuallot.model import names
+from gpuallot.model.claims import has_own_claims
 from gpuallot.model.gang import GangKey, Groups, Member, Owner
 from gpuallot.model.peers import PeersConfig, is_label_key
 from gpuallot.model.pod import Pod, SchedulingGate
@@ -91,6 +94,10 @@ def admitted(
     if not has_cards and not _is_ours(given, member, owner, groups, peers, running):
         return pod
     _check(given, member)
+    if has_cards or has_own_claims(given):
+        refuse_member(given, member)
+    # HAMi's priority may have made it background before its owner showed it to be in a gang.
+    given = without_background(given)
     gates = given.spec.scheduling_gates
     if not given.has_gate(names.JOB_GATE):
         gates += (SchedulingGate(names.JOB_GATE),)
