@@ -76,7 +76,8 @@ spec:
     reason: Forbidden
   # Volcano's Bindings repeat every annotation of the pod, which a policy can't compare with. Any tenant
   # can give an account that name, but not the right to bind in every namespace.
-  # Renamed resources need no mention: a pod that spells one has terms.
+  # Renamed resources need no mention: a pod that spells one has terms. Of a pod with claims, only
+  # the annotation for background shares is read.
   - expression: |-
       size(variables.ofDemand) == 0 ||
       request.kind.kind == 'Binding' &&
@@ -85,6 +86,7 @@ spec:
       request.kind.kind == 'Pod' && (request.operation == 'CREATE' || !(
         {{- include "gpuallot.cel.asksForGPUs" (list . $names.resources) | nindent 8 }} ||
         {{- include "gpuallot.cel.asksAsKai" (list . "oldObject") | nindent 8 }} ||
+        ('gpuallot.io/background' in variables.changed && has(oldObject.spec.resourceClaims)) ||
         'gpuallot.io/terms' in variables.old))
     messageExpression: |-
       variables.ofDemand[0] + ' is part of the GPU demand, which is fixed when the pod is created'
