@@ -31,6 +31,7 @@ PLAN_NODES = 1250
 PLAN_PODS_A_NODE = 12
 PLAN_GROWTH_TARGET = 12
 MIB = 81079
+MODEL = "NVIDIA H100 80GB HBM3"
 GPUALLOT = Path(sys.executable).with_name("gpuallot")
 METRICS = f"http://127.0.0.1:{Config().control.metrics_port}"
 
@@ -46,7 +47,7 @@ def machine(n):
     metadata = {"name": f"gpu-node-{n:04}"}
     room = {"cpu": "96", "memory": "1Ti", "pods": "110"}
     uuids = [f"GPU-{n:08x}-0000-0000-0000-{index:012}" for index in range(8)]
-    cards = [{"uuid": uuid, "model": "NVIDIA H100 80GB HBM3", "memoryMiB": MIB} for uuid in uuids]
+    cards = [{"uuid": uuid, "model": MODEL, "memoryMiB": MIB} for uuid in uuids]
     ours = {"apiVersion": names.API_VERSION, "kind": "GPUNode", "metadata": metadata}
     node = {"kind": "Node", "metadata": metadata, "status": {"allocatable": room}}
     return node, ours | {"spec": {"cards": cards}}
@@ -91,6 +92,23 @@ def objects_of(n):
     yield paths.GPU_REPORTS, ours | {"kind": "GPUReport", "spec": {"cards": used}}
 
 
+def tally_of(made, n):
+    """What an agent would have counted for that pod in an hour. Every third node's are idle."""
+    parts = json.loads(made["metadata"]["annotations"][names.GRANT])["containers"]["main"]
+    mib = parts[0]["memoryMiB"]
+    main = {"cards": len(parts), "model": MODEL, "cardMiB": MIB, "grantedMiB": mib}
+    main |= {"peakMiB": mib // 2, "computeSeconds": [600, 0, 0, 0, 0, 0, 0, 3000]}
+    held, now = len(parts) * mib / MIB, time.time()
+    return {key: made["metadata"][key] for key in ("uid", "namespace", "name")} | {
+        "startedAt": now - 3600,
+        "countedAt": now,
+        "held": {MODEL: int(held * 10**6)},
+        "seconds": {MODEL: {"granted": held * 3600, "busy": held * 1200}},
+        "idleSeconds": 0 if n % 3 else 600,
+        "containers": {"main": main},
+    }
+
+
 async def fill():
     # The grants are written here, which admission would forbid; and nothing else needs the CPU.
     script = """
@@ -101,11 +119,17 @@ async def fill():
     shell = await asyncio.create_subprocess_shell(script, stdout=subprocess.DEVNULL)
     await shell.wait()
     client = Client.connect(None)
-    todo = (each for n in range(NODES) for each in objects_of(n))
+    todo = iter(range(NODES))
 
     async def work():
-        for path, body in todo:
-            await client.post(path, body)
+        for n in todo:
+            tallies = []
+            for path, body in objects_of(n):
+                if path == paths.GPU_REPORTS:
+                    body["spec"]["pods"] = tallies
+                made = await client.post(path, body)
+                if path == paths.pods("default"):
+                    tallies.append(tally_of(json.loads(made), n))
 
     await asyncio.gather(*(work() for _ in range(4)))
     waiter = pod("waiter", {names.MEMORY: "70Gi"}, tolerations=[{"operator": "Exists"}])
@@ -171,7 +195,8 @@ def main():
     if "CLUSTER" in os.environ:
         asyncio.run(fill())
         print(f"With {NODES} nodes, {8 * NODES} cards and {NODES * PODS_A_NODE} pods:")
-        for arguments in ("top --once", "top cards --once", "explain waiter", "doctor"):
+        tops = ("top --once", "top cards --once", "top --idle-for 5m --once")
+        for arguments in (*tops, "suggest job-0-0", "explain waiter", "doctor"):
             command(arguments)
         scrape()
     return targets.missed

@@ -91,6 +91,7 @@ def show_explanation(target: Target, spelled: str) -> None:
         root = subject.root if isinstance(subject, Family) else subject
         reader = Reader(client, root.metadata.namespace, given)
         extras = [Extra.QUOTAS, Extra.NODES, Extra.EVERY_POD, Extra.BUDGETS, Extra.JOB_EVENTS]
+        extras.append(Extra.NAMESPACES)
         if root.kind != "Pod":
             extras.append(Extra.LIMIT_RANGES)
         if root.kind != "Pod" or root.read(Pod).spec.node_name:
@@ -98,6 +99,9 @@ def show_explanation(target: Target, spelled: str) -> None:
         cluster = await reader.read(extras)
         if not reader.installed:
             raise KubeError(404, NOT_INSTALLED)
+        # The reports are large, and tell a waiting pod only of idle pods that would give way.
+        if Extra.REPORTS not in extras and cluster.has_idle_timeouts:
+            cluster = await reader.read_reports()
         if root.kind == "Pod":
             return explain.explain(root.read(Pod), await _last_word(client, root), cluster)
         if isinstance(subject, Family):

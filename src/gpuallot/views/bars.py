@@ -23,6 +23,7 @@ _T = TypeVar("_T")
 
 _OVERVIEW_ROWS: Final = 10
 _OVERVIEW_CARDS: Final = 16
+_IDLE_TITLE: Final = " IDLE"
 _MEANINGS: Final = ("used", "granted", "over grant", "free")
 _STYLES: Final = ("green", "cyan", "red", "dim")
 _GLYPHS: Final = "█░▓·"
@@ -68,7 +69,7 @@ class Drawing:
             shown = slice(None) if overview else window
             yield from self._table("NODE CARD STATE", top.cards, _card_cells, shown)
         if self.view in ("all", "pods"):
-            yield from self._table("POD ON IDLE", top.pods, _pod_cells, window)
+            yield from self._table("POD ON", top.pods, _pod_cells, window)
         if self.view == "pods" and not top.pods:
             yield from (Text(), Text("no pods", "dim"))
         if self.view in ("all", "quotas"):
@@ -145,7 +146,8 @@ class Drawing:
         memory_width, compute_width = (max(3, *map(len, each)) for each in (memory, compute))
         columns = list(zip(titles.split(), *(line.cells for line in lines), strict=True))
         widths = [max(map(cell_len, column)) for column in columns]
-        fixed = memory_width + compute_width + len(widths) + 5
+        idle_title = _IDLE_TITLE if pods else ""
+        fixed = memory_width + compute_width + len(widths) + 5 + len(idle_title)
         # Bars give way to names, down to a size that still tells something.
         bar = max(6, min(bar, (self.width - fixed - sum(widths)) // 2))
         while sum(widths) > max(self.width - fixed - 2 * bar, 6 * len(widths)):
@@ -155,7 +157,8 @@ class Drawing:
             return " ".join(map(self._fitted, texts, widths)) + "  "
 
         heads = f"{'MEMORY':{bar}} {'GiB':>{memory_width}}  {'COMPUTE':{bar + 1}}"
-        yield from (Text(), Text(f"{left(titles.split())}{heads}{'%':>{compute_width}}", "bold"))
+        heads += f"{'%':>{compute_width}}{idle_title}"
+        yield from (Text(), Text(f"{left(titles.split())}{heads}", "bold"))
         for line, mib, percent in zip(lines, memory, compute, strict=True):
             row, text = line.row, Text(left(line.cells))
             if isinstance(row, PodRow) and row.state == "waits":
@@ -168,7 +171,7 @@ class Drawing:
             self._bar(
                 text, row.compute, bar, limited=isinstance(row, PodRow) and not row.memory.total
             )
-            yield text.append(f" {percent:>{compute_width}}")
+            yield text.append(f" {percent:>{compute_width}}{_idle_cell(row)}")
             yield from self._note(row.note)
         more = len(rows) - len(shown)
         if self.view == "all" and more:
@@ -264,5 +267,11 @@ def _pod_cells(row: PodRow) -> tuple[str, ...]:
     first, last = row.indices[:1], row.indices[-1:]
     run = len(row.indices) > 2 and row.indices == list(range(first[0], last[0] + 1))
     cards = f"{first[0]}-{last[0]}" if run else ",".join(map(str, row.indices))
+    return f"{row.namespace}/{row.name}", f"{row.node or ''}:{cards}".rstrip(":")
+
+
+def _idle_cell(row: Row) -> str:
+    if not isinstance(row, PodRow):
+        return ""
     idle = "-" if row.idle_seconds is None else age_text(row.idle_seconds)
-    return f"{row.namespace}/{row.name}", f"{row.node or ''}:{cards}".rstrip(":"), idle
+    return idle.rjust(len(_IDLE_TITLE))

@@ -122,3 +122,5 @@ class Explanation(Struct, frozen=True):
     queues: list[QueueRow] = []
     # Since its last work on a card. 0 while it works, and None where that isn't known.
     idle_seconds: int | None = field(default=None, name="idleSeconds")
+    # After how much of that it has agreed to be evicted for a pod that waits.
+    idle_timeout_seconds: float | None = field(default=None, name="idleTimeoutSeconds")

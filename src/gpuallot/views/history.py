@@ -12,6 +12,7 @@ from gpuallot.views.usage import Query, UsageRow, usage
 
 _STEPS: Final = 96
 _NAMED: Final = 8
+_MOST_ROWS: Final = 200
 
 
 class Series(Struct, frozen=True):
@@ -48,7 +49,7 @@ async def read_history(
 
 def history(accounts: Accounts, query: Query) -> History:
     """It starts no sooner than the accounts do, so that a new cluster's use fills the width."""
-    report = usage(accounts, query)
+    report = usage(accounts, query._replace(most_rows=_MOST_ROWS))
     since = min(max(query.since, accounts.began or 0), query.until)
     found = accounts.series(query.by, since, query.until, _STEPS)
     names = [row.name for row in report.rows if row.name in found.granted and row.name != OTHER]

@@ -7,10 +7,12 @@ from typing import Final
 from gpuallot.dialects import demand_or_none
 from gpuallot.dialects.claims import with_claims
 from gpuallot.kube.pods import nominated_node
+from gpuallot.model import names
 from gpuallot.model.claims import has_own_claims
 from gpuallot.model.demand import PodDemand
 from gpuallot.model.line_record import NO_RECORD, Eviction, LineRecord, read_record
 from gpuallot.model.pod import Pod
+from gpuallot.placement.hosts import refuse_node
 from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.holdings import PodInfo
 from gpuallot.scheduling.jobs import Job, Jobs
@@ -21,6 +23,7 @@ from gpuallot.scheduling.line.types import Kept, Place, Start
 from gpuallot.scheduling.planning.plan import Candidate, JobPlan, NoRoom
 from gpuallot.scheduling.planning.planner import Planner
 from gpuallot.scheduling.preemption import Preemption
+from gpuallot.scheduling.spare import Prospects
 from gpuallot.views.claims import named_by
 from gpuallot.views.state import ClusterState
 
@@ -61,17 +64,46 @@ class Lineup:
         """Learn what a new leader would: who is in line, and what is held for whom."""
         cluster, cache = self.cluster, self.cache
         after = cluster.config.control.hold_after_seconds
+        for budget in cluster.budgets:
+            self._preemption.on_budget(None, budget)
+        prospects = self._prospects(at=cluster.now)
         for pod in cluster.pods:
-            if joins_line(cache, pod, now=cluster.now, hold_after_seconds=after):
+            joins = joins_line(cache, pod, now=cluster.now, hold_after_seconds=after)
+            if joins or self._is_helped(pod, prospects):
                 self.jobs.enlist(pod)
         for job in self.jobs.waiting():
             self._read_claims(job)
-        for budget in cluster.budgets:
-            self._preemption.on_budget(None, budget)
         for eviction in self.evictions.values():
             for victim in self.victims_of(eviction):
                 self._preemption.note_evicted(victim.pod, inf)
         hold_promised(cache, self.jobs, cluster)
+
+    def _prospects(self, *, at: float) -> Prospects:
+        """The work that gives way at that moment, if the pods that are idle now stay so."""
+        cluster = self.cluster
+        seconds = {uid: tally.idle_at(cluster.now) for uid, tally in cluster.tallies.items()}
+        self.cache.idle.set({uid: cluster.now - s for uid, s in seconds.items() if s}, now=at)
+        return Prospects(self.cache, self._preemption, preempt=cluster.config.control.preempt)
+
+    def _is_helped(self, pod: Pod, prospects: Prospects) -> bool:
+        """Whether a single pod that was turned down would fit in the room of that work."""
+        if not prospects.nodes or pod.spec.node_name or not pod.turned_down:
+            return False
+        if pod.spec.scheduler_name != names.SCHEDULER or self.jobs.is_member(pod.uid):
+            return False
+        demand = demand_or_none(pod)
+        if demand is None or pod.metadata.deletion_timestamp:
+            return False
+        hosts = ((name, self.cache.host(name)) for name in prospects.nodes)
+        allowed = {name for name, host in hosts if not (host and refuse_node(pod, host))}
+        return prospects.helps(pod, demand, allowed)
+
+    def awaits_timeouts(self, pod: Pod) -> bool:
+        """Whether the pod gets room once the pods that are idle now reach their timeouts."""
+        if not self.cluster.sees_all or not self.cluster.has_idle_timeouts:
+            return False
+        later = self._is_helped(pod, self._prospects(at=inf))
+        return not self._is_helped(pod, self._prospects(at=self.cluster.now)) and later
 
     def _read_claims(self, job: Job) -> None:
         """A claim that members share has its cards once."""

@@ -22,6 +22,7 @@ EXTRAS: Final = (
     Extra.EVERY_POD,
     Extra.WORDS,
     Extra.BUDGETS,
+    Extra.NAMESPACES,
 )
 
 

@@ -161,7 +161,11 @@ def _sections(sections: Mapping[str, list[tuple[str, str]]], width: int) -> Iter
 def _idle(about: Explanation) -> str:
     if not is_idle(about.idle_seconds):
         return ""
-    return f"It has done no work on its cards for {age_text(about.idle_seconds or 0)}."
+    text = f"It has done no work on its cards for {age_text(about.idle_seconds or 0)}."
+    if about.idle_timeout_seconds is None:
+        return text
+    timeout = age_text(about.idle_timeout_seconds)
+    return f"{text} After {timeout} of that, it is evicted if another pod waits for its room."
 
 
 def _held(card: HeldCard) -> str:

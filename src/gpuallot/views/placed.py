@@ -77,7 +77,8 @@ def with_cards(
     reason = f"it has its cards on {node}"
     about = replace(base, outcome="placed", reason=reason, grant=grant, cards=cards)
     if pod.status.phase != "Pending":
-        return replace(about, idle_seconds=cluster.idle_seconds(pod))
+        timeout = cache.opt_ins.idle_timeout(pod)
+        return replace(about, idle_seconds=cluster.idle_seconds(pod), idle_timeout_seconds=timeout)
     found = []
     if others and others.node.closed:
         fix = "`gpuallot doctor` says how to open it."

@@ -26,6 +26,7 @@ from gpuallot.model.gang import GangKey, Group, Member
 from gpuallot.model.limit_range import LimitRange
 from gpuallot.model.node import Node
 from gpuallot.model.objects import Metadata, Object
+from gpuallot.model.opt_ins import Namespace
 from gpuallot.model.pod import Pod
 from gpuallot.model.published import CONTROL_LEASE, SETTINGS, read_settings
 from gpuallot.model.queue import Queue
@@ -73,6 +74,8 @@ class Extra(Enum):
     BUDGETS = auto()
     # What control has said of the jobs that wait in the user's namespace.
     JOB_EVENTS = auto()
+    # They say whose idle pods can be evicted.
+    NAMESPACES = auto()
 
 
 class _ControlLease(Lease, frozen=True):
@@ -119,11 +122,17 @@ class Reader:
             Extra.WORDS: self._words,
             Extra.BUDGETS: lambda: self._list_if_allowed(Budget, paths.BUDGETS),
             Extra.JOB_EVENTS: lambda: self._list_if_allowed(Event, events, _JOB_WAITING),
+            Extra.NAMESPACES: lambda: self._list_if_allowed(Namespace, paths.NAMESPACES),
         }
         reads += (read() for extra, read in optional.items() if extra in extras)
         for outcome in await asyncio.gather(*reads, return_exceptions=True):
             if isinstance(outcome, BaseException):
                 raise outcome
+        return self.snapshot()
+
+    async def read_reports(self) -> ClusterState:
+        """After `read`, for a view that only then knows that it needs Extra.REPORTS."""
+        await self._reports(with_peaks=False)
         return self.snapshot()
 
     async def follow(self) -> None:
@@ -178,6 +187,7 @@ class Reader:
             job_events=self._items(Event) or [],
             silence_seconds=silence if is_silent else 0,
             peaks=[peak for use in uses for peak in use.peaks],
+            namespaces=self._items(Namespace) or [],
         )
 
     def _quotas(self, config: Config) -> list[ResourceQuota] | None:

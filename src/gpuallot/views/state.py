@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Final
 
 from gpuallot.accounting.peaks import Peak
-from gpuallot.model import objects
+from gpuallot.model import names, objects
 from gpuallot.model.budget import Budget
 from gpuallot.model.cards import Decider, GPUNode
 from gpuallot.model.claims import ResourceClaim
@@ -17,6 +17,7 @@ from gpuallot.model.ledger import Ledger
 from gpuallot.model.limit_range import LimitRange
 from gpuallot.model.node import Node
 from gpuallot.model.nvidia import KEPT
+from gpuallot.model.opt_ins import Namespace
 from gpuallot.model.pod import Pod
 from gpuallot.model.queue import Queue
 from gpuallot.model.quota import ResourceQuota
@@ -103,6 +104,8 @@ class ClusterState:
     silence_seconds: float = 0
     # The most that each workload has used.
     peaks: list[Peak] = field(default_factory=list)
+    # Their annotations are their pods' defaults.
+    namespaces: list[Namespace] = field(default_factory=list)
 
     @property
     def config(self) -> Config:
@@ -125,6 +128,12 @@ class ClusterState:
     def age_of(self, pod: Pod) -> float:
         made = pod.metadata.creation_timestamp
         return self.now - datetime.fromisoformat(made).timestamp() if made else 0
+
+    @property
+    def has_idle_timeouts(self) -> bool:
+        """Whether any pod may have agreed to be evicted when idle."""
+        every = (*self.namespaces, *self.pods)
+        return any(names.IDLE_TIMEOUT in each.metadata.annotations for each in every)
 
     def alive(self) -> set[str]:
         """The nodes whose agents renew their Leases; all, where that can't be told."""
@@ -164,6 +173,8 @@ class ClusterState:
         cache.set_queues(self.queues or ())
         for key, group in self.groups.items():
             cache.set_group_queue(key, group.queue)
+        for namespace in self.namespaces:
+            cache.opt_ins.on_namespace(None, namespace)
         for host in self.nodes or ():
             cache.on_node(None, host)
         for claim in (claim for claim in self.claims if claim.node):

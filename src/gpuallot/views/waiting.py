@@ -26,6 +26,10 @@ from gpuallot.views.suggestions import alternatives
 from gpuallot.views.times import age_text
 
 _RUN_AGENT: Final = "Let the agent's DaemonSet run on the GPU nodes; see `gpuallot doctor`."
+_AWAITS_TIMEOUTS: Final = (
+    "Idle pods have room that it fits in. They are evicted for it if they stay idle for their "
+    "timeouts; `gpuallot top --sort idle` lists them."
+)
 
 
 def waiting(
@@ -121,12 +125,13 @@ def _on_nodes(
     remark, found = outlook(demand, {n: each.node for n, each in ledgers.items()}, lasting, allowed)
     reason = f"no GPU node takes it now ({len(ledgers)} tried)"
     usable = {name: ledgers[name] for name in hosts if name not in counted_out}
+    hopes = [_AWAITS_TIMEOUTS] if lineup.awaits_timeouts(pod) else []
     return replace(
         base,
         reason=f"{reason}; {found[0].cause}" if found else reason,
         obstacles=found,
         alternatives=alternatives(demand, usable, allowed),
-        remarks=[*base.remarks, *_of_unserved(pod, cluster, ledgers), remark],
+        remarks=[*base.remarks, *_of_unserved(pod, cluster, ledgers), remark, *hopes],
     )
 
 

@@ -52,8 +52,8 @@ def test_an_idle_notebook_comes_before_a_busy_job_that_leaves_more_memory_unused
     figures = top(SEEN, None, None)
     assert names(in_order(figures, "idle")) == ["notebook", "light", "job", "unread"]
     assert names(in_order(figures, "compute")) == ["job", "light", "notebook", "unread"]
-    text = text_of(Drawing("pods", "idle").lines(figures))
-    assert text.index("default/notebook a:0 3h") < text.index("default/unread a:1 -")
+    lines = [line.plain.split() for line in Drawing("pods", "idle").lines(figures)]
+    assert [words[-1] for words in lines[-5:]] == ["IDLE", "3h", "0s", "0s", "-"]
     assert "no work on its cards for 3h" in text_of(
         explanation_lines(explain(PODS[2], None, SEEN), 80)
     )
@@ -118,7 +118,7 @@ def test_a_background_share_is_marked():
     spare = replace(PODS[0], metadata=replace(PODS[0].metadata, annotations=grant))
     figures = top(cluster(NODES, [spare], reports=[REPORT]), None, None)
     assert figures.pods[0].background
-    assert text_of(Drawing("pods").lines(figures)).endswith(" 82/bg")
+    assert text_of(Drawing("pods").lines(figures)).endswith(" 82/bg 0s")
 
 
 def test_the_overview_has_shares_waste_and_a_reason_for_each_waiter():

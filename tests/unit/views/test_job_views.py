@@ -9,6 +9,7 @@ from builders import GPU, GRANT, pod, share, typed_node, uuid
 from gpuallot.dialects.gangs import read_groups
 from gpuallot.model import names
 from gpuallot.model.line_record import Eviction, KeptRoom, write_record
+from gpuallot.model.opt_ins import Namespace
 from gpuallot.model.pod import Pod
 from gpuallot.model.queue import Queue
 from gpuallot.views.bars import Drawing
@@ -21,7 +22,7 @@ from gpuallot.views.top import top
 from gpuallot.views.workload import alike_pods, summarise
 from operators import coscheduling
 from queueing import queue, typed_queue
-from viewing import A_MINUTE_AGO, NOW, cluster, lease, named, text_of
+from viewing import A_MINUTE_AGO, NOW, cluster, lease, named, tally, text_of, used
 
 MIB = 10000
 CARD = {GPU: 1}
@@ -302,3 +303,22 @@ def test_an_autoscalers_stand_in_is_nobodys_waiting_pod():
     assert {row.waiting for row in figures.queues} == {0}
     assert diagnose(seen, [], {}).findings == []
     assert "stands in for waiting work" in about_pod(seen, "stand-in")[0].reason
+
+
+@pytest.mark.parametrize(
+    ("idle", "state", "hopes"), [(4000, "evicts", False), (60, None, True), (None, None, False)]
+)
+def test_a_pod_that_an_idle_one_gives_way_to_is_told_so(idle, state, hopes):
+    pods = [msgspec.convert(each, Pod) for each in (bound(made("lab"), "node0", 0), made("next"))]
+    metadata = {"name": "default", "annotations": {names.IDLE_TIMEOUT: "1h"}}
+    seen = cluster(
+        nodes(1),
+        pods,
+        reports=[used("node0", pods=[tally("lab", idle=idle)])],
+        namespaces=[msgspec.convert({"metadata": metadata}, Namespace)],
+    )
+    about = explain(pods[1], None, seen)
+    assert (about.job and about.job.state) == state
+    assert any("Idle pods have room" in remark for remark in about.remarks) == hopes
+    told = text_of(explanation_lines(explain(pods[0], None, seen), 80))
+    assert ("After 60m of that, it is evicted" in told) == bool(idle)
