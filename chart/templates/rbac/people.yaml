@@ -8,7 +8,8 @@ rules:
 - {apiGroups: [gpuallot.io], resources: [gpunodes, gpureports, gpuaccounts, gpuusages, queues], verbs: [get, list, watch]}
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch]}
 - {apiGroups: [""], resources: [events], verbs: [get, list]}
-- {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, list]}
+- {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, list, watch]}
+- {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
 - {apiGroups: [apps], resources: [deployments, replicasets, statefulsets, daemonsets], verbs: [get, list]}
 - {apiGroups: [batch], resources: [jobs, cronjobs], verbs: [get, list]}
 - apiGroups: [admissionregistration.k8s.io]

@@ -115,7 +115,7 @@ def usage(accounts: Accounts, query: Query) -> UsageReport:
         total=_sum("total", times, times, bills),
         capacity_card_hours=None if seconds is None else _hours(seconds),
         free_card_hours=None if seconds is None else _hours(seconds - granted),
-        notes=[*accounts.gaps, *_of_span(accounts, query), *_of_prices(prices)],
+        notes=[*accounts.gaps, *_of_span(accounts, query), *_of_prices(prices, query.prices)],
     )
 
 
@@ -175,9 +175,11 @@ def _of_span(accounts: Accounts, query: Query) -> Iterator[str]:
                 )
 
 
-def _of_prices(prices: Mapping[str, Price | None]) -> Iterable[str]:
-    return (
-        f"The model {quoted(model)} has no price, so its hours are in no cost."
-        for model, price in prices.items()
-        if price is None
-    )
+def _of_prices(used: Mapping[str, Price | None], given: Sequence[Price]) -> Iterator[str]:
+    has_named = any(price.spelling for price in given)
+    for model, price in used.items():
+        if price is None:
+            yield f"The model {quoted(model)} has no price, so its hours are in no cost."
+        # Its own price may be there, and misspelt.
+        elif has_named and not price.spelling:
+            yield f"The model {quoted(model)} is charged the price for all others."

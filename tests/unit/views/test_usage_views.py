@@ -79,6 +79,9 @@ def test_the_closest_price_counts(tmp_path):
     file = tmp_path / "prices.csv"
     file.write_text("Model;Price;Note\r\nA100;2,50 €;list\r\nA100 SXM4;3;\r\n*;1;\r\n", "utf-16")
     assert yesterday(file=file).total.cost == 30 * 3 + 16 * 1
+    assert yesterday(file=file).notes == [
+        'The model "NVIDIA A10" is charged the price for all others.'
+    ]
     assert yesterday("A100-SXM4=4", "A10=0", file=file).total.cost == 30 * 4
 
 
