@@ -1,7 +1,7 @@
 """`gpuallot suggest`: find a workload, read what was seen of it, and print its sizes."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Final, NamedTuple
@@ -15,13 +15,14 @@ from gpuallot.accounting.workloads import workload_of_pod
 from gpuallot.cli.options import Target
 from gpuallot.cli.subjects import find_subject
 from gpuallot.cli.terminal import connected, show
-from gpuallot.dialects import demand_or_none, is_resource, renamed_in
+from gpuallot.dialects import demand_or_none, hami, is_resource, renamed_in
 from gpuallot.files.text import InputError
 from gpuallot.kube import paths
 from gpuallot.kube.accounts import read_use
 from gpuallot.kube.client import Client, KubeError
 from gpuallot.kube.kinds import find_kind, listed
 from gpuallot.model import names
+from gpuallot.model.claims import has_own_claims
 from gpuallot.model.pod import Pod
 from gpuallot.model.report import GPUReport
 from gpuallot.model.tally import PodTally
@@ -158,7 +159,10 @@ def _asks_for_cards(pod: Pod) -> bool:
     return bool(demand_or_none(pod) or pod.spec.resource_claims)
 
 
-def _in_other_dialects(pods: Iterable[Pod]) -> list[str]:
-    """Memory or compute in two dialects is refused, so these have to go."""
+def _in_other_dialects(pods: Sequence[Pod]) -> list[str]:
+    """What has to go, since memory or compute in two dialects is refused."""
     found = {n for pod in pods for n in pod.resources_spelled() if is_resource(n, renamed_in(pod))}
-    return sorted(name for name in found if not name.startswith(names.GROUP))
+    # HAMi's priority is no amount, and makes a share a background one.
+    amounts = sorted(name for name in found - {hami.PRIORITY} if not name.startswith(names.GROUP))
+    by_claim = any(has_own_claims(pod) and not demand_or_none(pod) for pod in pods)
+    return [*amounts, "its claim of cards"] if by_claim else amounts

@@ -13,7 +13,7 @@ from gpuallot.views.wrapping import wrapped
 
 
 def advice_lines(advice: Advice, replaced: Sequence[str], width: int) -> Iterator[Text]:
-    """`replaced` are the resources that the workload now asks for in other dialects."""
+    """`replaced` is how the workload now asks for cards, other than in our dialect."""
     holds = f"{counted(advice.pods, 'pod')} with {_cards(advice.granted)}"
     title = f"{advice.namespace}/{advice.workload}: "
     yield from wrapped(holds if advice.pods else "no pod has cards now", width, title, "bold")
@@ -65,6 +65,8 @@ def _container(each: Sizing, width: int) -> Iterator[Text]:
 
 
 def _outcome(advice: Advice, replaced: Sequence[str]) -> str:
+    if not any(each.changes for each in advice.containers):
+        return "That is what it has, so nothing needs to change."
     removed = f", and remove {', '.join(replaced)}" if replaced else ""
     paste = f"Put these in place of its GPU limits and requests{removed}."
     if not advice.pods:

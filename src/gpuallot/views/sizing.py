@@ -50,6 +50,8 @@ class Sizing(Struct, frozen=True, rename="camel", kw_only=True):
     seen_seconds: int
     # To paste. None where nothing can be said.
     limits: dict[str, str] | None
+    # Whether they differ from what it has.
+    changes: bool
     # What the grant and the limits count as, in cards.
     granted_cards: float
     suggested_cards: float
@@ -64,6 +66,7 @@ def size(name: str, present: ContainerTally, earlier: Sequence[ContainerTally] =
     granted = _part(present, present.granted_mib, present.granted_compute)
     memory, memory_notes = _memory(present, earlier, peak)
     compute, compute_notes = _compute(present, usual)
+    now = _limits(present.cards, present.granted_mib, present.granted_compute, whole=present.whole)
     limits, suggested, notes = None, granted, memory_notes
     if " MIG " in present.model and present.whole:
         needs = f" of at least {memory} MiB" if memory else ""
@@ -87,6 +90,7 @@ def size(name: str, present: ContainerTally, earlier: Sequence[ContainerTally] =
         refused=present.refusals,
         seen_seconds=int(sum(present.compute_seconds)),
         limits=limits,
+        changes=limits not in (None, now),
         granted_cards=round(present.cards * granted, 3),
         suggested_cards=round(present.cards * suggested, 3),
         notes=notes,

@@ -117,3 +117,8 @@ def test_a_workload_with_no_pods_is_sized_from_its_last_run():
     runs = [tally("a", granted_mib=9000, peak_mib=900, age=99), tally("b", peak_mib=1000)]
     (container,) = advice(earlier=runs).containers
     assert (container.granted_mib, container.peak_mib) == (4096, 1000)
+
+
+def test_a_workload_of_the_right_size_is_told_to_change_nothing():
+    found = advice(tally("a", peak_mib=15000, compute_seconds=hour(at100=1), **WHOLE))
+    assert text_of(advice_lines(found, ["nvidia.com/gpu"], 80)).endswith("nothing needs to change.")
