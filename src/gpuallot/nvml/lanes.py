@@ -7,8 +7,10 @@ import asyncio
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from typing import Any, Final, Generic, TypeVar
 
@@ -32,12 +34,38 @@ class Lanes:
     def submit(
         self, lane: Hashable, call: Callable[..., _T], *arguments: Any
     ) -> asyncio.Future[_T]:
-        if lane not in self._queues:
-            self._queues[lane] = queue.SimpleQueue()
-            threading.Thread(target=self._work, args=[lane], daemon=True).start()
         future: Future[_T] = Future()
-        self._queues[lane].put((partial(call, *arguments), future))
+        self.put(lane, partial(call, *arguments), future)
         return asyncio.wrap_future(future)
+
+    def poll(
+        self, lane: Hashable, call: Callable[[], _T | None], *, as_long_as: Callable[[], bool]
+    ) -> asyncio.Future[_T | None]:
+        """Make the call until it gives something. Between calls, the event loop stays asleep."""
+        answer: Future[_T | None] = Future()
+
+        def attempt() -> None:
+            try:
+                found = call()
+            except Exception as error:  # noqa: BLE001
+                if answer.set_running_or_notify_cancel():
+                    answer.set_exception(error)
+                return
+            if found is None and as_long_as() and not answer.cancelled():
+                self.put(lane, attempt, Future())
+            elif answer.set_running_or_notify_cancel():
+                answer.set_result(found)
+
+        self.put(lane, attempt, Future())
+        return asyncio.wrap_future(answer)
+
+    def put(self, lane: Hashable, call: Callable[[], _T], future: Future[_T]) -> None:
+        """From any thread: make the call in its turn, and give `future` its outcome."""
+        with self._turns:
+            if lane not in self._queues:
+                self._queues[lane] = queue.SimpleQueue()
+                threading.Thread(target=self._work, args=[lane], daemon=True).start()
+        self._queues[lane].put((call, future))
 
     def busy_seconds(self, lane: Hashable) -> float:
         since = self._busy_since.get(lane)
@@ -81,25 +109,46 @@ class Rounds(Generic[_T]):
 
     def __init__(self, lanes: Lanes) -> None:
         self._lanes = lanes
-        self._pending: dict[int, asyncio.Future[_T]] = {}
-        self._turn = threading.Lock()
+        self._pending: dict[int, Future[_T]] = {}
 
     async def ask(self, calls: Mapping[int, Callable[[], _T]], seconds: float) -> dict[int, _T]:
-        fresh = {
-            index: self._lanes.submit(index, self._in_turn, call)
-            for index, call in calls.items()
-            if index not in self._pending
-        }
+        fresh = {index: Future[_T]() for index in calls if index not in self._pending}
         self._pending |= fresh
         if fresh:
-            await asyncio.wait(fresh.values(), timeout=seconds)
+            await self._relay(calls, fresh, seconds)
         done = [index for index, future in self._pending.items() if future.done()]
         return {index: self._pending.pop(index).result() for index in done}
 
-    def _in_turn(self, call: Callable[[], _T]) -> _T:
-        has_turn = self._turn.acquire(timeout=_TURN_SECONDS)
+    async def _relay(
+        self, calls: Mapping[int, Callable[[], _T]], futures: dict[int, Future[_T]], seconds: float
+    ) -> None:
+        """Each lane that has answered starts the next, and only the last wakes the event loop."""
+        loop, answered, waiting = asyncio.get_running_loop(), asyncio.Event(), deque(futures)
+
+        def start_next() -> None:
+            # Another thread may have just taken the last.
+            with suppress(IndexError):
+                index = waiting.popleft()
+                self._lanes.put(index, calls[index], futures[index])
+
+        def start_all() -> None:
+            while waiting:
+                start_next()
+
+        def pass_on(_: object) -> None:
+            start_next()
+            if all(future.done() for future in futures.values()):
+                # A late answer may find the loop closed.
+                with suppress(RuntimeError):
+                    loop.call_soon_threadsafe(answered.set)
+
+        for future in futures.values():
+            future.add_done_callback(pass_on)
+        timers = loop.call_later(_TURN_SECONDS, start_all), loop.call_later(seconds, answered.set)
+        start_next()
         try:
-            return call()
+            await answered.wait()
         finally:
-            if has_turn:
-                self._turn.release()
+            for timer in timers:
+                timer.cancel()
+            start_all()
