@@ -1,7 +1,8 @@
 """Count a pod's time on its cards from the driver's readings.
 
 Time with no reading is granted, and neither busy nor idle. Only the driver can show that a pod is
-idle. A change in its memory, or a launch that its limiter counts, shows that it is not.
+idle. A change in its memory, or a launch that its limiter counts or holds back, shows that it
+is not.
 """
 
 from collections.abc import Mapping
@@ -49,6 +50,7 @@ class LimiterCount(NamedTuple):
     """What the limiter says of one container, over all of its cards."""
 
     refusals: int = 0
+    throttled_seconds: float = 0
     peak_mib: int = 0
     wanted_mib: int = 0
     launches: int = 0
@@ -62,6 +64,7 @@ class ContainerCount(Struct, rename="camel", omit_defaults=True, gc=False):
     refusals: int = 0
     wanted_mib: int = 0
     launches: int = 0
+    throttled_seconds: float = 0
     # Of the readings that are not in the histogram yet: their length, and percent times seconds.
     open_seconds: float = 0
     open_work: float = 0
@@ -172,8 +175,11 @@ class PodCount(Struct, rename="camel", omit_defaults=True, gc=False):
         """Take in what a container's limiter has counted, which the container may have forged."""
         own, granted_mib = self._container(name), self.stake.containers[name].granted_mib
         refusals = min(said.refusals, _LARGEST)
-        if said.launches != own.launches or refusals > own.refusals:
-            self.quiet_seconds, own.launches = 0, said.launches
+        # A share that is held back wants the card, although the driver sees no work.
+        tried = (said.launches, said.throttled_seconds) != (own.launches, own.throttled_seconds)
+        if tried or refusals > own.refusals:
+            self.quiet_seconds = 0
+        own.launches, own.throttled_seconds = said.launches, said.throttled_seconds
         own.refusals = max(own.refusals, refusals)
         own.wanted_mib = max(own.wanted_mib, min(said.wanted_mib, _LARGEST))
         if said.peak_mib:

@@ -128,6 +128,7 @@ def test_missing_readings_are_not_idle_and_a_long_gap_starts_the_count_again(mis
         lambda count: read(count, sight(mib=1002)),
         lambda count: read(count, sight(), running=False),
         lambda count: count.hear("main", LimiterCount(launches=1)),
+        lambda count: count.hear("main", LimiterCount(throttled_seconds=0.5)),
     ],
 )
 def test_any_sign_of_work_ends_idleness(sign):
@@ -154,7 +155,7 @@ def test_what_a_tenant_writes_cannot_spoil_the_report():
     labels = {f"key-{n}": "v" * 60 for n in range(5000)} | {"gpuallot.io/queue": "q" * 63}
     pod = typed_pod("a")
     count = counting(pod=replace(pod, metadata=replace(pod.metadata, labels=labels)))
-    count.hear("main", LimiterCount(*[2**64 - 1] * 4))
+    count.hear("main", LimiterCount(*[2**64 - 1] * 5))
     tally = count.tally()
     own = tally.containers["main"]
     assert len(msgspec.json.encode(tally)) < 4000

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from gpuallot.agent.context import AgentContext
 from gpuallot.agent.dra.claims import CardClaim
+from gpuallot.limiter.folders import Counts
 from gpuallot.model.cards import GPUNodeSpec
 from gpuallot.model.claims import claim_grant, claim_holding, uses_of
 from gpuallot.model.grant import GRANT_VERSION, Grant, GrantedCard, UnreadableGrantError, read_grant
@@ -58,13 +59,12 @@ class Stakes:
                 if limits := record.shares:
                     shares[owner][record.holder] = limits
                     users[owner, record.holder].append(name)
-        found: dict[str, LimiterCount] = {}
+        found: dict[str, Counts] = {}
         for owner, holders in shares.items():
             for (holder, _), counted in self._ledger.folders.counters(owner, holders).items():
                 for name in users[owner, holder]:
-                    so_far = found.get(name, LimiterCount())
-                    found[name] = LimiterCount(refusals=so_far.refusals + counted[0])
-        return found
+                    found[name] = counted.joined(found.get(name, Counts()))
+        return {name: LimiterCount(**counts._asdict()) for name, counts in found.items()}
 
 
 def _sources(
