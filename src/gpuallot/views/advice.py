@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 from typing import Final
 
 from msgspec import Struct
@@ -17,6 +18,8 @@ from gpuallot.views.state import ClusterState
 from gpuallot.views.top import PodRow
 
 _MOST_WASTEFUL: Final = 100
+# A workload within this part of its right size, and within a card of it, is not called wasteful.
+_SLACK: Final = 0.15
 
 # A container's name, and what it is granted.
 _Size = tuple[str, int, bool, int, int]
@@ -140,7 +143,8 @@ def waste_rows(cluster: ClusterState, rows: Iterable[PodRow]) -> list[WasteRow]:
         )
         found.append(_waste(advice, [row for _, row in own]))
     found.sort(key=lambda row: (-row.wasted, row.namespace, row.workload))
-    return [row for row in found[:_MOST_WASTEFUL] if row.wasted > 0]
+    notable = (row for row in found if row.wasted > min(1, row.granted * _SLACK))
+    return list(islice(notable, _MOST_WASTEFUL))
 
 
 def _waste(advice: Advice, rows: Sequence[PodRow]) -> WasteRow:

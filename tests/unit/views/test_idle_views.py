@@ -30,7 +30,7 @@ REPORT = used(
     {"pod": "notebook", "memoryMiB": 4000, "compute": 0},
     pods=[
         tally("job", peak_mib=100),
-        tally("light", peak_mib=4000),
+        tally("light", peak_mib=3200),
         tally("notebook", idle=3 * 3600, peak_mib=4000),
         tally("unread", idle=None),
     ],
