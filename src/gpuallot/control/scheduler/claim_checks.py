@@ -8,7 +8,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from typing import Final, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -172,6 +172,30 @@ class ClaimChecker:
             # The bind checks it too.
             return None
         return find_too_small(cache, pod, demand, with_claims(demand, claims), nodes)
+
+    async def closed_to(self, pod: Pod, nodes: Sequence[str]) -> str | None:
+        """Why the pod may not join other pods in a claim: its card has been closed since.
+
+        The claim is allocated anew once they have gone. With a stream of new pods, as when a
+        Deployment replaces those that are evicted, that would never be.
+        """
+        # A claim that is allocated leaves the scheduler one node.
+        spec = self._cache.spec(nodes[0]) if len(nodes) == 1 and has_own_claims(pod) else None
+        closed = {card.uuid for card in spec.cards if not card.takes_pods} if spec else set()
+        for counted, holding in self._cache.claimed.on(nodes[0]) if closed else ():
+            is_own = counted.metadata.namespace == pod.namespace and counted.name in own_claims(pod)
+            if not is_own or closed.isdisjoint(holding.charges):
+                continue
+            # The cache doesn't follow a claim's users.
+            with suppress(KubeError):
+                claim = await get_claim(self._client, pod.namespace, counted.name)
+                if not claim or all(user.uid == pod.uid for user in claim.status.reserved_for):
+                    continue
+            return (
+                f"claim {counted.name} has a card that is cordoned or unhealthy, and gets another "
+                "once the pods that use it have ended"
+            )
+        return None
 
     async def _check_each(self, pod: Pod, on_cards: list[str]) -> str | None:
         # The line may have held cards for a pod that has only claims, which now hold their own.

@@ -242,6 +242,9 @@ class Extender:
         self, candidates: _Candidates, shut: Shut | None, *, narrow: bool
     ) -> dict[str, Any]:
         pod, nodes = candidates.pod, _NAMES.decode(candidates.nodes)
+        if closed := await self._claim_checker.closed_to(pod, nodes):
+            self._filtered = "", candidates.nodes, []
+            return {"NodeNames": [], "FailedAndUnresolvableNodes": dict.fromkeys(nodes, closed)}
         too_small = await self._claim_checker.too_small(pod, nodes)
         try:
             fitting, scores, reasons = self._shortlist(pod, nodes, too_small, shut, narrow=narrow)
