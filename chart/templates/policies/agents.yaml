@@ -28,6 +28,7 @@ spec:
     - {apiGroups: [coordination.k8s.io], apiVersions: [v1], operations: [CREATE, UPDATE, DELETE], resources: [leases]}
     - {apiGroups: [resource.k8s.io], apiVersions: ["*"], operations: [CREATE, UPDATE, DELETE], resources: [resourceslices]}
     - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods, nodes/status]}
+    - {apiGroups: [""], apiVersions: [v1], operations: [DELETE], resources: [pods]}
     - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods/eviction, events]}
   matchConditions:
   {{- include "gpuallot.madeBy" (list . "agent") | nindent 2 }}
@@ -57,7 +58,7 @@ spec:
     message: an agent's eviction must have the label gpuallot.io/agent
     reason: Forbidden
   - expression: |-
-      request.resource.resource != 'pods' || request.kind.kind == 'Eviction' ||
+      request.resource.resource != 'pods' || request.kind.kind == 'Eviction' || request.operation == 'DELETE' ||
       variables.new.?spec == variables.old.?spec &&
       variables.new.?metadata.?labels == variables.old.?metadata.?labels &&
       variables.new.?metadata.?finalizers == variables.old.?metadata.?finalizers &&
@@ -70,11 +71,12 @@ spec:
       variables.new.?metadata.?annotations == variables.old.?metadata.?annotations &&
       variables.new.?metadata.?finalizers == variables.old.?metadata.?finalizers &&
       variables.new.?metadata.?ownerReferences == variables.old.?metadata.?ownerReferences &&
-      variables.new.?status.?conditions == variables.old.?status.?conditions &&
+      variables.new.?status.?conditions.orValue([]).filter(c, c.type != 'GPUUnhealthy') ==
+        variables.old.?status.?conditions.orValue([]).filter(c, c.type != 'GPUUnhealthy') &&
       variables.new.?status.?addresses == variables.old.?status.?addresses &&
       variables.new.?status.?daemonEndpoints == variables.old.?status.?daemonEndpoints &&
       {{- include "gpuallot.cel.changesOnly" (list "labels" "k.matches('^(nvidia[.]com|gpuallot[.]io)/')") | nindent 6 }}
-    message: of its Node, an agent may change only resources and GPU labels
+    message: of its Node, an agent may change only resources, GPU labels and the condition GPUUnhealthy
     reason: Forbidden
   # A device is known by its pool and name, so another node's pool would use up that node's.
   - expression: |-

@@ -10,7 +10,7 @@ kind: ClusterRole
 metadata:
   name: gpuallot-agent
 rules:
-- {apiGroups: [""], resources: [pods], verbs: [list, watch, patch]}
+- {apiGroups: [""], resources: [pods], verbs: [list, watch, patch, delete]}
 - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
 - {apiGroups: [""], resources: [events], verbs: [create]}
 - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}

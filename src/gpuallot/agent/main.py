@@ -21,6 +21,7 @@ from gpuallot.agent.metrics.server import AgentMetrics, CardSeries, render_node
 from gpuallot.agent.mode import NodeSetup, with_driver_root
 from gpuallot.agent.pods import NodePods
 from gpuallot.agent.serving import NodeServices
+from gpuallot.agent.status.card_check import CardChecks
 from gpuallot.agent.status.events import CardEvents
 from gpuallot.agent.status.findings import Findings
 from gpuallot.agent.status.gpunode import Publisher
@@ -131,6 +132,7 @@ class Agent:
             self._meter.run(),
             RefusalEvents(context, self._meter).run(),
             CardEvents(context).run(),
+            CardChecks(context, gpu_node=self._publisher.gpu_node, usage=self._usage).run(),
             findings.run(),
             reporter.run(),
         ]

@@ -8,6 +8,7 @@ from gpuallot.kube import paths
 from gpuallot.kube.client import Client
 from gpuallot.kube.informer import Informer
 from gpuallot.model.pod import Pod
+from gpuallot.model.restarts import NodePod
 
 
 class NodePods:
@@ -17,7 +18,9 @@ class NodePods:
         self.by_uid: dict[str, Pod] = {}
         self._changes = changes
         selectors = {"fieldSelector": f"spec.nodeName={node},{paths.UNFINISHED}"}
-        self.informer = Informer(client, paths.PODS, Pod, self._see, selectors)
+        self.informer: Informer[NodePod] = Informer(
+            client, paths.PODS, NodePod, self._see, selectors
+        )
 
     def is_over(self, uid: str) -> bool:
         """Whether the API server has said that this pod is finished or deleted."""

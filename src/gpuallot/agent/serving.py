@@ -13,6 +13,7 @@ from gpuallot.agent.dra.wake import Waker
 from gpuallot.agent.edits.injector import Injector
 from gpuallot.agent.edits.nvidia_options import imex_problem
 from gpuallot.agent.guard.checks import Audit, Guard
+from gpuallot.agent.guard.faults import FaultHold
 from gpuallot.agent.mps import clients
 from gpuallot.agent.plugin.holders import HolderSync
 from gpuallot.agent.plugin.kubelet_choice import KubeletChoice
@@ -86,13 +87,14 @@ class NodeServices:
         self._counts = NodeCounts(context)
 
         # NRI: the runtime's `CreateContainer`.
+        self._faults = FaultHold(context, evictor=self._evictor, waker=self._waker)
         guard = Guard(
             context,
             evictor=self._evictor,
             injector=injector,
             awaits_adoption=self._adopter.is_due,
             plugin_comes_late=lambda: self.plugins.on_demand,
-            claim_refusal=self._claim_sync.refusal,
+            held_back=lambda *who: self._faults.refusal(*who) or self._claim_sync.refusal(*who),
         )
         self.audit = Audit(context, guard)
         self.nri = NriPlugin(
@@ -124,6 +126,7 @@ class NodeServices:
                 self._mig_label, self._changes, lambda: self._setup.kubelet_decides
             ),
             self._evictor.run(),
+            self._faults.run(),
             self.audit.run(),
         ]
 

@@ -9,12 +9,13 @@ import hashlib
 import os
 import re
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Final, Literal, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from gpuallot.cdi.spec import CDI_VERSION, Device, Edits, Spec
 from gpuallot.files.atomic import remove_drafts, write_atomically
@@ -41,6 +42,8 @@ DRIVER_NAME: Final = f"{_DRIVER_KIND}=files"
 
 
 _CLAIM: Final = "claim-"
+# After a device's name, so that the name which the kubelet has doesn't resolve.
+_WITHHELD: Final = "-withheld"
 # A runtime rejects a device that has no edits.
 _NOTHING: Final = Edits(env=(f"{names.VISIBLE_DEVICES}=void",))
 
@@ -109,6 +112,14 @@ class Record(Value, frozen=True):
         return tuple(p for p in self.grant.containers.get(self.holder, ()) if not p.whole)
 
     @property
+    def works_on(self) -> set[str]:
+        """The UUIDs of this container's cards, own or borrowed. Admin access only looks at them."""
+        if self.claimed and self.container in self.claimed.admin_requests:
+            return set()
+        holders = self.container, *self.grant.borrowers.get(self.container, ())
+        return {part.uuid for name in holders for part in self.grant.containers.get(name, ())}
+
+    @property
     def holding(self) -> Holding:
         admin_requests = self.claimed.admin_requests if self.claimed else ()
         charged = {
@@ -122,6 +133,7 @@ class _Entry(NamedTuple):
     pod_uid: str
     # None for a file that this release can't read.
     record: Record | None
+    withheld: bool = False
 
 
 def fresh_name() -> str:
@@ -217,7 +229,7 @@ class SpecStore:
     def specs(self) -> list[tuple[str, str, Record]]:
         """The CDI name, owner and record of each spec by which a container gets its cards."""
         found = []
-        for file, (_, owner, record) in self._entries.items():
+        for file, (_, owner, record, _) in self._entries.items():
             name = f"{_GRANT_KIND}={file.removesuffix('.json').rpartition('_')[2]}"
             if record and (record.claimed or name != stable_name(owner, record.container)):
                 found.append((name, owner, record))
@@ -246,8 +258,40 @@ class SpecStore:
                 holdings[entry.pod_uid] = Holding(unknown=unknown)
         return holdings
 
+    def withholds_just(self, uuids: Collection[str]) -> bool:
+        """Whether `withhold` would change nothing."""
+        return not self._to_switch(uuids)
+
+    def withhold(self, uuids: Collection[str]) -> None:
+        """Let no container start with one of these cards, and all others again. Under the mutex.
+
+        Running containers notice nothing, and the records stay.
+        """
+        for file in self._to_switch(uuids):
+            try:
+                spec = msgspec.json.decode((self.folder / file).read_bytes(), type=Spec)
+            except (msgspec.DecodeError, UnicodeError):
+                # Damaged just now, so no container starts with it either.
+                continue
+            name = file.removesuffix(".json").rpartition("_")[2]
+            name += "" if self._entries[file].withheld else _WITHHELD
+            devices = tuple(replace(device, name=name) for device in spec.devices)
+            write_atomically(self.folder / file, replace(spec, devices=devices).to_json())
+        self.refresh()
+
+    def _to_switch(self, uuids: Collection[str]) -> list[str]:
+        return [
+            file
+            for file, entry in self._entries.items()
+            if entry.record
+            and entry.withheld != bool(uuids and not entry.record.works_on.isdisjoint(uuids))
+        ]
+
     def write_grant(self, name: str, pod_uid: str, record: Record, edits: Edits) -> None:
+        """A spec that is withheld stays so."""
         device, file = name.partition("=")[2], _file_name("grant", pod_uid, name)
+        if file in self._entries and self._entries[file].withheld:
+            device += _WITHHELD
         annotations = {_RECORD: msgspec.json.encode(record).decode()}
         spec = Spec(CDI_VERSION, _GRANT_KIND, (Device(device, edits),), annotations=annotations)
         write_atomically(self.folder / file, spec.to_json())
@@ -279,7 +323,7 @@ class SpecStore:
 
     def _take(self, entries: dict[str, _Entry]) -> None:
         self._entries, self._by_user = entries, {}
-        for _, owner, record in entries.values():
+        for _, owner, record, _ in entries.values():
             if record:
                 own = (User(record.pod, record.container, owner),)
                 for user in record.claimed.users if record.claimed else own:
@@ -300,5 +344,6 @@ class SpecStore:
             spec = msgspec.json.decode(Path(file.path).read_bytes(), type=Spec)
             record = msgspec.json.decode(spec.annotations.get(_RECORD, ""), type=Record)
         except (msgspec.DecodeError, UnicodeError, RecursionError):
-            record = None
-        return _Entry(stamp, pod_uid, record)
+            return _Entry(stamp, pod_uid, None)
+        withheld = any(device.name.endswith(_WITHHELD) for device in spec.devices)
+        return _Entry(stamp, pod_uid, record, withheld)

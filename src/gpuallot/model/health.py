@@ -31,6 +31,14 @@ class Recovery(StrEnum):
         return self.rank >= Recovery.RESET.rank
 
 
+# What a closed card needs, as in "it needs a reset".
+REMEDIES: Final[dict[str, str]] = {
+    Recovery.RESET: "a reset",
+    Recovery.REBOOT: "a reboot of its node",
+    Recovery.SERVICE: "a repair",
+}
+
+
 class Condition(StrEnum):
     """What the driver goes on reporting for as long as it is so."""
 

@@ -66,6 +66,12 @@ def gpus_named(uuids: Iterable[str]) -> set[str]:
     return {found[0] for found in map(parse_id, uuids) if found}
 
 
+def lies_within(held: str, uuid: str, node: GPUNodeSpec) -> bool:
+    """Whether the card `held` is that card, or an instance of that GPU."""
+    instances = (card.uuid for card in node.instances_of(uuid))
+    return held == uuid or uuid in gpus_named([held]) or held in instances
+
+
 def read_marks(label: str) -> set[int]:
     """The indices of the GPUs that the Node's label marks. Raises ValueError."""
     if label == "all":

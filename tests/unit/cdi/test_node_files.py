@@ -9,6 +9,7 @@ import sys
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from builders import grant_text, typed_node, uuid
 from gpuallot.cdi import toolkit
@@ -205,3 +206,27 @@ def test_a_checkpoint_of_another_shape_is_an_error(tmp_path, key, value):
     (tmp_path / FILE_NAME).write_text(json.dumps({"Data": data}))
     with pytest.raises(CheckpointError, match=key):
         read_checkpoint(tmp_path)
+
+
+def test_a_withheld_spec_keeps_its_record_and_stays_so_through_a_restart_and_a_repair(tmp_path):
+    def offered():
+        specs = (json.loads(file.read_text()) for file in tmp_path.iterdir())
+        return {f"{spec['kind']}={each['name']}" for spec in specs for each in spec["devices"]}
+
+    grant = read_grant(grant_text(main=[(0, 100, 5)], other=[(1, 100, 5)]))
+    grant = replace(grant, borrowers={"guest": ("main",)})
+    names = {container: fresh_name() for container in ("main", "other", "guest")}
+    records = {name: replace(RECORD, container=c, grant=grant) for c, name in names.items()}
+    store = SpecStore(tmp_path)
+    for name, record in records.items():
+        store.write_grant(name, "uid-1", record, Edits(env=("A=b",)))
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    store.withhold({uuid(0)})
+    (store := SpecStore(tmp_path)).refresh()
+    store.write_grant(names["main"], "uid-1", records[names["main"]], Edits(env=("A=b",)))
+    assert offered() & records.keys() == {names["other"]}
+    assert {name: record for name, _, record in store.specs()} == records
+    assert store.withholds_just({uuid(0)})
+    assert not store.withholds_just(set())
+    store.withhold(set())
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before

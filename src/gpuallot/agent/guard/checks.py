@@ -67,9 +67,12 @@ class Guard:
         injector: Injector,
         awaits_adoption: Callable[[str], bool],
         plugin_comes_late: Callable[[], bool],
-        claim_refusal: Callable[[str, str], str | None],
+        held_back: Callable[[str, str], str | None],
     ) -> None:
-        """`plugin_comes_late` is whether a pod admitted with no device can still get one."""
+        """`plugin_comes_late` is whether a pod admitted with no device can still get one.
+
+        `held_back` takes a pod's UID and a container's name, and says why else it may not start.
+        """
         self.config = context.config.guard
         self._setup = context.setup
         self._pods = context.pods
@@ -79,7 +82,7 @@ class Guard:
         self._injector = injector
         self.awaits_adoption = awaits_adoption
         self._plugin_comes_late = plugin_comes_late
-        self._claim_refusal = claim_refusal
+        self._held_back = held_back
 
     def on_create(self, container: ContainerView) -> Adjustment:
         granted = self.is_granted(container)
@@ -88,7 +91,7 @@ class Guard:
         refusal = (
             self.others_ticket(container)
             or self._repair_limiter(container)
-            or self._claim_refusal(container.pod_uid, container.name)
+            or self._held_back(container.pod_uid, container.name)
         )
         if refusal:
             return Adjustment(refusal=refusal)

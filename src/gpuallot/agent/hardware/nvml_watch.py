@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
-from typing import Final, TypeVar
+from typing import Final, TypeAlias, TypeVar
 
 from gpuallot.model.config import Config
 from gpuallot.nvml import Listing, Nvml, NvmlError
@@ -21,6 +21,7 @@ from gpuallot.nvml.looks import CardReading, Looker, Silence
 
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
+_Answer: TypeAlias = tuple[float, CardReading | Silence]
 
 # The lane of calls that concern no one card.
 SYSTEM: Final = "system"
@@ -42,13 +43,15 @@ class CardWatch:
         self.indices: dict[str, int] = {}
         # By index.
         self.silences: dict[int, Silence] = {}
+        # By time.monotonic(): when the look or the silence that stands was asked for.
+        self.read_at: dict[int, float] = {}
         self.released: frozenset[int] = frozenset()
         self._config = config.health
         self._looker = partial(
             Looker, fields=fields, seconds=config.metrics.interval_seconds, xids=self.xids
         )
         self._lookers: dict[int, Looker] = {}
-        self._rounds: Rounds[CardReading | Silence] = Rounds(self.lanes)
+        self._rounds: Rounds[_Answer] = Rounds(self.lanes)
         self._answers: dict[int, CardReading | Silence] = {}
         self._probe_due = 0.0
         self._count = 0
@@ -58,7 +61,9 @@ class CardWatch:
         self._count, calls = count, self._calls(library, count)
         new = calls.keys() - self._answers.keys() - self.silences.keys()
         seconds = self._config.hung_seconds if new else PATIENCE_SECONDS
-        answers = self._answers | await self._rounds.ask(calls, seconds)
+        answers = dict(self._answers)
+        for index, (began, answer) in (await self._rounds.ask(calls, seconds)).items():
+            self.read_at[index], answers[index] = began, answer
         self._answers = {index: answer for index, answer in answers.items() if index < count}
         looks, silences = {}, {}
         for index in range(count):
@@ -150,7 +155,7 @@ class CardWatch:
         # An instance that hasn't been seen yet can't be told apart from its neighbours.
         return instances or [event.uuid]
 
-    def _calls(self, library: Path, count: int) -> dict[int, Callable[[], CardReading | Silence]]:
+    def _calls(self, library: Path, count: int) -> dict[int, Callable[[], _Answer]]:
         probing = time.monotonic() >= self._probe_due
         if probing and self.released:
             self._probe_due = time.monotonic() + self._config.probe_seconds
@@ -159,9 +164,9 @@ class CardWatch:
         due = (index for index in range(count) if probing or index not in self.released)
         return {index: partial(self._look, library, index) for index in due}
 
-    def _look(self, library: Path, index: int) -> CardReading | Silence:
-        looker = self._lookers[index]
-        return looker.probe(library) if index in self.released else looker.look()
+    def _look(self, library: Path, index: int) -> _Answer:
+        began, looker = time.monotonic(), self._lookers[index]
+        return began, looker.probe(library) if index in self.released else looker.look()
 
     def _is_free(self, uuid: str) -> bool:
         if look := self.looks.get(uuid):

@@ -12,6 +12,7 @@ from gpuallot.model.health import Recovery
 from gpuallot.model.ledger import Holding
 from gpuallot.model.partitions import parse_id
 from gpuallot.model.pod import Pod
+from gpuallot.model.text import counted
 
 _RETRY_SECONDS: Final = 5.0
 # A program that crashes in a loop raises its Xid each time.
@@ -57,6 +58,7 @@ class CardEvents:
         for index, card in enumerate(self._inventory.node.cards):
             posted = [await self._post(index, card, news) for news in self._news_of(card)]
             if all(posted):
+                await self._advise_drain(index, card)
                 self._told[card.uuid] = card
             standing = self._inventory.health.faults_on(card)
             passing = [fault for uuid, fault in minor if uuid in (card.uuid, card.gpu_uuid)]
@@ -69,6 +71,17 @@ class CardEvents:
                 # A condition that lasts is announced once.
                 if due or (fault in standing and key in self._quiet_until):
                     self._quiet_until[key] = now + _REPEAT_SECONDS
+
+    async def _advise_drain(self, index: int, card: Card) -> None:
+        """On the Node alone, since it isn't for a pod's owner to do."""
+        before = self._told.get(card.uuid)
+        pods = self._holders(card) if card.recovery and not (before and before.recovery) else ()
+        if pods:
+            message = (
+                f"Card {index}, {card.uuid}, is faulty and has {counted(len(pods), 'pod')}. "
+                f"To move what still runs there, run `gpuallot drain {self._node} {index}`."
+            )
+            await tell_node(self._client, self._node, "GPUNeedsDrain", message, warning=True)
 
     async def _announce_missing(self) -> None:
         """A card that is off the bus when NVML opens may not be counted at all."""

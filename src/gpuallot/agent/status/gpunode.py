@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Collection
 from typing import Any, Final
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from gpuallot.agent.context import AgentContext
 from gpuallot.agent.plugin.devices import counts_cards
@@ -21,6 +21,7 @@ from gpuallot.model import names
 from gpuallot.model.cards import GPUNode, GPUNodeSpec, GPUNodeStatus
 from gpuallot.model.labels import TIMESTAMP_LABEL, with_removals
 from gpuallot.model.node import Node
+from gpuallot.model.node_condition import ConditionedNode, condition_of
 from gpuallot.model.nvidia import KEPT
 from gpuallot.model.wiring import MISWIRED_LABEL, UnreadableWiringError, miswiring
 
@@ -36,7 +37,7 @@ _PAUSE_SECONDS: Final = 0.2
 
 
 class Publisher:
-    """Writes the GPUNode and the Node's labels, and renews the Lease."""
+    """Writes the GPUNode and the Node's labels and condition, and renews the Lease."""
 
     def __init__(
         self,
@@ -63,7 +64,7 @@ class Publisher:
         self.heartbeat = Heartbeat("the renewal of the Lease", _STALLED_SECONDS)
         self._wiring_problem: str | None = None
         own = {"fieldSelector": f"metadata.name={self._name}"}
-        self._nodes = Informer(self._client, paths.NODES, Node, self._see_node, own)
+        self._nodes = Informer(self._client, paths.NODES, ConditionedNode, self._see_node, own)
         self._gpu_nodes = Informer(self._client, paths.GPU_NODES, GPUNode, self._see_gpu_node, own)
 
     @property
@@ -73,6 +74,9 @@ class Publisher:
     @property
     def published(self) -> GPUNodeSpec | None:
         return next((gpu_node.spec for gpu_node in self._gpu_nodes.items.values()), None)
+
+    def gpu_node(self) -> GPUNode | None:
+        return next(iter(self._gpu_nodes.items.values()), None)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -105,7 +109,7 @@ class Publisher:
         self._inventory.on_gpu_node(new)
         self._changes.notify()
 
-    def _node(self) -> Node | None:
+    def _node(self) -> ConditionedNode | None:
         return next(iter(self._nodes.items.values()), None)
 
     async def _publish(self) -> None:
@@ -124,7 +128,7 @@ class Publisher:
             if node and not self._stopping:
                 await self._update(node)
 
-    async def _update(self, node: Node) -> None:
+    async def _update(self, node: ConditionedNode) -> None:
         # A name that an uninstalled plugin left behind makes the kubelet fail pods that spell it.
         try:
             served = read_checkpoint(self._plugin_dir).resources
@@ -137,7 +141,7 @@ class Publisher:
         if spec.closed != KEPT:
             every = *spec.leftovers, *leftovers
             spec = replace(spec, leftovers=every, miswired=self._miswiring(node, spec))
-        seen = next(iter(self._gpu_nodes.items.values()), None)
+        seen = self.gpu_node()
         owners = [owner.uid for owner in seen.metadata.owner_references] if seen else []
         current = (
             seen
@@ -161,6 +165,24 @@ class Publisher:
             await self._client.merge(f"{paths.NODES}/{self._name}/status", patch)
             _log.info("removed leftover resources names=%s", ",".join(stale))
         await self._label(node, self._setup.labels(), spec.miswired)
+        await self._set_condition(node, spec)
+
+    async def _set_condition(self, node: ConditionedNode, spec: GPUNodeSpec) -> None:
+        """While the cards can't be judged, it stays as it was."""
+        if self._inventory.problem or self._inventory.health.lost:
+            return
+        have, wanted = node.gpu_condition, condition_of(self._inventory.node)
+        if have == wanted or (have is None and spec.closed == KEPT):
+            return
+        now = timestamp()
+        condition = asdict(wanted) | {"lastHeartbeatTime": now}
+        # Remediation tools time a problem from this.
+        if have is None or have.status != wanted.status:
+            condition["lastTransitionTime"] = now
+        patch = {"status": {"conditions": [condition]}}
+        await self._client.merge_lists(f"{paths.NODES}/{self._name}/status", patch)
+        _log.info("node condition set reason=%s", wanted.reason)
+        await asyncio.sleep(_PAUSE_SECONDS)
 
     async def _label(self, node: Node, wanted: dict[str, str | None], miswired: str | None) -> None:
         """Every write of a Node makes the schedulers try their waiting pods again."""

@@ -1,7 +1,7 @@
 """Tidy the cluster once after an uninstall: `python -m gpuallot.agent.uninstall.sweeper NAMESPACE`.
 
-Nothing else would lift our scheduling gates, or take back the counts that agents wrote on their
-Nodes. It ends by removing itself, and with that its rights.
+Nothing else would lift our scheduling gates, or take back the counts and the condition that agents
+wrote on their Nodes. It ends by removing itself, and with that its rights.
 """
 
 import asyncio
@@ -23,6 +23,7 @@ from gpuallot.kube.informer import Informer
 from gpuallot.kube.pods import lift_gates
 from gpuallot.model import names
 from gpuallot.model.claims import ResourceClaim
+from gpuallot.model.node_condition import UNHEALTHY, ConditionedNode
 from gpuallot.model.objects import Metadata, Object, Value
 from gpuallot.model.pod import Pod
 from gpuallot.model.tickets import TICKET_DRIVER, TICKET_GATE
@@ -49,7 +50,7 @@ class _Metadata(Metadata, frozen=True):
     managed_fields: tuple[_Managed, ...] = ()
 
 
-class _Node(Object, frozen=True):
+class _Node(ConditionedNode, frozen=True, kw_only=True):
     metadata: _Metadata = _Metadata()
 
     def own_counts(self) -> set[str]:
@@ -97,7 +98,9 @@ class Sweeper:
         for pod in pods:
             lift = partial(lift_gates, self._client, pod, filter(pod.has_gate, _GATES))
             await _attempt(f"gates of pod {pod.full_name}", lift)
-        nodes = await self._list(paths.NODES, _Node, lambda node: bool(node.own_counts()))
+        nodes = await self._list(
+            paths.NODES, _Node, lambda node: bool(node.own_counts() or node.gpu_condition)
+        )
         for node in nodes:
             await _attempt(f"counts of node {node.name}", partial(self._remove_counts, node))
         if pods or nodes:
@@ -107,8 +110,9 @@ class Sweeper:
     async def _remove_counts(self, node: _Node) -> None:
         """A kubelet that restarts fails pods beyond a count, but passes over a name it lacks."""
         gone = dict.fromkeys(node.own_counts())
-        patch = {"status": {"capacity": gone, "allocatable": gone}}
-        await self._client.merge(f"{paths.NODES}/{node.name}/status", patch)
+        conditions = [{"$patch": "delete", "type": UNHEALTHY}]
+        patch = {"status": {"capacity": gone, "allocatable": gone, "conditions": conditions}}
+        await self._client.merge_lists(f"{paths.NODES}/{node.name}/status", patch)
 
     async def _has_claims(self) -> bool:
         """Whether some pod may yet need the DaemonSet in order to end."""
