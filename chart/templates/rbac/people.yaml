@@ -36,3 +36,15 @@ metadata:
   name: gpuallot-cordoner
 rules:
 - {apiGroups: [gpuallot.io], resources: [gpunodes], verbs: [get, list, patch]}
+---
+# Likewise, for the users of `drain`.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpuallot-drainer
+rules:
+- {apiGroups: [gpuallot.io], resources: [gpunodes], verbs: [get, list, patch]}
+- {apiGroups: [""], resources: [pods], verbs: [get, list, patch]}
+- {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}
+- {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
+- {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}

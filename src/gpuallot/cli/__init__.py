@@ -261,7 +261,7 @@ def completion(shell: Shell, /) -> None:
 
 for _view in (inspecting.top, inspecting.explain, inspecting.usage, inspecting.suggest):
     app.command(_view)
-for _command in (cluster.doctor, cluster.cordon, cluster.uncordon):
+for _command in (cluster.doctor, cluster.cordon, cluster.uncordon, cluster.drain):
     app.command(_command)
 app.command(
     "gpuallot.cli.replay:replay",

@@ -4,20 +4,18 @@ import asyncio
 import gc
 import logging
 import sys
-from collections.abc import Sequence
 from functools import partial
-from typing import Final
 
 from gpuallot.cli.options import Target
 from gpuallot.cli.subjects import find_subject
-from gpuallot.cli.terminal import checked_name, connected, plain_console, show
+from gpuallot.cli.terminal import connected, plain_console, show
 from gpuallot.files.config import read_config
 from gpuallot.files.text import InputError
 from gpuallot.kube.client import Client, KubeError
 from gpuallot.model.config import Config
 from gpuallot.model.pod import Pod
-from gpuallot.model.text import counted, quoted
-from gpuallot.views import cordons, doctor, explain, families, pages, top, workload
+from gpuallot.model.text import quoted
+from gpuallot.views import doctor, explain, families, pages, top, workload
 from gpuallot.views.bars import Drawing, View
 from gpuallot.views.explanation import Explanation
 from gpuallot.views.live import Screen
@@ -25,9 +23,6 @@ from gpuallot.views.members import Family, Member
 from gpuallot.views.pod_events import Words
 from gpuallot.views.reading import NOT_INSTALLED, Extra, Reader
 from gpuallot.views.selection import Order, Selection, in_order, narrowed
-from gpuallot.views.wrapping import wrapped
-
-_NAMED_PODS: Final = 5
 
 
 def given_config(target: Target) -> Config | None:
@@ -144,36 +139,3 @@ def show_diagnosis(target: Target) -> int:
     diagnosis = connected(target, run)
     show(target, diagnosis, lambda width: pages.diagnosis_lines(diagnosis, width))
     return int(diagnosis.has_fault)
-
-
-def show_cordons(
-    target: Target, node: str, cards: Sequence[str], reason: str | None, *, was_reset: bool = False
-) -> None:
-    """Cordon the cards, or with no reason uncordon them, and print what changed."""
-    if not cards:
-        raise InputError("name a card too, by index or UUID; `kubectl cordon` closes a whole node")
-    checked_name(node, "node")
-    changes = connected(
-        target, lambda client: cordons.set_cordons(client, node, cards, reason, was_reset=was_reset)
-    )
-    show(
-        target,
-        {"cards": changes},
-        lambda width: (line for each in changes for line in wrapped(_told(each, was_reset), width)),
-    )
-
-
-def _told(change: cordons.Change, was_reset: bool) -> str:
-    card = change.uuid if change.index is None else f"{change.index} ({change.uuid})"
-    state = "cordoned" if change.cordoned else "uncordoned"
-    text = f"{change.node} card {card} {'' if change.changed else 'was already '}{state}"
-    if change.cordoned and change.pods:
-        more = ", ..." if len(change.pods) > _NAMED_PODS else ""
-        held = f"{counted(len(change.pods), 'pod')}: {', '.join(change.pods[:_NAMED_PODS])}{more}"
-        return f"{text}; still held by {held}"
-    if change.fault and not (change.cordoned or was_reset):
-        advice = "if it is still closed after a reset, repeat this with --was-reset"
-        return f"{text}, but has a fault: {change.fault}; {advice}"
-    if change.fault and not change.cordoned:
-        return f"{text}; it opens once its agent finds it sound (last fault: {change.fault})"
-    return text

@@ -43,23 +43,17 @@ async def set_cordons(
 ) -> list[Change]:
     """Cordon some cards of one node.
 
-    A reason of None opens the cards. All change, or none. Raises InputError and KubeError.
+    A reason of None opens the cards, or with no card all that are cordoned. All change, or none.
+    Raises InputError and KubeError.
     """
-    if len(reason or "") > MAX_REASON:
-        raise InputError(f"--reason is longer than the limit of {MAX_REASON} characters")
+    check_reason(reason or "")
     await client.server_time()
-    path = f"{paths.GPU_NODES}/{name}"
-    try:
-        node = msgspec.json.decode(await client.get(path), type=GPUNode)
-    except KubeError as error:
-        if error.status == 404:
-            raise InputError(f"there is no GPUNode {quoted(name)}") from None
-        raise
+    node, path = await read_gpu_node(client, name), f"{paths.GPU_NODES}/{name}"
     before = node.spec.cordons
     # Saying it again with no reason keeps the reason that was given.
     after = {
         uuid: before.get(uuid, "") if reason == "" else reason
-        for uuid in (find_card(node, card) for card in cards)
+        for uuid in (find_card(node, card) for card in cards or before)
     }
     for card in node.spec.cards:
         if (
@@ -116,10 +110,37 @@ def find_card(node: GPUNode, word: str) -> str:
     )
 
 
+def check_reason(reason: str) -> None:
+    """Raises InputError."""
+    if len(reason) > MAX_REASON:
+        raise InputError(f"--reason is longer than the limit of {MAX_REASON} characters")
+
+
+def card_title(node: GPUNode, uuid: str) -> str:
+    """A card as `top` numbers it. A partitioned GPU has no number, nor has a card that has gone."""
+    index = next((index for index, card in enumerate(node.spec.cards) if card.uuid == uuid), None)
+    return f"card {uuid}" if index is None else f"card {index} ({uuid})"
+
+
+async def read_gpu_node(client: Client, name: str) -> GPUNode:
+    """Raises InputError and KubeError."""
+    raw = await client.find(f"{paths.GPU_NODES}/{name}")
+    if raw is None:
+        raise InputError(f"there is no GPUNode {quoted(name)}")
+    return msgspec.json.decode(raw, type=GPUNode)
+
+
+async def read_pods(client: Client, path: str, node: str | None = None) -> list[Pod]:
+    """The unfinished pods under that path, as they are now. Raises KubeError."""
+    selector = f"spec.nodeName={node},{paths.UNFINISHED}" if node else paths.UNFINISHED
+    return msgspec.json.decode(
+        await client.get(path, {"fieldSelector": selector}), type=_Pods
+    ).items
+
+
 async def _holders(client: Client, node: str) -> list[tuple[str, Holding]] | None:
     try:
-        selector = {"fieldSelector": f"spec.nodeName={node},{paths.UNFINISHED}"}
-        pods = msgspec.json.decode(await client.get(paths.PODS, selector), type=_Pods).items
+        pods = await read_pods(client, paths.PODS, node)
     except (KubeError, msgspec.DecodeError):
         return None
     holdings = ((pod.full_name, Holding.of_pod(pod)) for pod in pods)

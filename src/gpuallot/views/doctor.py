@@ -59,10 +59,12 @@ _GPU_LABELS: Final = (
 )
 _PATIENCE_SECONDS: Final = 30
 _RECOVERIES: Final = {
-    "reset": "Let its pods end, then reset it with `nvidia-smi --gpu-reset -i UUID`. "
-    "If it stays closed, run `gpuallot uncordon NODE UUID --was-reset`.",
-    "reboot": "Drain the node and reboot it.",
-    "service": "Keep `nvidia-bug-report.sh`'s output, and have the card serviced.",
+    "reset": "Run `gpuallot drain NODE`, since the driver may let cards go only all together, and "
+    "reset it with `nvidia-smi --gpu-reset -i UUID`. Then run "
+    "`gpuallot uncordon NODE UUID --was-reset` and `gpuallot uncordon NODE`.",
+    "reboot": "Run `gpuallot drain NODE` and `kubectl drain NODE`, and reboot the node.",
+    "service": "Run `gpuallot drain NODE UUID`, keep `nvidia-bug-report.sh`'s output, and have the "
+    "card serviced.",
 }
 _LOOK_AT_CARD: Final = (
     "See `kubectl describe node`, and `dmesg` there. It reopens once it is sound."
@@ -236,7 +238,7 @@ def _of_plugins(spec: GPUNodeSpec) -> Iterator[Finding]:
             f"the device plugin still serves {', '.join(spec.plugin_resources)}, so such pods fail "
             "if the kubelet restarts while the agent is away"
         )
-        fix = "It stops by itself after its last pod. To hasten that, drain the node."
+        fix = "It stops by itself after its last pod. To hasten that, run `gpuallot drain NODE`."
         yield Finding("leftovers", Level.WARNING, problem, fix)
 
 

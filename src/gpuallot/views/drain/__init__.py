@@ -1,0 +1,1 @@
+"""`gpuallot drain`: `rules` says who has to go, and `run` evicts them and waits."""
