@@ -9,12 +9,14 @@ import threading
 import time
 from collections import Counter, defaultdict
 from contextlib import ExitStack, closing, contextmanager, suppress
+from math import inf
 from pathlib import Path
 
 from builders import GPU, TICKET, uuid
 from faults.checker.containers import AGENTS_FOLDERS
 from faults.checker.rules import Outage
 from faults.schedule import BOTH, DAEMONS, PARTS
+from faults.workload import BUSY_CARD
 from gpuallot.cdi.hook import BUILT as HOOK
 from gpuallot.files.config import read_config
 from gpuallot.model.config import Tickets
@@ -80,6 +82,8 @@ class Harm:
         # Only where the tickets are the plugin's.
         self.plugin_outages = []
         self.struck = Counter()
+        # The pods with a controller whose programs a card's fault has ended.
+        self.crashed = []
         self._cluster = cluster
         self._relays = relays
         self._checker = checker
@@ -98,6 +102,9 @@ class Harm:
 
     def strike(self, fault):
         """Returns when the fault is over. Those that would undo each other take turns."""
+        if fault.target == "card":
+            # Among two dozen cards, chance would seldom choose a Deployment's.
+            fault = fault._replace(card=self._card_of_a_deployment(fault))
         if fault.target in ("card", "driver"):
             keys = [fault.card]
         elif fault.target == BOTH:
@@ -254,11 +261,30 @@ class Harm:
                     self._checker.report("failed start", "any", "the hook could be cut short")
                 self._note("the hook was tried too")
 
+    def _card_of_a_deployment(self, fault):
+        numbers = range(len(self._cluster.node["spec"]["cards"]))
+        used = [card for card in numbers if card != BUSY_CARD and self._controlled_on(card)]
+        return random.Random(fault.seed).choice(used) if used else fault.card
+
+    def _controlled_on(self, card):
+        """Each running pod there that has a controller, with its container."""
+        pods = (pod for pod in self._checker.pods.all() if pod.has_controller)
+        found = ((pod, self._checker.running(pod.name)) for pod in pods if pod.gone_at == inf)
+        return [
+            (pod, container) for pod, container in found if container and card in container.nodes
+        ]
+
     def _fail(self, fault, rng):
         how = rng.choice([["lost"], ["wants-reset"], ["xid 95", "wants-reset"]])
         self._cluster.inject(fault.card, *how)
         # Long enough for the agent to look at its cards.
-        time.sleep(self._health.scan_seconds + fault.seconds)
+        time.sleep(self._health.scan_seconds)
+        # Only now, or the kubelet would start them again before a fault with no Xid is known.
+        for pod, container in self._controlled_on(fault.card):
+            self._checker.pods.dismiss(pod.name)
+            self._cluster.sh(f"kill -s KILL {container.pid}", check=False)
+            self.crashed.append(pod)
+        time.sleep(fault.seconds)
         root, card = self._cluster.path(DRIVER_ROOT), uuid(fault.card)
         deadline = time.monotonic() + _RESET_SECONDS
         # The agent never lets go of a lost card, which would take a reboot.

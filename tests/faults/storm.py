@@ -3,7 +3,7 @@
 import json
 import re
 import time
-from collections import deque
+from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -20,7 +20,7 @@ from faults.footprint import Footprint
 from faults.harm import Harm, exposed
 from faults.schedule import DAEMONS, Arrival, Fault
 from gpuallot.watchdog import ENDING
-from harness import RefusedError, eventually, sandbox
+from harness import PATHS, RefusedError, eventually, is_running, sandbox
 
 _PODS_A_SECOND = 5
 # With the residents, still below the kubelet's 110.
@@ -28,6 +28,8 @@ _MOST_PODS = 100
 # The kubelet's slowest retry takes 90 s, and a second fault may meet it.
 _STUCK_SECONDS = 200
 _HURRIED_SECONDS = 10
+# The checker's own times are late by as long as the API server is away.
+_ACCOUNTS_ERROR = 0.05
 _CLAIMS = "/apis/resource.k8s.io/v1/resourceclaims"
 AWAY = (RefusedError, httpx2.HTTPError, json.JSONDecodeError)
 
@@ -84,10 +86,15 @@ class Storm:
         self._due = {}
         self._deleted = set()
         self._waits = []
+        self._deployments = []
+        self._of_long_form = {}
         self._progress_at = self._tended_at = time.monotonic()
 
     def run(self, schedule, *, hurried=False):
-        """The figures and violations. If `hurried`, waiting pods are nudged, and then given up."""
+        """The figures and violations. If `hurried`, waiting pods are nudged, and then given up.
+
+        Only a run that isn't has Deployments, and compares the accounts.
+        """
         checker, began = self._checker, time.monotonic()
         self._hurried = hurried
         footprint = {}
@@ -115,6 +122,7 @@ class Storm:
             "faults": dict(sorted(self._harm.struck.items())),
             **checker.conclude(self._harm.kills, self._harm.plugin_outages),
             **footprint,
+            **self._of_long_form,
         }
         return figures, checker.violations
 
@@ -122,6 +130,10 @@ class Storm:
         residents = [Arrival(each, inf, False, False) for each in workload.residents()]
         self._play(residents)
         self._until("the residents run", lambda: len(self._due) == len(residents))
+        if not self._hurried:
+            self._deployments = workload.deployments(len(self._cluster.node["spec"]["cards"]))
+            self._cluster.create(*self._deployments)
+            self._until("the Deployments run", self._deployments_run)
         self._play(schedule)
         limit = time.monotonic() + (_HURRIED_SECONDS if self._hurried else inf)
         self._until(
@@ -235,6 +247,8 @@ class Storm:
             self._check_churner()
         self._clear()
         self._until("the cards are well", self._cards_are_well)
+        if self._deployments:
+            self._end_deployments()
         # A grant that control or the node still counts would keep this pod from running.
         last = workload.all_cards("last-whole", len(cluster.node["spec"]["cards"]))
         self._play([Arrival(last, inf, False, False)])
@@ -243,6 +257,42 @@ class Storm:
         self._clear()
         self._until("the node keeps nothing", self._nothing_is_left, "leak")
         self._until("the daemons have closed what they opened", self._all_is_closed, "growth")
+        if self._deployments:
+            self._until("the accounts agree", self._accounts_agree, "wrong accounts")
+
+    def _controlled(self):
+        return [p for p in self._checker.pods.all() if p.has_controller and p.gone_at == inf]
+
+    def _deployments_run(self):
+        pods = [pod.latest for pod in self._controlled()]
+        wanted = sum(each["spec"]["replicas"] for each in self._deployments)
+        assert len(pods) == wanted, [pod["metadata"]["name"] for pod in pods]
+        assert all(map(is_running, pods)), [pod["status"] for pod in pods if not is_running(pod)]
+        return True
+
+    def _end_deployments(self):
+        pods, crashed = self._checker.pods, self._harm.crashed
+        self._until("the Deployments run again", self._deployments_run)
+        self._of_long_form |= {
+            "pods moved by their own leave": Counter(p.name.split("-")[0] for p in pods.moved),
+            "pods that a card's fault ended": len(crashed),
+            "of those, replaced": sum(pod.gone_at < inf for pod in crashed),
+        }
+        pods.dismiss_controlled()
+        self._cluster.request("DELETE", PATHS["Deployment"].format("default"))
+        self._until("the Deployments' pods are gone", lambda: not self._controlled())
+
+    def _accounts_agree(self):
+        rows = json.loads(self._cluster.sh("gpuallot usage -o json"))["rows"]
+        booked, seen = (
+            sum(row["granted_card_hours"] for row in rows),
+            self._checker.pods.card_hours(),
+        )
+        self._of_long_form["card-hours granted"] = {"accounts": booked, "checker": seen}
+        if abs(booked - seen) > _ACCOUNTS_ERROR * seen:
+            time.sleep(2)
+            raise AssertionError(f"they have {booked:.3f} card-hours, and the checker {seen:.3f}")
+        return True
 
     def _all_is_closed(self):
         for daemon in DAEMONS:

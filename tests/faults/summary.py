@@ -40,6 +40,7 @@ def table(figures, violations):
         ),
     }
     rows |= {row: sum(kinds.pop(kind, 0) for kind in each) for row, each in _PROMISES.items()}
+    rows |= _of_long_form(figures, kinds)
     rows["Other violations"] = kinds.total()
     for group in ("with GPUs", "without GPUs"):
         failed = figures["of those, failed by a cancelled start"].get(group, 0)
@@ -49,6 +50,21 @@ def table(figures, violations):
         rows["Pods rejected for want of the plugin"] = excused
     rows["Seconds"] = f"{figures['seconds']:,}"
     return _drawn(rows)
+
+
+def _of_long_form(figures, kinds):
+    rows = {}
+    if (moved := figures.get("pods moved by their own leave")) is not None:
+        counts = (str(moved.get(name, 0)) for name in ("movable", "idle", "background"))
+        rows["Pods moved from a sound card that had not opted in"] = kinds.pop("moved unasked", 0)
+        rows["Pods moved that had opted in: movable; idle; background"] = "; ".join(counts)
+        rows["Deployments' pods that a card's fault ended; those replaced"] = _in_turn(
+            figures, "pods that a card's fault ended", "of those, replaced"
+        )
+    if hours := figures.get("card-hours granted"):
+        both = "; ".join(f"{hours[side]:.3f}" for side in ("accounts", "checker"))
+        rows["Card-hours granted: by the accounts; by the checker"] = both
+    return rows
 
 
 def gang_table(figures, violations):

@@ -13,7 +13,7 @@ import pytest
 from builders import container, gpu_node, pod, share, sidecar, uuid
 from faults.checker import rules
 from faults.checker.jobs import Queue
-from faults.checker.pods import EVICTABLE, GRANT, Pod, Pods
+from faults.checker.pods import EVICTABLE, GRANT, OPTED_IN, Pod, Pods
 from faults.footprint import Footprint, Sample
 from faults.schedule import BOTH, DAEMONS, SPARED, Arrival, Fault, make_schedule
 from faults.teams import Step, make_script
@@ -108,6 +108,24 @@ def test_a_pod_reached_its_node_when_it_was_bound_whatever_the_kubelet_says_late
         status = {"phase": phase, "conditions": [since]}
         pods.see(waiting | {"spec": waiting["spec"] | {"nodeName": "n"}, "status": status}, False)
     assert pods.named("p").unbound_at == 10
+
+
+@pytest.mark.parametrize("why", ["opted in", "its card failed", "the run ends", None])
+def test_only_a_pod_that_opted_in_may_be_moved_from_a_sound_card(why):
+    reports = []
+    pods = Pods([], lambda *words: reports.append(words[:2]))
+    body = pod("p", nodeName="n", annotations={OPTED_IN: "true"} if why == "opted in" else None)
+    body["metadata"] |= {"uid": "1", "creationTimestamp": "1970-01-01T00:00:01Z"}
+    body["metadata"]["ownerReferences"] = [{"kind": "ReplicaSet"}]
+    pods.see(body | {"status": {"phase": "Running"}}, gone=False)
+    if why == "its card failed":
+        pods.dismiss("p")
+    if why == "the run ends":
+        pods.dismiss_controlled()
+    body["metadata"]["deletionTimestamp"] = "1970-01-01T00:00:09Z"
+    pods.see(body | {"status": {"phase": "Failed"}}, gone=True)
+    assert reports == ([] if why else [("moved unasked", "p")])
+    assert (len(pods.moved), pods.named("p").failure) == (why == "opted in", None)
 
 
 def test_a_pod_is_charged_its_peak_and_a_whole_card_has_no_neighbour():

@@ -2,10 +2,10 @@
 
 import json
 
-from builders import GPU, container, pod, share, uuid
+from builders import GPU, container, deployment, pod, share, uuid
 from faults.checker.containers import ENDS
 from faults.checker.jobs import GANG, GANG_SIZE
-from faults.checker.pods import ASKS
+from faults.checker.pods import ASKS, OPTED_IN
 
 # A profile of the stock scheduler, which knows nothing of cards.
 OTHER_SCHEDULER = "other"
@@ -69,6 +69,24 @@ def residents():
         pinned(CHURNER, BUSY_CARD, 4096, fields=_GLIBC | {"command": ["cuda-try", *steps.split()]}),
         pinned("resident-share", BUSY_CARD, 2048),
         make_pod("resident-plain", NOTHING),
+    ]
+
+
+def deployments(cards):
+    """They stay for the long form. Only `fixed` has not agreed to be moved from a sound card."""
+
+    def made(name, mib, opt_in, fields):
+        annotations = {f"gpuallot.io/{key}": value for key, value in opt_in.items()}
+        annotations |= {OPTED_IN: "true"} if opt_in else {}
+        template = make_pod(name, (share(mib), [1, mib, 0]), annotations=annotations, fields=fields)
+        return deployment(template, replicas=max(1, cards // 8))
+
+    cuda = _GLIBC | {"command": ["cuda-try", "take", "plain", "1000", "sleep"]}
+    return [
+        made("fixed", 9216, {}, {}),
+        made("movable", 2048, {"movable": "true", "policy": "spread"}, _ENDS),
+        made("idle", 9216, {"idle-timeout": "20s"}, _ENDS),
+        made("background", 6144, {"background": "true"}, _ENDS | cuda),
     ]
 
 

@@ -13,6 +13,8 @@ GRANT = "gpuallot.io/grant"
 ASKS = "example.com/asks"
 # On a pod that may be evicted for another. Any other is lost if it is.
 EVICTABLE = "example.com/evictable"
+# On a Deployment's pod that has agreed to be moved from a sound card.
+OPTED_IN = "example.com/opted-in"
 # The most that the long form's faults and the barrier can take together.
 PARTIAL_SECONDS = 180
 
@@ -33,11 +35,17 @@ class Pod:
     # Times by this machine's clock. It reached its node no sooner than `unbound_at`.
     unbound_at: float = 0
     bound_at: float = inf
+    granted_at: float = inf
     admitted_at: float = inf
     failed_at: float = inf
+    finished_at: float = inf
     dismissed_at: float = inf
     evicted_at: float = inf
     gone_at: float = inf
+
+    @property
+    def has_controller(self):
+        return "ownerReferences" in self.latest["metadata"]
 
     @property
     def has_cards(self):
@@ -47,6 +55,9 @@ class Pod:
 class Pods:
     def __init__(self, cards, report, queues=(), partial_seconds=PARTIAL_SECONDS):
         self.jobs = Jobs(cards, queues, report, partial_seconds=partial_seconds)
+        # The pods with a controller that left a sound card by their own leave.
+        self.moved = []
+        self._has_controllers = True
         self._cards = cards
         self._report = report
         self._by_uid = {}
@@ -62,10 +73,30 @@ class Pods:
     def grant_of(self, uid):
         return pod.grant if (pod := self._by_uid.get(uid)) else None
 
+    def card_hours(self):
+        """Granted to the pods that have ended. A share counts as the larger of its two parts."""
+        seconds = 0
+        for pod in self.all():
+            if pod.grant and (ended := min(pod.finished_at, pod.gone_at)) < inf:
+                _, peak = rules.peak_of(pod.latest, pod.grant, self._cards)
+                parts = (
+                    max(u.mib / self._cards[n]["memoryMiB"], u.compute / 100)
+                    for n, u in peak.items()
+                )
+                seconds += sum(parts) * (ended - pod.granted_at)
+        return seconds / 3600
+
     def dismiss(self, name):
         """From now on its containers may end. A deletion that seemed to fail may have landed."""
         pod = self._by_name[name]
         pod.dismissed_at = min(pod.dismissed_at, time.time())
+
+    def dismiss_controlled(self):
+        """From now on every pod with a controller may go, also those that are yet to be made."""
+        self._has_controllers = False
+        for pod in self.all():
+            if pod.has_controller:
+                self.dismiss(pod.name)
 
     def on_list(self, bodies):
         listed = {body["metadata"]["uid"] for body in bodies}
@@ -93,9 +124,17 @@ class Pods:
             self._report("lost job", pod.name, "the pod was deleted unasked")
 
     def _note_leaving(self, pod, now):
-        evictable = EVICTABLE in pod.latest["metadata"].get("annotations", {})
-        if evictable and pod.bound_at < inf and pod.dismissed_at == inf:
+        annotations = pod.latest["metadata"].get("annotations", {})
+        unasked = pod.bound_at < inf and pod.dismissed_at == inf
+        if unasked and EVICTABLE in annotations:
             pod.evicted_at = min(pod.evicted_at, now)
+        if not pod.has_controller:
+            return
+        pod.dismissed_at = min(pod.dismissed_at, now)
+        if unasked and self._has_controllers and OPTED_IN in annotations:
+            self.moved.append(pod)
+        elif unasked and self._has_controllers:
+            self._report("moved unasked", pod.name, "it didn't opt in, and its card was sound")
 
     def _add(self, body):
         metadata = body["metadata"]
@@ -114,6 +153,10 @@ class Pods:
             for condition in conditions if "reason" not in status else ():
                 pod.unbound_at = rules.seconds(condition["lastTransitionTime"])
         pod.latest = body
+        if "nodeName" in body["spec"]:
+            pod.bound_at = min(pod.bound_at, now)
+        if "deletionTimestamp" in metadata:
+            self._note_leaving(pod, now)
         statuses = status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
         pod.ran |= {s["containerID"].split("//")[1] for s in statuses if "running" in s["state"]}
         self._note_starts(pod, statuses)
@@ -127,12 +170,9 @@ class Pods:
         self._note_grant(pod, metadata.get("annotations", {}))
         if status["phase"] in ("Succeeded", "Failed"):
             self._holdings.pop(pod.uid, None)
+            pod.finished_at = min(pod.finished_at, now)
         elif pod.grant and pod.uid not in self._holdings:
             self._holdings[pod.uid] = rules.peak_of(body, pod.grant, self._cards)
-        if "nodeName" in body["spec"]:
-            pod.bound_at = min(pod.bound_at, now)
-        if "deletionTimestamp" in metadata:
-            self._note_leaving(pod, now)
         self.jobs.see(pod, now)
         return pod
 
@@ -146,6 +186,8 @@ class Pods:
     def _note_grant(self, pod, annotations):
         asks = json.loads(annotations.get(ASKS, "{}"))
         grant = json.loads(annotations[GRANT])["containers"] if GRANT in annotations else None
+        if grant:
+            pod.granted_at = min(pod.granted_at, time.time())
         if pod.grant:
             if grant != pod.grant:
                 self._report("wrong card", pod.name, f"its grant {pod.grant} became {grant}")
