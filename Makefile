@@ -82,7 +82,12 @@ bench: .venv/installed
 	$(BIN)/gpuallot demo --node bench/node.yaml -- $(BIN)/python bench/metrics.py
 	$(BIN)/gpuallot demo -- $(BIN)/python bench/claims.py
 	$(BIN)/gpuallot demo -- $(BIN)/python bench/commands.py
+	$(BIN)/gpuallot demo -- $(BIN)/python bench/usage.py
+	PYTHONPATH=tests $(BIN)/gpuallot demo -- $(BIN)/python bench/ui.py
+	$(BIN)/gpuallot demo --node bench/node.yaml -- $(BIN)/python bench/replacement.py
 	$(BIN)/python bench/limiter.py
+	$(BIN)/python bench/background.py
+	$(BIN)/python bench/consolidation.py $(TRACES)
 	$(BIN)/python bench/packing.py $(TRACES)
 	$(BIN)/gpuallot demo -- $(BIN)/python bench/scale.py
 	$(BIN)/gpuallot demo --tickets plugin -- $(BIN)/python bench/binding.py
