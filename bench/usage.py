@@ -51,6 +51,8 @@ JOB_SECONDS = 4 * HOUR
 MODEL = "NVIDIA H100 80GB HBM3"
 WAYS = ("namespace", "queue", "workload", "model", "label:team")
 TARGET_SECONDS = 2
+# For the sizes, one period stands for so many.
+STRIDE = 5
 
 
 def workload(number, *, is_job):
@@ -61,14 +63,14 @@ def workload(number, *, is_job):
     return f"project-{team:03}", "job" if is_job else "deploy", name, labels
 
 
-def periods_of(nodes, days, now):
+def periods_of(nodes, days, now, stride=1):
     """The periods that control would have by now, with cards that are 75% granted."""
     first = now // DAY * DAY - days * DAY
     hours = range(int(first), int(now - 3 * HOUR), HOUR)
     edges = [*hours, *range(hours[-1] + HOUR, int(now), MINUTE), now]
     groups = regrouped([StoredPeriod("", start, end) for start, end in pairwise(edges)], now)
     chance, gap, keys = random.Random(1), DAY / (JOBS_A_DAY * nodes), {}
-    for group in groups:
+    for group in groups[::stride]:
         start, end = group[0].start, group[-1].end
         running = [(n, False, end - start, 4) for n in range(SERVICES * nodes)]
         for n in range(int((start - JOB_SECONDS) / gap) + 1, int(end / gap)):
@@ -151,6 +153,7 @@ async def fill():
             gpu_node = machine(node)[1]
             yield "POST", paths.GPU_NODES, gpu_node
             body = {"apiVersion": names.API_VERSION, "kind": "GPUReport", "spec": report}
+            body["metadata"] = gpu_node["metadata"]
             yield "APPLY", f"{paths.GPU_REPORTS}/{gpu_node['metadata']['name']}", body
 
     async def work(todo):
@@ -197,14 +200,14 @@ def print_costs(nodes):
     for node, report in enumerate(reports):
         for namespace, part in split_report(report).items():
             parts.setdefault(namespace, {})[str(node)] = part
-    periods = list(periods_of(nodes, DAYS, now))
+    periods = list(periods_of(nodes, DAYS, now, STRIDE))
     until = settled_until([StoredPeriod("", each.start, each.end) for each in periods], now)
     sizes, history, current = [], Counter(), Counter()
     for period in periods:
         data = packed(period)
-        sizes.append(stored(len(data)))
+        sizes += [stored(len(data))] * STRIDE
         for namespace, copy in packed_copies(unpack(data, Period)).items():
-            (history if period.end <= until else current)[namespace] += len(copy)
+            (history if period.end <= until else current)[namespace] += len(copy) * STRIDE
     for namespace, own in parts.items():
         peaks = peaks_of(tally for part in own.values() for tally in part.pods)
         current[namespace] += len(packed_use(NamespaceUse(namespace, now, own, peaks)))
@@ -217,7 +220,7 @@ def print_costs(nodes):
     committed = cursors + peaks + sizes[-1]
     print(
         f"Worked out for {nodes} nodes, {nodes * PODS_A_NODE} pods and {NAMESPACES} namespaces:\n"
-        f"  GPUAccounts: {(sum(sizes) + cursors + peaks) / 1e6:.0f} MB, with {len(sizes)} periods "
+        f"  GPUAccounts: {(sum(sizes) + cursors + peaks) / 1e6:.0f} MB, in periods "
         f"of at most {max(sizes) / 1e3:.0f} kB\n"
         f"  GPUUsages: {sum(histories + currents) / 1e6:.0f} MB, "
         f"the largest {max(histories + currents) / 1e3:.0f} kB\n"
@@ -242,11 +245,12 @@ def main():
         for by in WAYS:
             seconds = command(f"usage --since {DAYS}d --by {by}")
             targets.check(f"  --by {by}, s", seconds, most=TARGET_SECONDS)
+        command(f"usage --since {DAYS}d --by workload -o json", runs=1)
         subprocess.run([f"{cluster}/start", "control"], check=True)
         pause = asyncio.run(watch_control())
         status = Path(f"/proc/{Path(cluster, 'control.pid').read_text().strip()}/status")
         mib = int(status.read_text().partition("VmHWM:")[2].split()[0]) / 1024
-        print(f"control's longest pause {pause:.2f} s, and at most {mib:.0f} MiB")
+        print(f"control's longest pause {pause:.2f} s, and at most {mib:.0f} MiB", flush=True)
         subprocess.run([f"{cluster}/stop", "control"], check=True)
     print_costs(LARGE_NODES)
     return targets.missed

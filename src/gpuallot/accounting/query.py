@@ -8,11 +8,14 @@ from msgspec import Struct
 
 from gpuallot.accounting.periods import NONE, OTHER, Period, label_values
 from gpuallot.model.objects import Value
+from gpuallot.model.tally import REPORT_SECONDS
 
 _N = TypeVar("_N", bound=Hashable)
 
 LABEL_PREFIX: Final = "label:"
 _MS: Final = 1000
+# Agents report a new pod's use, or use that moves, about twice as often as this.
+_LEAST_REACH_SECONDS: Final = 30
 
 
 class CardTime(Struct, gc=False):
@@ -90,13 +93,29 @@ class Accounts(Value, frozen=True):
                     granted[name][number] += time.granted * rate
                     busy[name][number] += time.busy * rate
         whole = capacity if self.namespace is None else None
-        return Series(starts, step, dict(granted), dict(busy), whole)
+        reach = int(min(max((until - since) / 8, _LEAST_REACH_SECONDS), REPORT_SECONDS) / step)
+        even = {name: _evened(busy[name], granted[name], reach) for name in granted}
+        return Series(starts, step, dict(granted), even, whole)
 
     def _within(self, since: float, until: float) -> Iterator[tuple[Period, float]]:
         # Control's clock may be a little ahead of the one that `now` is by.
         until = float("inf") if until >= self.now else until
         parts = ((period, _part(period, since, until)) for period in self.periods)
         return ((period, part) for period, part in parts if part)
+
+
+def _evened(busy: list[float], granted: list[float], reach: int) -> list[float]:
+    """Each step's busy cards by their part of the granted ones, over the steps within reach.
+
+    Busy time is stored when an agent reports it, so in a short step it is nothing or too much.
+    """
+    if not reach:
+        return busy
+    evened = []
+    for number, own in enumerate(granted):
+        near = slice(max(0, number - reach), number + reach + 1)
+        evened.append(own * sum(busy[near]) / sum(granted[near]) if own else 0.0)
+    return evened
 
 
 def _part(period: Period, since: float, until: float) -> float:

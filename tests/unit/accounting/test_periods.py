@@ -117,6 +117,16 @@ def test_a_period_that_is_asked_for_in_part_counts_in_proportion():
     assert (series.granted, series.capacity) == ({"a": [1, 0, 0]}, [4, 0, 0])
 
 
+def test_busy_time_that_is_reported_in_bursts_is_drawn_as_steady():
+    key = Key("a", "", "pod/x", "A", "")
+    periods = tuple(
+        period_of({key: (10_000, n % 2 * 18_000)}, start=10 * n, end=10 * n + 10, capacity={})
+        for n in range(12)
+    )
+    series = Accounts(periods, 0, 120).series("namespace", 0, 120, 96)
+    assert series.busy["a"] == pytest.approx([0.9] * 96, abs=0.3)
+
+
 @pytest.mark.parametrize(
     "data",
     [
