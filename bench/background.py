@@ -1,6 +1,6 @@
 """What a background share costs its neighbour, and gets of its idle time, on a simulated card.
 
-It needs no cluster or root, and takes two minutes.
+It needs no cluster or root, and takes two minutes on a machine that does nothing else.
 """
 
 import argparse
@@ -110,11 +110,16 @@ def pairs(share, targets):
         bursts, filler = together((own, bursts_of(front.load)), (behind, load.busy(seconds)))
         kept = 100 * busy_seconds(bursts_alone) / busy_seconds(bursts)
         targets.check("  foreground's throughput, % of alone", kept, least=95)
-        got = 100 * load.part_of_card(filler) * seconds / (seconds - busy_seconds(bursts))
+        idle_seconds = seconds - busy_seconds(bursts_alone)
+        got = 100 * load.part_of_card(filler) * seconds / idle_seconds
         targets.check("  background's part of the idle spells, %", got, least=80)
 
         seconds = REQUESTS * PAUSE_MS / 1000 + busy_seconds(requests_alone) + 0.5
-        requests, _ = together((own, requests_of(front.load)), (behind, load.busy(seconds)))
+        # It is busy already. A neighbour takes up to 250 ms to notice the card's first one.
+        with start_try(behind, f"info {load.busy(seconds)}") as busy:
+            busy.stdout.readline()
+            (requests,) = together((own, requests_of(front.load)))
+            busy.communicate()
         batch_ms = max(Settings().background_batch_ns / 1e6, load.microseconds / 1000)
         name = f"  ms added to a p99 of {p99(requests_alone):.2f}"
         targets.check(name, p99(requests) - p99(requests_alone), most=batch_ms)

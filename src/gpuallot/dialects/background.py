@@ -64,9 +64,9 @@ def remarks(pod: Pod, demand: PodDemand) -> Iterator[str]:
         start = f"container {quoted(name)}:"
         if name in low and wanted.background:
             yield (
-                f"{start} {hami.PRIORITY} above 0 makes it a background share, which reserves no "
-                "compute and also waits for shares that name no priority; remove the limit to "
-                "take turns with those"
+                f"{start} {hami.PRIORITY} above 0 makes it a background share: it also waits for "
+                "shares that name no priority, and may be evicted for its memory; remove the "
+                "limit to be their equal"
             )
         elif name in low:
             yield f"{start} {hami.PRIORITY} has no effect: {_why_foreground(pod, wanted)}"

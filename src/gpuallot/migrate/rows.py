@@ -98,9 +98,9 @@ _NVIDIA: Final = (
 _HAMI: Final = (
     Row(_RESOURCE, "nvidia.com/gpumem nvidia.com/gpumem-percentage nvidia.com/gpucores", _SAME),
     Row(_RESOURCE, "nvidia.com/priority", _DIFFERENT,
-        "1 or more makes a new pod's share background: it reserves no compute, and waits for all "
-        "other shares, also those that name no priority, which HAMi counts as 1. It has no effect "
-        "on whole cards, 100 cores, several cards, or a gang"),
+        "1 or more makes a new pod's share background: it reserves no compute, may be evicted "
+        "for its memory, and waits for all other shares, also those that name no priority, which "
+        "HAMi counts as 1. It has no effect on whole cards, 100 cores, several cards, or a gang"),
     Row(_ANNOTATION, "nvidia.com/use-gputype nvidia.com/nouse-gputype", _SAME,
         "with or without the `NVIDIA-` that HAMi and Volcano put before a card's model"),
     Row(_ANNOTATION, "nvidia.com/use-gpuuuid nvidia.com/nouse-gpuuuid nvidia.com/numa-bind", _SAME),
