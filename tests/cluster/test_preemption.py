@@ -4,7 +4,8 @@ from contextlib import suppress
 
 import pytest
 
-from builders import GPU, card_indices, pod, quota, share
+from builders import GPU, card_indices, deployment, gpu_node, pod, quota, share
+from claiming import claim, claiming, use_claims
 from harness import PATHS, PODS, RefusedError, eventually, grant_of
 
 CLASSES = "/apis/scheduling.k8s.io/v1/priorityclasses"
@@ -164,3 +165,54 @@ def test_a_pod_that_the_api_server_will_not_evict_is_passed_over(cluster, add_no
     eventually(lambda: terminating(cluster) == ["dearer"])
     for kind in ("ybindings", "ies"):
         cluster.request("DELETE", f"{group}{kind}/stay")
+
+
+def test_idle_pods_and_background_shares_give_their_room_to_those_that_wait(
+    cluster, add_node, serves_dra
+):
+    """A bare pod idles on one card, through a claim where there is DRA, and a Deployment's too."""
+    timeout = {"gpuallot.io/idle-timeout": "10s"}
+    here = {"nodeSelector": {"kubernetes.io/hostname": "node1"}}
+
+    def replicas():
+        return cluster.get(PODS, labelSelector="app=served")["items"]
+
+    cluster.use_cards(16384, 16384)
+    with pytest.raises(RefusedError, match='idle-timeout is "10"'):
+        cluster.create(pod("unitless", share(1000), annotations={"gpuallot.io/idle-timeout": "10"}))
+    if serves_dra:
+        use_claims(cluster, gpu_node(16384, 16384))
+        cluster.create(claim("held"), claim("wanted"))
+        bare, second = (
+            claiming("bare", "held", annotations=timeout),
+            claiming("second", "wanted", **here),
+        )
+    else:
+        bare, second = (
+            pod("bare", share(9000), annotations=timeout),
+            pod("second", share(9000), **here),
+        )
+    cluster.run(bare)
+    cluster.create(deployment(pod("served", {GPU: 1}, annotations=timeout, **here, **HIGH)))
+    (served,) = eventually(lambda: [p["metadata"]["name"] for p in replicas() if grant_of(p)])
+    cluster.create(pod("first", {GPU: 1}, annotations=timeout, **here), second)
+
+    add_node("a", 10000)
+    background = {"annotations": {"gpuallot.io/background": "true"}}
+    for name, mib in (("small", 2000), ("large", 6000)):
+        bound(cluster, pod(name, share(mib), **background, **OTHERS))
+    cluster.create(pod("foreground", share(7000), **OTHERS))
+    assert "background share" in eventually(lambda: cluster.events("large", "Preempted"))[0]
+    cluster.delete("large", gracePeriodSeconds=0)
+    eventually(lambda: grant_of(cluster.pod("foreground")))
+    assert "small" not in terminating(cluster)
+
+    for name in ("first", "second"):
+        cluster.running(name)
+    for name in ("bare", served):
+        assert cluster.events(name, "GPUIdle")
+        assert "its idle timeout of 10s" in cluster.events(name, "IdleEvicted")[0]
+    # For all its priority, the replacement takes nobody's room.
+    (heir,) = replicas()
+    assert heir["metadata"]["annotations"]["gpuallot.io/replaces-idle-pod"] == served
+    assert (heir["spec"].get("nodeName"), terminating(cluster)) == (None, [])

@@ -66,7 +66,7 @@ class Cache(View):
         self._unbound: dict[str, PodInfo] = {}
         # Those of the first that came to their node without us, and wait there for a grant.
         self._ungranted: dict[str, Pod] = {}
-        # And the UIDs of those that hold only background shares.
+        # The UIDs of the bound pods whose shares, or claims, are background ones.
         self._background: set[str] = set()
         self.hosting = Hosting(self._engine.stale)
         self.opt_ins = OptIns()
@@ -152,6 +152,10 @@ class Cache(View):
         info = self.read(new) if new and not new.finished else None
         if self.claimed.on_pod(pod.uid, info) and info:
             self._count_claims_of(info)
+        if info and info.node and info.is_background:
+            self._background.add(pod.uid)
+        else:
+            self._background.discard(pod.uid)
         was_unbound = self._unbound.pop(pod.uid, None) is not None
         if info and (info.holding or info.demand):
             self._on_gpu_pod(info, is_new=old is None)
@@ -480,8 +484,6 @@ class Cache(View):
         if info.holding:
             self._accounts.charge(pod, info.holding)
             self._teams.charge(info, node.spec)
-            if info.holding.background:
-                self._background.add(pod.uid)
         elif pod.status.phase == "Pending":
             self._ungranted[pod.uid] = pod
         else:
@@ -497,7 +499,6 @@ class Cache(View):
         pod = info.pod
         del self._tenants[pod.uid], self._edit(info.node).pods[pod.uid]
         self._ungranted.pop(pod.uid, None)
-        self._background.discard(pod.uid)
         self._tidy(info.node)
         self.priorities[pod.spec.priority] -= 1
         if not self.priorities[pod.spec.priority]:

@@ -4,7 +4,10 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from gpuallot.dialects.claims import is_background
+from gpuallot.model import names
 from gpuallot.model.cards import Decider, GPUNodeSpec
+from gpuallot.model.claims import has_own_claims
 from gpuallot.model.demand import PodDemand
 from gpuallot.model.ledger import Holding, Ledger
 from gpuallot.model.objects import Value
@@ -25,6 +28,15 @@ class PodInfo(Value, frozen=True):
     host: Host = NO_HOST
     # Not read for a pod that already has its grant: a restart meets 100,000 of those.
     demand: PodDemand | None = None
+
+    @property
+    def is_background(self) -> bool:
+        """Whether it holds, or asks for, background shares alone."""
+        if names.BACKGROUND in self.pod.metadata.annotations and has_own_claims(self.pod):
+            return is_background(self.pod)
+        if self.holding:
+            return self.holding.background
+        return self.demand is not None and self.demand.is_background
 
 
 @dataclass(slots=True)

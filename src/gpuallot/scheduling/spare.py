@@ -30,26 +30,29 @@ class Spare(NamedTuple):
 
 def find_spare(cache: Cache, preemption: Preemption) -> list[Spare]:
     """The youngest background work first, then the jobs that have been idle longest."""
-    idle, seen = [], set[str]()
-    for uid in sorted(cache.idle.seconds, key=cache.idle.seconds.__getitem__, reverse=True):
-        info = None if uid in seen else cache.running(uid)
-        if info and cache.idle.has_expired(info.pod):
-            job = _job_of(cache, preemption.jobs, info)
-            uids = [member.pod.uid for member in job.bound]
-            if seen.isdisjoint(uids) and _is_idle(cache, job):
-                seen.update(uids)
-                idle.append(Spare(job, is_idle=True))
-            elif job.gang:
-                seen.update(uids)
-    idle_uids = {info.pod.uid for each in idle for info in each.job.bound}
-    shares = (info for info in cache.background() if info.pod.uid not in idle_uids)
-    background = [Spare(Job.of_one(info), is_idle=False) for info in shares]
-    background.sort(key=lambda each: (-each.job.since, each.job.key))
+    idle = list(_idle_jobs(cache, preemption.jobs))
+    taken = {info.pod.uid for job in idle for info in job.bound}
+    background = [Job.of_one(info) for info in cache.background() if info.pod.uid not in taken]
+    background.sort(key=lambda job: (-job.since, job.key))
     return [
-        each
-        for each in (*background, *idle)
-        if all(_may_go(preemption, info.pod) for info in each.job.bound)
+        Spare(job, is_idle)
+        for jobs, is_idle in ((background, False), (idle, True))
+        for job in jobs
+        if all(_may_go(preemption, info.pod) for info in job.bound)
     ]
+
+
+def _idle_jobs(cache: Cache, jobs: Jobs) -> Iterator[Job]:
+    seconds, seen = cache.idle.seconds, set[str]()
+    for uid in sorted(seconds, key=seconds.__getitem__, reverse=True):
+        info = None if uid in seen else cache.running(uid)
+        if info is None or not cache.idle.has_expired(info.pod):
+            continue
+        job = _job_of(cache, jobs, info)
+        uids = [member.pod.uid for member in job.bound]
+        if uids == [uid] or (seen.isdisjoint(uids) and _is_idle(cache, job)):
+            yield job
+        seen.update(uids)
 
 
 def _is_idle(cache: Cache, job: Job) -> bool:
@@ -71,6 +74,8 @@ def _job_of(cache: Cache, jobs: Jobs, info: PodInfo) -> Job:
     """Pods that share a claim count as one job, since its cards are free only without them all."""
     if jobs.is_member(info.pod.uid) and (gang := jobs.job_of(info.pod.uid)):
         return gang
+    if not cache.claimed.user(info.pod.uid):
+        return Job.of_one(info)
     sharers = [each for each in cache.claimed.sharers(info) if not jobs.is_member(each.pod.uid)]
     return replace(Job.of_one(info), bound=(info, *sharers))
 
@@ -121,12 +126,11 @@ class Prospects:
     def _yielding(self, pod: Pod, demand: PodDemand, spare: Iterable[Spare]) -> set[str]:
         """The UIDs of the pods of that spare work which gives way to this one."""
         priority, preempts = pod.spec.priority, self._preempts(pod)
+        is_background = PodInfo(pod, "", None, demand=demand).is_background
         return {
             info.pod.uid
             for each in spare
-            if each.yields_to(
-                priority=priority, preempts=preempts, is_background=demand.is_background
-            )
+            if each.yields_to(priority=priority, preempts=preempts, is_background=is_background)
             for info in each.job.bound
         }
 

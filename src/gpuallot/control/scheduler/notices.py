@@ -38,7 +38,7 @@ def for_job(cache: Cache, *, job: Job, victim: Victim, cause: Cause, is_idle: bo
     who = f"Evicted with its {other.title}" if other.gang and victim.whole else "Evicted"
     if is_idle:
         return _idle(cache, other.pod, f"{who} for {job.title}, which waits for its room")
-    if all(info.holding and info.holding.background for info in victim.pods):
+    if all(info.is_background for info in victim.pods):
         return Notice(
             reason=PREEMPTED,
             why=f"{who} for {job.title}, which needs its room: a background share is the first "
@@ -75,8 +75,8 @@ def idle_warning(cache: Cache, pod: Pod, seconds: float) -> str:
     """For a pod that has been idle for most of its timeout, or more."""
     idle = f"{seconds:.0f} s" if seconds < _TWO_MINUTES else f"{seconds / 60:.0f} min"
     return (
-        f"It has been idle on its GPUs for {idle}. Once that reaches {_timeout_of(cache, pod)}, it "
-        f"is evicted if another pod waits for its room. {_AVOID_IDLE}"
+        f"It has been idle on its GPUs for {idle}. Past {_timeout_of(cache, pod)}, it "
+        f"will be evicted if another pod waits for its room. {_AVOID_IDLE}"
     )
 
 

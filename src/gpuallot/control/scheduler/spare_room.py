@@ -144,7 +144,10 @@ class SpareRoom:
     def _shape(self, pod: Pod, demand: PodDemand) -> bytes:
         cache, spec = self._cache, pod.spec
         rights = spec.priority, spec.preemption_policy, cache.idle.is_heir(pod)
-        return msgspec.msgpack.encode((demand, host_of(pod), cache.allowed(pod), rights))
+        is_background = cache.read(pod).is_background
+        return msgspec.msgpack.encode(
+            (demand, host_of(pod), cache.allowed(pod), rights, is_background)
+        )
 
     async def _demand_of(self, pod: Pod) -> PodDemand | None:
         """With its own claims. None for no GPU, and while those can't be read."""

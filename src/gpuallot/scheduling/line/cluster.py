@@ -107,7 +107,7 @@ class ViewCluster:
             ends_in=max(filter(None, ends)) if all(ends) else None,
             # One without GPUs may be a launcher, which is made only once its workers run.
             is_awaited=job.runs_in_part or not any(info.demand for info in job.waiting),
-            is_background=all(info.demand and info.demand.is_background for info in job.waiting),
+            is_background=all(info.is_background for info in job.waiting),
             is_heir=is_heir,
         )
 
@@ -239,7 +239,7 @@ class ViewCluster:
             # One member usually saves for all.
             saved=max((checkpointed_at(info.pod) or 0 for info in job.bound), default=0),
             pods=len(job.bound),
-            is_background=all(info.holding and info.holding.background for info in job.bound),
+            is_background=all(info.is_background for info in job.bound),
         )
 
     # Room.

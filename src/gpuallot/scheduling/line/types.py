@@ -32,7 +32,7 @@ class Waiting(NamedTuple):
     ends_in: float | None = None
     # Whether pods that run may be unable to end without it, as a gang without a lost member.
     is_awaited: bool = False
-    # Whether it asks only for background shares, which take no other work's room.
+    # Whether it asks only for background shares, which reclaim no quota from other work.
     is_background: bool = False
     # Whether it was made in place of an idle pod, and so evicts nobody.
     is_heir: bool = False

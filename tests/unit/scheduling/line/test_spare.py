@@ -49,7 +49,8 @@ class Idling(World):
         super().carry_out(start)
 
     def _create(self, new):
-        super()._create(with_terms(new, PeersConfig()))
+        is_background = names.BACKGROUND in new.metadata.annotations
+        super()._create(with_terms(new, PeersConfig()) if is_background else new)
 
     def _tell(self, uid, new):
         self.cache.idle.on_pod(self.pods.get(uid), new, now=self.now)
@@ -169,18 +170,25 @@ def test_an_idle_pods_replacement_evicts_nobody_whatever_its_priority_and_quota(
     assert world.end("waiter").settle() == ["idle"]
 
 
-@pytest.mark.parametrize(("idle", "victims"), [(["p", "q"], [["p", "q"]]), (["p"], [])])
-def test_a_claims_card_is_taken_only_if_all_its_pods_are_idle(idle, victims):
+@pytest.mark.parametrize(
+    ("users", "idle", "notes", "victims"),
+    [
+        ("pq", "pq", {}, [["p", "q"]]),
+        ("pq", "p", {}, []),
+        ("p", "", {names.BACKGROUND: "true"}, [["p"]]),
+    ],
+)
+def test_a_claims_card_is_taken_only_if_all_its_pods_give_way(users, idle, notes, victims):
     world = Idling(1)
     entry = {"name": "gpu", "resourceClaimName": "shared"}
-    for name in "pq":
+    for name in users:
         manifest = labelled_pod(name, {}, {}, nodeName="node0", resourceClaims=[entry])
-        manifest["metadata"]["uid"] = name
+        manifest["metadata"] |= {"uid": name, "annotations": notes}
         world.cache.on_pod(None, msgspec.convert(manifest, Pod))
     device = device_name(world.cache.spec("node0").cards[0].uuid)
     result = {"request": "r", "driver": CARD_DRIVER, "pool": "node0", "device": device}
-    users = [{"uid": name} for name in "pq"]
-    status = {"allocation": {"devices": {"results": [result]}}, "reservedFor": users}
+    reserved = [{"uid": name} for name in users]
+    status = {"allocation": {"devices": {"results": [result]}}, "reservedFor": reserved}
     claim = {"metadata": {"name": "shared", "uid": "shared"}, "status": status}
     world.cache.on_claim(None, msgspec.convert(claim, ResourceClaim))
     world.idle(*idle).submit("waiter").feed()
@@ -188,6 +196,34 @@ def test_a_claims_card_is_taken_only_if_all_its_pods_are_idle(idle, victims):
     steps = world.line.run(world.cluster(), now=world.now)
     plans = [step.room.plan for step in steps if isinstance(step, Start)]
     assert [sorted(i.pod.name for v in plan.victims for i in v.pods) for plan in plans] == victims
+
+
+@pytest.mark.parametrize(
+    ("waiter", "goes"),
+    [
+        ({}, True),
+        ({"priority": -1}, False),
+        ({"preemptionPolicy": "Never"}, False),
+        ({"background": True}, False),
+    ],
+)
+def test_the_fewest_background_shares_give_way_to_other_work(waiter, goes):
+    world = Idling(1)
+    for name, mib in (("b1", 2000), ("b2", 2000), ("b3", 4000)):
+        world.start(name, share(mib), background=True)
+    world.submit("waiter", share(6000), **waiter)
+    assert world.helps("waiter") == goes
+    assert (world.settle(), world.evicted) == ((["waiter"], ["b3"]) if goes else ([], []))
+
+
+@pytest.mark.parametrize("queues", [(), (queue("a", 1), queue("b"))])
+def test_background_shares_go_before_lesser_pods_and_borrowers(queues):
+    world = Idling(1, queues=queues)
+    world.start("spare", share(3000), "b", background=True, priority=5, preemptionPolicy="Never")
+    world.start("low1", share(3000), "b")
+    world.start("low2", share(3000), "b")
+    assert world.submit("waiter", share(7000), "a", priority=5).settle() == ["waiter"]
+    assert world.evicted in (["low1", "spare"], ["low2", "spare"])
 
 
 class Sleepy(Idling):
