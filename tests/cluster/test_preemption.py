@@ -195,7 +195,7 @@ def test_idle_pods_and_background_shares_give_their_room_to_those_that_wait(
     cluster.run(bare)
     cluster.create(deployment(pod("served", {GPU: 1}, annotations=timeout, **here, **HIGH)))
     (served,) = eventually(lambda: [p["metadata"]["name"] for p in replicas() if grant_of(p)])
-    cluster.create(pod("first", {GPU: 1}, annotations=timeout, **here), second)
+    cluster.create(pod("first", {GPU: 1}, **here), second)
 
     add_node("a", 10000)
     background = {"annotations": {"gpuallot.io/background": "true"}}

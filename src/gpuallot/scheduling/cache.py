@@ -28,7 +28,7 @@ from gpuallot.placement.placer import Placer
 from gpuallot.placement.quota import Account
 from gpuallot.placement.ranking import Ranking
 from gpuallot.placement.refusal import Cause, Refusal, Unavailable
-from gpuallot.scheduling.claims import Claimed, as_expected, is_later, keys_of
+from gpuallot.scheduling.claims import Claimed, as_expected, is_later
 from gpuallot.scheduling.holdings import NodeInfo, PodInfo
 from gpuallot.scheduling.host_resources import Hosting
 from gpuallot.scheduling.idleness import Idleness
@@ -320,7 +320,7 @@ class Cache(View):
         """What a claim has to fit in. Pods that are only about to be bound can choose again."""
         uids = (info.pod.uid for info in self.tenants_on(claim.node))
         passing = [uid for uid in uids if self.reservation(uid, State.HELD)]
-        return self.without(*keys_of(claim), *passing).ledger(claim.node)
+        return self.without(*self.claimed.counted_as(claim), *passing).ledger(claim.node)
 
     def rank(self, pod: Pod, demand: PodDemand | None, nodes: Sequence[str]) -> Ranking:
         """Order many nodes for a pod that is not placed."""

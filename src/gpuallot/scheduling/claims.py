@@ -133,13 +133,20 @@ class Claimed:
         uid = owner.pod.uid
         return [c for c in there if any(o.uid == uid for o in c.pod.metadata.owner_references)]
 
+    def counted_as(self, claim: ResourceClaim) -> list[str]:
+        """Its own keys, and the unbound pods for which the line may hold cards in its place."""
+        users = (self._users.get(each.uid) for each in claim.status.reserved_for)
+        held = (user.pod.uid for user in users if user and not (user.node or user.demand))
+        return [*keys_of(claim), *held]
+
     def collision(self, claim: ResourceClaim, others: Ledger) -> Refusal | None:
         """What the claim overbooks, of cards or of quota, whether it is counted yet or not."""
         holding = claim_holding(claim, others.node)
-        accounts = self._accounts.without(claim.metadata.namespace, keys_of(claim))
+        keys = self.counted_as(claim)
+        accounts = self._accounts.without(claim.metadata.namespace, keys)
         allowed = allowances(_stand_in(claim), accounts)
         if member := self._teams.membership(_stand_in(claim)):
-            allowed += self._teams.balance_without(keys_of(claim)).allowances(member)
+            allowed += self._teams.balance_without(keys).allowances(member)
         return check_holding(holding, others) or over_quota(holding, allowed, others.node)
 
     def promise(self, pod: Pod, node: str, settled_at: float) -> Promise | None:

@@ -9,6 +9,7 @@ import pytest
 from gpuallot.control.accounts.reports import _Packed, _packed
 from gpuallot.control.scheduler.preemptor import Proposal
 from gpuallot.model import names
+from gpuallot.model.claims import CARD_DRIVER
 from gpuallot.model.objects import Lease, LeaseSpec, Metadata
 from gpuallot.model.opt_ins import Namespace
 from gpuallot.model.report import GPUReportSpec
@@ -19,10 +20,10 @@ OPTED_IN = {names.IDLE_TIMEOUT: "1s"}
 
 
 class Idle(Jobs):
-    """One card, on which the pod `idle` has done nothing for a minute."""
+    """One node, on whose first card the pod `idle` has done nothing for a minute."""
 
-    def __init__(self, annotations=OPTED_IN):
-        super().__init__(1)
+    def __init__(self, annotations=OPTED_IN, cards=1):
+        super().__init__(cards)
         self.watch = self.control._idle_watch
         self.control._waiting.on_node(None, self.cache.host("node1"))
         self.put("idle", on=("node1", 0), annotations=dict(annotations))
@@ -69,6 +70,27 @@ async def test_a_warned_pod_is_evicted_for_a_waiter_whose_room_is_then_held(gate
         scene.put("late")
         assert (await scene.choose("late"))[0] == []
         assert await scene.start("waiter") == {"waiter": "node1"}
+
+
+@scene_test
+async def test_the_room_made_for_a_pod_with_only_a_claim_outlasts_a_refused_bind():
+    scene = Idle(cards=2)
+    scene.put("busy", on=("node1", 1))
+    wanted = {"name": "gpu", "exactly": {"deviceClassName": CARD_DRIVER}}
+    scene.objects["resourceclaims/c"] = {"spec": {"devices": {"requests": [wanted]}}}
+    scene.objects["resourceclaims/c"]["metadata"] = {"name": "c"}
+    entries = [{"name": "gpu", "resourceClaimName": "c"}]
+    async with scene.with_a_waiter(limits={}, resourceClaims=entries):
+        await until(lambda: scene.events("IdleEvicted"))
+        scene.remove("idle")
+        await scene.released("waiter")
+        # The scheduler goes by slices, which lag.
+        scene.add_claim("c", 1, ["waiter"])
+        assert "the scheduler will choose again" in await scene.bind("waiter")
+        scene.put("late")
+        assert (await scene.choose("late"))[0] == []
+        scene.add_claim("c", 0, ["waiter"])
+        assert not await scene.bind("waiter")
 
 
 @pytest.mark.parametrize("doubt", ["works", "unknown", "stale", "silent", "not opted in"])

@@ -99,7 +99,8 @@ class Announcer:
         for attempt in self._attempts:
             if attempt.stage is Stage.CLEARING:
                 pods = counted(len(attempt.victims), "pod")
-                yield attempt.job.key, f"its room is reserved, and {pods} must leave it first"
+                until = f"{pods} must leave it first" if attempt.victims else "not yet free"
+                yield attempt.job.key, f"its room is reserved, and {until}"
 
     def _is_news(self, key: str, now: float) -> bool:
         told, why = self._told.get(key), self._seen[key]

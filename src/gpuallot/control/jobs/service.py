@@ -178,6 +178,10 @@ class JobService:
     def take_over(self) -> list[Coroutine[Any, Any, None]]:
         """What only the leader does. Load the record first."""
         self._own_claims.forget()
+        # A single pod may have joined the line only for its evictions, which no pod's state shows.
+        for eviction in self.record.found.evictions:
+            if waiter := self._waiting.get(eviction.job):
+                self._enlister.enlist(waiter.pod)
         self._dispatcher.resume()
         parts = self._dispatcher, self._clearer, self.launcher, self._own_claims, self._announcer
         return [*(part.run() for part in parts), self.record.run()]

@@ -215,7 +215,10 @@ class Binder:
     async def _let_go(self, pod: Pod) -> None:
         """Free what the scheduler's choice had tied the pod to, so that it can choose again."""
         if not pod.spec.node_name and not self._not_ready():
-            self._cache.release(pod.uid)
+            # A plan's room may have cost evictions, so only the plan's end gives it up.
+            hold = self._cache.held(pod.uid)
+            if not (hold and hold.is_planned):
+                self._cache.release(pod.uid)
             self._changes.notify()
             await self._claim_checker.deallocate(pod)
 

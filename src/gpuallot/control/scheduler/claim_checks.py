@@ -198,9 +198,6 @@ class ClaimChecker:
         return None
 
     async def _check_each(self, pod: Pod, on_cards: list[str]) -> str | None:
-        # The line may have held cards for a pod that has only claims, which now hold their own.
-        if self._cache.held(pod.uid) and not self._cache.read(pod).demand:
-            self._cache.release(pod.uid)
         async with AsyncExitStack() as held:
             # In one order, so that pods with the same claims can't wait for each other.
             for name in sorted(set(on_cards)):
