@@ -14,7 +14,7 @@ from gpuallot.model.objects import Lease, LeaseSpec, Metadata
 from gpuallot.model.opt_ins import Namespace
 from gpuallot.model.report import GPUReportSpec
 from gpuallot.model.tally import PodTally
-from job_scenes import REFUSED, Jobs, scene_test, until
+from job_scenes import LEASE, REFUSED, Jobs, scene_test, until
 
 OPTED_IN = {names.IDLE_TIMEOUT: "1s"}
 
@@ -91,6 +91,21 @@ async def test_the_room_made_for_a_pod_with_only_a_claim_outlasts_a_refused_bind
         assert (await scene.choose("late"))[0] == []
         scene.add_claim("c", 0, ["waiter"])
         assert not await scene.bind("waiter")
+
+
+@scene_test
+async def test_the_next_leader_holds_the_room_that_an_idle_pod_has_left():
+    first = Idle()
+    async with first.with_a_waiter():
+        await until(lambda: first.events("IdleEvicted"))
+    scene = Idle()
+    scene.objects[LEASE] = first.sent(f"PATCH {LEASE}")[0]
+    scene.remove("idle")
+    scene.put("waiter", status=REFUSED)
+    scene.put("rival")
+    async with scene.leading():
+        assert (await scene.choose("rival"))[0] == []
+        assert await scene.start("waiter") == {"waiter": "node1"}
 
 
 @pytest.mark.parametrize("doubt", ["works", "unknown", "stale", "silent", "not opted in"])
