@@ -20,6 +20,9 @@ _OVERVIEW_SECONDS: Final = 1
 _HISTORY_SECONDS: Final = 10
 # A large cluster's figures take a while. They are kept this many times as long.
 _REST: Final = 4
+# With no page open too, though rarely, so that one that opens need not wait for them.
+_UNWATCHED_REST: Final = 30
+_PATIENCE_SECONDS: Final = 0.4
 # Rights and CRDs that were missing may come. Listing again is far dearer than watching.
 _RELIST_SECONDS: Final = 20
 _RELIST_REST: Final = 100
@@ -32,7 +35,7 @@ class Update(Struct, frozen=True, rename="camel", kw_only=True):
     namespace: str | None
     # Why the cluster can't be read now.
     problem: str | None
-    # How long ago the API server last gave news.
+    # Of the figures.
     age_seconds: float
     # None before the first reading.
     revision: str | None
@@ -43,25 +46,45 @@ class Update(Struct, frozen=True, rename="camel", kw_only=True):
 class _Result(NamedTuple):
     json: bytes
     revision: str
+    began: float
 
 
 class _Recent:
-    """The last result of some work, which is done only on demand and never twice at once."""
+    """The last result of some work, which is never done twice at once."""
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, work: Callable[[], Awaitable[bytes]], *, seconds: float) -> None:
+        """A result is kept for at least `seconds`."""
+        self._work = work
         self._seconds = seconds
-        self._lock = asyncio.Lock()
-        self._result: _Result | None = None
-        self._due = 0.0
+        self._task: asyncio.Task[_Result] | None = None
+        self._last: _Result | None = None
+        self._ended = self._cost = 0.0
 
-    async def get(self, work: Callable[[], Awaitable[bytes]]) -> _Result:
-        async with self._lock:
-            began = time.monotonic()
-            if self._result is None or began >= self._due:
-                self._result = _Result(await work(), uuid4().hex)
-                ended = time.monotonic()
-                self._due = ended + max(self._seconds, _REST * (ended - began))
-            return self._result
+    def refresh(self, rest: float) -> asyncio.Task[_Result]:
+        """Start the work again, if it has rested `rest` times as long as it took."""
+        is_due = time.monotonic() >= self._ended + max(self._seconds, rest * self._cost)
+        if self._task is None or (self._task.done() and is_due):
+            self._task = asyncio.create_task(self._run())
+        return self._task
+
+    async def fresh(self) -> _Result:
+        # Other pages may wait for the same result.
+        return await asyncio.shield(self.refresh(_REST))
+
+    async def soon(self) -> _Result:
+        """As `fresh`, but the last result stands in while slow work is under way."""
+        if self._last and self._cost > _PATIENCE_SECONDS and not self.refresh(_REST).done():
+            return self._last
+        return await self.fresh()
+
+    async def _run(self) -> _Result:
+        began = time.monotonic()
+        try:
+            self._last = _Result(await self._work(), uuid4().hex, began)
+            return self._last
+        finally:
+            self._ended = time.monotonic()
+            self._cost = self._ended - began
 
 
 class Feed:
@@ -76,7 +99,7 @@ class Feed:
         self._problem: str | None = None
         self._heard_at = time.monotonic()
         self._silence_seconds = 0.0
-        self._overview = _Recent(_OVERVIEW_SECONDS)
+        self._overview = _Recent(self._encode_overview, seconds=_OVERVIEW_SECONDS)
         self._histories: dict[tuple[int, str], _Recent] = {}
 
     async def run(self) -> None:
@@ -104,6 +127,7 @@ class Feed:
         try:
             # Silent watches beside a server that answers have lost their rights.
             while not (self._silence_seconds or (first.gaps and time.monotonic() > relist_at)):
+                self._overview.refresh(_UNWATCHED_REST)
                 await asyncio.wait([following], timeout=_PROBE_SECONDS)
                 if following.done():
                     following.result()
@@ -116,13 +140,14 @@ class Feed:
 
     async def update(self, known: str | None) -> Update:
         """The present figures, unless they are of the revision `known`."""
-        result = await self._overview.get(self._encode_overview) if self._reader else None
+        result = await self._overview.soon() if self._reader else None
         is_news = result and result.revision != known
+        as_of = min(self._heard_at, result.began) if result else self._heard_at
         return Update(
             server=self._client.server,
             namespace=self._namespace,
             problem=self._problem,
-            age_seconds=max(time.monotonic() - self._heard_at, self._silence_seconds),
+            age_seconds=max(time.monotonic() - as_of, self._silence_seconds),
             revision=result.revision if result else None,
             overview=Raw(result.json if result and is_news else b"null"),
         )
@@ -141,5 +166,5 @@ class Feed:
             history = await read_history(self._client, self._namespace, since_seconds, by)
             return msgspec.json.encode(history)
 
-        recent = self._histories.setdefault((since_seconds, by), _Recent(_HISTORY_SECONDS))
-        return (await recent.get(read)).json
+        recent = _Recent(read, seconds=_HISTORY_SECONDS)
+        return (await self._histories.setdefault((since_seconds, by), recent).fresh()).json

@@ -2,7 +2,7 @@
 
 import { fullName, isOut } from "./cluster.js";
 import { h } from "./dom.js";
-import { age, counted, length, memory, percent } from "./format.js";
+import { age, counted, length, memory, memoryOf, percent } from "./format.js";
 import { badge, dot, idleBadge, shareHue } from "./parts.js";
 
 const LISTED_SHARES = 4;
@@ -33,10 +33,10 @@ export function describe(card) {
 function bar(card, resource) {
   // A share with no compute of its own is as wide as what it uses.
   const sizeOf = (share) => share[resource].granted || share[resource].used || 0;
-  const total = Math.max(
-    card[resource].total,
-    card.holders.reduce((sum, each) => sum + sizeOf(each), 0),
-  );
+  const sum = (part) => card.holders.reduce((total, share) => total + part(share), 0);
+  // With `-n`, other namespaces' shares are not listed, and their room must not look free.
+  const unlisted = Math.max(0, card[resource].granted - sum((share) => share[resource].granted));
+  const total = Math.max(card[resource].total, sum(sizeOf) + unlisted);
   const segment = (share) =>
     h("span.share", {
       key: fullName(share),
@@ -49,6 +49,7 @@ function bar(card, resource) {
     "span.bar",
     { "data-resource": resource, "aria-hidden": "true" },
     card.holders.map(segment),
+    unlisted > 0 && h("span.unlisted", { "--size": length(unlisted, total) }),
   );
 }
 
@@ -64,11 +65,7 @@ export function gauges(card) {
     );
   const { used, total } = card.memoryMiB;
   return [
-    gauge(
-      "Memory",
-      "memoryMiB",
-      used == null ? memory(total) : `${memory(used)} of ${memory(total)}`,
-    ),
+    gauge("Memory", "memoryMiB", used == null ? memory(total) : memoryOf(used, total)),
     gauge("Compute", "compute", percent(card.compute.used)),
   ];
 }
@@ -112,14 +109,17 @@ export function compact(card) {
     : [bar(card, "memoryMiB"), bar(card, "compute")];
 }
 
+// Thousands of cards have a few dozen looks. `patch` skips a stripe that is the same value as before.
+const stripes = new Map();
+
 /** A stripe: as high as the card's memory is granted, and as dark as the card is busy. */
 export function dense(card, isShown) {
   const isIdle = card.holders.length > 0 && card.holders.every((share) => share.idle);
   const { granted, total } = card.memoryMiB;
   const heat = Math.ceil((card.compute.used ?? 0) / 34);
-  return h("i", {
-    "data-look": !isShown ? "dim" : isOut(card) ? card.state : isIdle ? "idle" : heat,
-    // In sixths, so that the browser can share one style among many stripes.
-    "data-fill": Math.min(6, Math.ceil((6 * (granted ?? 0)) / total)),
-  });
+  const look = !isShown ? "dim" : isOut(card) ? card.state : isIdle ? "idle" : heat;
+  const fill = Math.min(6, Math.ceil((6 * (granted ?? 0)) / total));
+  const key = `${look} ${fill}`;
+  if (!stripes.has(key)) stripes.set(key, h("i", { "data-look": look, "data-fill": fill }));
+  return stripes.get(key);
 }

@@ -22,7 +22,8 @@ export function indexed({ top, shares, waiting, waste }) {
     share.podRow = podByName.get(fullName(share));
     share.podRow?.shares.push(share);
   }
-  for (const row of top.namespaces) hueOf(row.name);
+  // The largest first, so that those in the chart have different colours.
+  for (const row of top.namespaces.toSorted((a, b) => b.granted - a.granted)) hueOf(row.name);
   return { ...top, waiting, waste, nodeByName, podByName };
 }
 

@@ -16,6 +16,7 @@ export function h(selector, properties, ...children) {
 
 /** Make `parent` hold these children. Those with a `key` follow it when the order changes. */
 export function patch(parent, children) {
+  if (isUnchanged(parent, children)) return;
   const unused = new Map();
   for (const node of parent.childNodes) unused.set(drawn.get(node)?.identity ?? node, node);
   const counts = new Map();
@@ -40,6 +41,14 @@ export function patch(parent, children) {
   }
 }
 
+function isUnchanged(parent, children) {
+  const nodes = parent.childNodes;
+  return (
+    nodes.length === children.length &&
+    children.every((child, index) => drawn.get(nodes[index])?.child === child)
+  );
+}
+
 function holdsFocus(node) {
   return node.isConnected && node.contains(document.activeElement);
 }
@@ -61,9 +70,11 @@ function update(node, child) {
     if (node.data !== text) node.data = text;
     return;
   }
+  const record = drawn.get(node);
+  if (record.child === child) return;
+  record.child = child;
   // Children first, since a select can only take the value of an option that it has.
   if (child.children.length || node.firstChild) patch(node, child.children);
-  const record = drawn.get(node);
   for (const name in { ...record.properties, ...child.properties }) {
     setProperty(node, name, child.properties[name], record.properties[name]);
   }

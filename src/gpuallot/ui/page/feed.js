@@ -15,7 +15,7 @@ export const feed = {
   problem: null,
   // Why the page can't reach the server.
   unreachable: null,
-  // When the API server last gave news, by this machine's clock.
+  // When the figures were true, by this machine's clock.
   heardAt: 0,
   paused: false,
 };

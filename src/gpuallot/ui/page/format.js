@@ -28,6 +28,12 @@ export function memory(mib) {
   return mib >= 1024 ? `${formats[1].format(mib / 1024)} GiB` : `${mib} MiB`;
 }
 
+/** A part of some memory, with the unit once where both have the same. */
+export function memoryOf(part, whole) {
+  const [figure, unit] = memory(part).split(" ");
+  return `${memory(whole).endsWith(unit) ? figure : memory(part)} of ${memory(whole)}`;
+}
+
 /** As the commands round it. */
 export function age(seconds) {
   for (const [unit, size] of [

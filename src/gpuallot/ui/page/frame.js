@@ -7,13 +7,11 @@ import { age, capitalised, number } from "./format.js";
 import { NO_FILTERS, VIEWS, choose, isFiltered, link, route, viewLink } from "./route.js";
 import { nextTheme, theme } from "./theme.js";
 
-// An answer to the server's own probe comes every two seconds.
-const STALE_SECONDS = 15;
+// A large cluster's figures come less often, and then show their age.
+const FRESH_SECONDS = 10;
 
 const ageSeconds = () => (Date.now() - feed.heardAt) / 1000;
-const isLost = () => Boolean(feed.problem || feed.unreachable);
-export const isStale = () =>
-  isLost() || (Boolean(feed.cluster) && !feed.paused && ageSeconds() > STALE_SECONDS);
+export const isStale = () => Boolean(feed.problem || feed.unreachable);
 
 export function togglePause() {
   feed.paused = !feed.paused;
@@ -22,7 +20,8 @@ export function togglePause() {
 
 export function masthead() {
   const tab = (view, index) => {
-    const count = view === "waiting" && feed.cluster?.waiting.length;
+    const count =
+      view === "waiting" && feed.cluster?.waiting.reduce((pods, row) => pods + row.pods, 0);
     return h(
       "a",
       {
@@ -35,7 +34,10 @@ export function masthead() {
     );
   };
   const state = isStale() ? "stale" : feed.paused ? "paused" : feed.cluster ? "live" : "connecting";
-  const since = feed.cluster && state !== "live" && `, ${age(ageSeconds())} old`;
+  const since =
+    feed.cluster &&
+    (state !== "live" || ageSeconds() > FRESH_SECONDS) &&
+    `, ${age(ageSeconds())} old`;
   const pause = {
     onclick: togglePause,
     "data-state": state,
@@ -145,9 +147,7 @@ function trouble() {
       h("b", null, "gpuallot ui doesn't answer. "),
       `Is it still running? (${feed.unreachable})`,
     ];
-  if (feed.problem)
-    return [h("b", null, `Can't read the API server at ${feed.server}: `), feed.problem];
-  return h("b", null, `No news from the API server at ${feed.server}.`);
+  return [h("b", null, `Can't read the API server at ${feed.server}: `), feed.problem];
 }
 
 export function keys() {

@@ -9,7 +9,7 @@ import { SIZES, isFiltered, nodeLink, route } from "./route.js";
 import { cell, scroller, scrollerWidth } from "./scroller.js";
 
 // In pixels. map.css draws to the same measures.
-const LARGE = { width: 200, heading: 32, base: 130, line: 20 };
+const LARGE = { heading: 32, base: 130, line: 20 };
 const COMPACT = { height: 36 };
 const DENSE = { width: 27, height: 15 };
 const CARDS_IN_A_ROW = 8;
@@ -69,9 +69,8 @@ function nodeName(node) {
 }
 
 function large(rows) {
-  const most = Math.max(1, Math.floor(scrollerWidth() / LARGE.width));
   // Nodes have 2, 4 or 8 cards, which then fill their lines.
-  const columns = 2 ** Math.floor(Math.log2(Math.min(most, 4)));
+  const columns = scrollerWidth() >= 800 ? 4 : scrollerWidth() >= 400 ? 2 : 1;
   const heading = (node) => {
     const { memoryMiB, compute } = node;
     const granted = `${percentOf(memoryMiB.granted, memoryMiB.total)} of ${memory(memoryMiB.total)} granted`;

@@ -67,6 +67,8 @@ function watch() {
   resizes.disconnect();
   if (lines) resizes.observe(lines);
   watched = lines;
+  // It was drawn for the scroll position of the one before it.
+  redraw();
 }
 
 function enter({ currentTarget: box }) {

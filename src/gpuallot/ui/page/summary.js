@@ -68,7 +68,11 @@ function amounts(title, { total, granted, used }, ofTotal) {
     h("span", null, dot("var(--shared)"), `${percentOf(granted, total)} granted`),
   ];
   return tile(
-    { title, value: percentOf(used, total), unit: `used, ${ofTotal}` },
+    {
+      title: `${title} ${used == null ? "granted" : "used"}`,
+      value: percentOf(used ?? granted, total),
+      unit: ofTotal,
+    },
     meter({ total, granted, used }),
     h("p.legend", null, entries),
   );

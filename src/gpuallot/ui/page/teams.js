@@ -87,7 +87,7 @@ function namespaceItems(namespaces) {
           "span.end",
           null,
           h("b", null, number(row.granted)),
-          h("span.muted", null, `, ${number(row.busy)} busy`),
+          h("span.muted", null, ` granted, ${number(row.busy)} busy`),
         ),
       ),
       meter({ total, granted: row.granted, used: row.busy }, hueOf(row.name)),

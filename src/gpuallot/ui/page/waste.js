@@ -112,10 +112,12 @@ function measures(row, container) {
   );
 }
 
-function suggestion({ name, limits }) {
-  if (!limits) return null;
+function suggestion({ name, limits, notes }) {
+  const remarks = notes.map((note) => h("p.muted", null, note));
+  if (!limits) return remarks;
   return [
     h("p.muted", null, `Suggested limits for the container ${name}`),
     snippet(limitLines(limits).join("\n")),
+    remarks,
   ];
 }
