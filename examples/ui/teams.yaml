@@ -84,9 +84,7 @@ spec:
         image: localhost/glibc:1
         command: [sh, -c]
         args:
-        - |
-          cuda-try take plain 9000 sleep &
-          while cuda-try busy 0 $((3 + RANDOM % 3)) 20000000 1; do sleep $((RANDOM % 12)); done
+        - cuda-try take plain 9000 serve 100000000 200 2 15000000 0 >/dev/null
         resources:
           limits: {gpuallot.io/memory: 48Gi, gpuallot.io/compute: 60}
 ---

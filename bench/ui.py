@@ -1,0 +1,84 @@
+"""How soon the page is usable in Chromium, at 1,000 nodes with 90 days of history.
+
+PYTHONPATH=tests gpuallot demo -- python bench/ui.py [FOLDER FOR SCREENSHOTS]
+"""
+
+import asyncio
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+from commands import GPUALLOT, NODES, PODS_A_NODE, fill
+from targets import Targets
+from usage import fill_history
+
+from browsing import WIDE, chromium
+from gpuallot.kube.client import Client
+
+DAYS = 90
+RUNS = 5
+USABLE_TARGET = 2
+# Long enough for the server to read the accounts again for each load.
+REST_SECONDS = 11
+PAINTED = "new Promise((done) => requestAnimationFrame(() => setTimeout(done)))"
+
+
+async def fill_all():
+    await fill()
+    client = Client.connect(None)
+    await fill_history(client, nodes=NODES, days=DAYS)
+    await client.close()
+
+
+def seconds_until(page, selector, began):
+    page.wait_for_function("(selector) => document.querySelector(selector)", arg=selector)
+    page.evaluate(PAINTED)
+    return time.monotonic() - began
+
+
+def load(page, address):
+    """Seconds until the map is drawn, until the chart is, and for a search."""
+    began = time.monotonic()
+    page.goto(f"{address}#since={DAYS}d")
+    usable = seconds_until(page, ".scroller a", began)
+    charted = seconds_until(page, ".plot", began)
+    began = time.monotonic()
+    page.get_by_role("searchbox").fill(f"gpu-node-{NODES - 1:04}")
+    return usable, charted, seconds_until(page, "[data-size=large] .card", began)
+
+
+def main():
+    asyncio.run(fill_all())
+    print(f"With {NODES} nodes, {NODES * PODS_A_NODE} pods and {DAYS} days:")
+    command = [GPUALLOT, "ui", "--port", "0"]
+    with chromium() as browser:
+        page, began = browser.new_page(viewport=WIDE), time.monotonic()
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+            try:
+                address = server.stdout.readline().split()[-1]
+                page.goto(address)
+                print(f"from the command to the map: {seconds_until(page, '.line a', began):.2f} s")
+                for folder in sys.argv[1:]:
+                    page.locator(".plot").wait_for()
+                    page.screenshot(path=Path(folder, "ui.png"))
+                runs = []
+                for _ in range(RUNS):
+                    page.close()
+                    time.sleep(REST_SECONDS)
+                    page = browser.new_page(viewport=WIDE)
+                    runs.append(load(page, address))
+                print(f"its memory: {psutil.Process(server.pid).memory_info().rss >> 20} MiB")
+            finally:
+                server.terminate()
+    usable, charted, searched = map(statistics.median, zip(*runs, strict=True))
+    print(f"a search: {searched:.2f} s; from opening the page to its chart: {charted:.2f} s")
+    targets = Targets()
+    targets.check("from opening the page to the map, s", usable, most=USABLE_TARGET)
+    return targets.missed
+
+
+if __name__ == "__main__":
+    sys.exit(main())
