@@ -12,12 +12,15 @@ import pytest
 
 from builders import container, gpu_node, pod, share, sidecar, uuid
 from faults.checker import rules
+from faults.checker.containers import limits_in
 from faults.checker.jobs import Queue
 from faults.checker.pods import EVICTABLE, GRANT, OPTED_IN, Pod, Pods
 from faults.footprint import Footprint, Sample
 from faults.schedule import BOTH, DAEMONS, SPARED, Arrival, Fault, make_schedule
 from faults.teams import Step, make_script
 from faults.workload import make_gang
+from gpuallot.limiter.layout import encode_limits
+from gpuallot.model.grant import GrantedCard
 
 NO_PLUGIN = "UnexpectedAdmissionError", "Allocate failed due to no healthy devices present"
 TOO_FEW = "UnexpectedAdmissionError", "requested number of devices unavailable"
@@ -126,6 +129,11 @@ def test_only_a_pod_that_opted_in_may_be_moved_from_a_sound_card(why):
     pods.see(body | {"status": {"phase": "Failed"}}, gone=True)
     assert reports == ([] if why else [("moved unasked", "p")])
     assert (len(pods.moved), pods.named("p").failure) == (why == "opted in", None)
+
+
+def test_the_checker_reads_the_limits_as_the_agent_writes_them():
+    parts = [GrantedCard(uuid(0), 1000, 30), GrantedCard(uuid(1), 2000, 0, background=True)]
+    assert limits_in(encode_limits(parts, 50, 7)) == {uuid(0): (1000, 30), uuid(1): (2000, 0)}
 
 
 def test_a_pod_is_charged_its_peak_and_a_whole_card_has_no_neighbour():

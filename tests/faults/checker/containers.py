@@ -15,8 +15,8 @@ ENDS = "ENDS"
 _TASKS = "run/containerd/io.containerd.runtime.v2.task/k8s.io"
 _LIMITER = "/usr/lib/gpuallot/libgpuallot.so"
 # As native/limiter/layout.h has them.
-_LIMITS_HEAD = struct.Struct("=8sII120x")
-_LIMITS_CARD = struct.Struct("=16x96sQI4x")
+_LIMITS_HEAD = struct.Struct("=8sII128x")
+_LIMITS_CARD = struct.Struct("=16x96sQI12x")
 _CONTROL_MINOR = 255
 # What any node may have, whatever pods it has run.
 _LASTING = re.compile(
@@ -144,7 +144,10 @@ def _limits(process):
     mapped = (process / "maps").read_text()
     if "libcuda" in mapped and limiter.name not in mapped:
         return None
-    raw = _content(limiter.with_name("limits"))
+    return limits_in(_content(limiter.with_name("limits")))
+
+
+def limits_in(raw):
     try:
         _, _, count = _LIMITS_HEAD.unpack_from(raw)
         cards = list(_LIMITS_CARD.iter_unpack(raw[_LIMITS_HEAD.size :]))[:count]
