@@ -98,3 +98,6 @@ claims:
 autoscaling:
   standIns: auto
   pools: []
+consolidation:
+  minRunSeconds: 30
+  movesPerHour: 60

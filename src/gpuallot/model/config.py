@@ -277,6 +277,17 @@ class ControlConfig(Value, frozen=True, forbid_unknown_fields=True):
     ] = None
 
 
+class ConsolidationConfig(Value, frozen=True, forbid_unknown_fields=True):
+    min_run_seconds: Annotated[
+        int, Meta(ge=0), _doc("How long a pod that has opted in runs before control may move it.")
+    ] = 30
+    moves_per_hour: Annotated[
+        int,
+        Meta(ge=0, le=1000),
+        _doc("The most pods that control moves in any hour. With 0, only `defrag` moves pods."),
+    ] = 60
+
+
 class ClaimsConfig(Value, frozen=True, forbid_unknown_fields=True):
     tickets: Annotated[
         Tickets,
@@ -333,3 +344,4 @@ class Config(Value, frozen=True, forbid_unknown_fields=True):
     peers: PeersConfig = PeersConfig()
     claims: ClaimsConfig = ClaimsConfig()
     autoscaling: AutoscalingConfig = AutoscalingConfig()
+    consolidation: ConsolidationConfig = ConsolidationConfig()
