@@ -65,6 +65,7 @@ def replay(
     seed: int = 42,
     plain_pods: Literal["routed", "stock"] = "routed",
     compare: bool = False,
+    departures: bool = False,
     trace: JobTrace = _NO_JOBS,
     plot: Path | None = None,
     output: Annotated[Literal["text", "json"], Parameter(alias="-o")] = "text",
@@ -85,6 +86,9 @@ def replay(
     compare
         Run the baselines too, each with both kinds of `--plain-pods`. The default for a cluster.
         With `--jobs -o json`, add the run in which jobs don't report their checkpoints.
+    departures
+        The pods of PODS.csv come and go at its times, and wait for room. Shows their waits with
+        consolidation and without, as if all had opted in.
     plot
         Write allocation against demand to this SVG file; with `--jobs`, allocation and waits.
     output
@@ -96,6 +100,12 @@ def replay(
     from gpuallot.replay.reading import is_trace, read_scenario
     from gpuallot.replay.scenario import UnreplayableError
 
+    if departures:
+        others = trace, policy, seed, plain_pods, compare, plot
+        if len(files) != 2 or others != (_NO_JOBS, "fit", 42, "routed", False, None):
+            raise InputError("--departures takes NODES.csv and PODS.csv, and only -o or --config")
+        _replay_departures(files[0], files[1], config=config, as_json=output == "json")
+        return
     if trace != _NO_JOBS:
         if files or (policy, seed, plain_pods) != ("fit", 42, "routed"):
             raise InputError(
@@ -121,6 +131,33 @@ def replay(
         raise InputError(f"{printable(', '.join(map(str, files)))}: {error}") from None
     main = results[runs.index(chosen)]
     print(_json(main, results) if output == "json" else "\n".join(_lines(scenario, main, results)))
+
+
+def _replay_departures(nodes: Path, pods: Path, *, config: Path | None, as_json: bool) -> None:
+    import msgspec
+
+    from gpuallot.files.config import read_config
+    from gpuallot.replay.departures import simulation
+    from gpuallot.replay.departures.figures import as_lines, figures_of
+    from gpuallot.replay.departures.trace import read_pods
+    from gpuallot.replay.traces import read_machines
+
+    settings, trace = (
+        simulation.Settings(read_config(config)),
+        read_pods(pods, read_machines(nodes)),
+    )
+    for remark in trace.remarks:
+        print(f"gpuallot: {remark}", file=sys.stderr)
+    runs = {"no pod moves": settings._replace(opted_in_percent=0), "consolidation": settings}
+    with _progress(len(runs)) as begin:
+        figures = [
+            figures_of(name, trace, simulation.replay(trace, each, begin(name)))
+            for name, each in runs.items()
+        ]
+    if as_json:
+        print(msgspec.json.encode({"runs": figures}).decode())
+    else:
+        print("\n".join(as_lines(trace, figures)))
 
 
 def _replay_jobs(

@@ -17,21 +17,13 @@ from gpuallot.replay.scenario import CARD, MAX_ARRIVALS, Job, Machine, Request, 
 MAX_MACHINES: Final = 20_000
 
 _NODE_COLUMNS: Final = ("sn", "cpu_milli", "memory_mib", "gpu", "model")
-_POD_COLUMNS: Final = ("name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli")
+POD_COLUMNS: Final = ("name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli")
 
 
 def read_trace(nodes: Path, pods: Path) -> Scenario:
     """Read the two tables. Raises InputError."""
-    machines: dict[str, Machine] = {}
-    for row in read_table(nodes, _NODE_COLUMNS, MAX_MACHINES):
-        name = row.cells["sn"]
-        if name in machines or not name:
-            raise row.error(f"node {quoted(name)} is listed twice" if name else "sn is empty")
-        # A trace gives a share as one fraction, so a card has as many MiB as thousandths.
-        count, model = row.number("gpu", MAX_CARDS), row.cells["model"]
-        cards = tuple(Card(f"{index}", model, CARD) for index in range(count))
-        machines[name] = Machine(name, GPUNodeSpec(cards, shares_per_card=CARD), _host(row))
-    models = np.array([m.spec.cards[0].model if m.spec.cards else "" for m in machines.values()])
+    machines = read_machines(nodes)
+    models = np.array([m.spec.cards[0].model if m.spec.cards else "" for m in machines])
 
     @cache
     def allowed(wanted: tuple[str, ...]) -> Flags:
@@ -46,18 +38,32 @@ def read_trace(nodes: Path, pods: Path) -> Scenario:
         return Request(demand, host, each, allowed(wanted), cards * milli)
 
     jobs = [
-        Job(row.cells["name"], request(*_gpus(row), _host(row)))
-        for row in read_table(pods, _POD_COLUMNS, MAX_ARRIVALS)
+        Job(row.cells["name"], request(*gpus_in(row), host_in(row)))
+        for row in read_table(pods, POD_COLUMNS, MAX_ARRIVALS)
     ]
-    return Scenario(list(machines.values()), jobs)
+    return Scenario(machines, jobs)
 
 
-def _host(row: TableRow) -> Host:
+def read_machines(nodes: Path) -> list[Machine]:
+    """Read the table of nodes. Raises InputError."""
+    machines: dict[str, Machine] = {}
+    for row in read_table(nodes, _NODE_COLUMNS, MAX_MACHINES):
+        name = row.cells["sn"]
+        if name in machines or not name:
+            raise row.error(f"node {quoted(name)} is listed twice" if name else "sn is empty")
+        # A trace gives a share as one fraction, so a card has as many MiB as thousandths.
+        count, model = row.number("gpu", MAX_CARDS), row.cells["model"]
+        cards = tuple(Card(f"{index}", model, CARD) for index in range(count))
+        machines[name] = Machine(name, GPUNodeSpec(cards, shares_per_card=CARD), host_in(row))
+    return list(machines.values())
+
+
+def host_in(row: TableRow) -> Host:
     cpu, ram = UNLIMITED.cpu_milli, UNLIMITED.ram_mib
     return Host(row.number("cpu_milli", cpu), row.number("memory_mib", ram))
 
 
-def _gpus(row: TableRow) -> tuple[int, int, tuple[str, ...]]:
+def gpus_in(row: TableRow) -> tuple[int, int, tuple[str, ...]]:
     cards, milli = row.number("num_gpu", MAX_CARDS), row.number("gpu_milli", CARD)
     if not cards:
         return 0, 0, ()

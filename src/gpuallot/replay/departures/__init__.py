@@ -1,0 +1,1 @@
+"""Pods that come and go at the times of a trace, with consolidation and without."""
