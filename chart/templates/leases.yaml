@@ -13,6 +13,13 @@ metadata:
   name: gpuallot-autoscaling
   namespace: {{ quote .Release.Namespace }}
 ---
+# On this one operators ask for `defrag`, and control records the pods that it is moving.
+apiVersion: coordination.k8s.io/v1
+kind: Lease
+metadata:
+  name: gpuallot-consolidation
+  namespace: {{ quote .Release.Namespace }}
+---
 # The scheduler that holds this one leads, and with it the control in its pod.
 apiVersion: coordination.k8s.io/v1
 kind: Lease

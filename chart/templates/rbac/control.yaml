@@ -56,7 +56,7 @@ metadata:
 rules:
 # Argo CD applies no Lease, so control and its scheduler may have to make their own.
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch, create]}
-- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, patch], resourceNames: [gpuallot-control, gpuallot-autoscaling]}
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, patch], resourceNames: [gpuallot-control, gpuallot-autoscaling, gpuallot-consolidation]}
 # Stand-ins. The policy gpuallot-stand-ins holds it to those.
 - {apiGroups: [""], resources: [pods], verbs: [create, delete]}
 ---

@@ -48,3 +48,12 @@ rules:
 - {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}
 - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
+---
+# Likewise, for the users of `defrag`, who also need gpuallot-viewer.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: gpuallot-defragmenter
+  namespace: {{ quote .Release.Namespace }}
+rules:
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, patch], resourceNames: [gpuallot-consolidation]}

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, NoReturn
 from cyclopts import App, CycloptsError, Parameter, validators
 
 from gpuallot import __version__
-from gpuallot.cli import cluster, inspecting
+from gpuallot.cli import cluster, defrag, inspecting
 from gpuallot.cli.completion import Shell, answer_kubectl, script_for
 from gpuallot.cli.options import ConfigFile, Target
 from gpuallot.cli.ui import DEFAULT_PORT, Port
@@ -263,6 +263,7 @@ for _view in (inspecting.top, inspecting.explain, inspecting.usage, inspecting.s
     app.command(_view)
 for _command in (cluster.doctor, cluster.cordon, cluster.uncordon, cluster.drain):
     app.command(_command)
+app.command(defrag.defrag)
 app.command(
     "gpuallot.cli.replay:replay",
     name="replay",

@@ -14,6 +14,7 @@ from gpuallot.control.accounts.reports import Reports
 from gpuallot.control.accounts.service import AccountService
 from gpuallot.control.agent_leases import Liveness
 from gpuallot.control.autoscaling.keeper import Autoscaling
+from gpuallot.control.consolidation.service import Consolidation
 from gpuallot.control.dra.claim_status import ClaimStatusKeeper
 from gpuallot.control.dra.discovery import DRADiscovery
 from gpuallot.control.dra.tickets import TicketWriter
@@ -30,6 +31,7 @@ from gpuallot.control.scheduler.claim_checks import ClaimChecker
 from gpuallot.control.scheduler.extender import Extender
 from gpuallot.control.scheduler.idle_watch import IdleWatch
 from gpuallot.control.scheduler.overflow import Gatekeeper
+from gpuallot.control.scheduler.places import Places
 from gpuallot.control.scheduler.preemptor import Preemptor
 from gpuallot.control.scheduler.quota_status import keep_quotas_current
 from gpuallot.control.scheduler.spare_room import SpareRoom
@@ -124,6 +126,7 @@ class Control:
             client, self._kubelets, lambda: self._discovery.carries_tickets
         )
         self._claim_status = ClaimStatusKeeper(client)
+        self._places = Places(cache=self._cache, pods=self._pods.items, changes=self._changes)
         self._build_scheduling()
         self._autoscaling = Autoscaling(
             client=client,
@@ -132,6 +135,20 @@ class Control:
             waiting=self._waiting,
             jobs=self._jobs,
             pods=self._pods.items,
+        )
+        self._consolidation = Consolidation(
+            client=client,
+            config=config,
+            cache=self._cache,
+            jobs=self._jobs,
+            waiting=self._waiting,
+            pods=self._pods.items,
+            places=self._places,
+            job_service=self._job_service,
+            disruptions=self._preemption,
+            evictor=self._evictor,
+            autoscalers=self._autoscaling.autoscalers,
+            not_ready=self._may_not_place,
         )
 
     def _build_informers(self) -> None:
@@ -275,6 +292,7 @@ class Control:
             claim_checker=claim_checker,
             preemptor=self._preemptor,
             jobs=self._job_service,
+            places=self._places,
             leadership=self._leadership,
             not_ready=self._may_not_place,
             decisions=self._decisions,
@@ -400,6 +418,7 @@ class Control:
             self._ready.set()
         else:
             await self._job_service.record.load()
+            await self._consolidation.store.load()
         await self._leadership.run(self._catch_up, self._take_over)
 
     async def _catch_up(self) -> None:
@@ -408,11 +427,13 @@ class Control:
         if self._discovery.served:
             await self._claims.catch_up()
         await self._job_service.record.load()
+        await self._consolidation.store.load()
 
     def _take_over(self) -> list[Coroutine[Any, Any, None]]:
         """What only the leader does."""
         self._preemptor.resume()
         for_jobs = self._job_service.take_over()
+        self._consolidation.resume()
         self._ready.set()
         client, cache, changes = self._client, self._cache, self._changes
         return [
@@ -433,6 +454,7 @@ class Control:
             self._claim_status.run(),
             self._groups.keep_enqueuing(),
             self._autoscaling.run(),
+            self._consolidation.run(),
             self._accounts.run(),
         ]
 
@@ -457,6 +479,7 @@ class Control:
                 self._changes.notify()
         self._gatekeeper.on_pod(old, new)
         self._job_service.on_pod(old, new)
+        self._places.on_pod(old, new)
 
     def _on_succeeded(self, old: Pod | None, new: Pod | None) -> None:
         self._jobs.on_succeeded(old, new)

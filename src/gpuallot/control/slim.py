@@ -24,11 +24,12 @@ def slim_pod(pod: Pod) -> Pod:
     spec, metadata = pod.spec, pod.metadata
     if not spec.node_name:
         return pod
-    affinity = replace(spec.affinity, node_affinity=NodeAffinity())
     # Each replica has a claim of its own name.
-    anywhere = replace(
-        spec, node_name="", node_selector={}, affinity=affinity, tolerations=(), resource_claims=()
-    )
+    anywhere = replace(spec, node_name="", resource_claims=())
+    # Consolidation has to know where the replacement of a GPU pod may go.
+    if pod.grant_text is None or pod.belongs_to_its_node:
+        affinity = replace(spec.affinity, node_affinity=NodeAffinity())
+        anywhere = replace(anywhere, node_selector={}, affinity=affinity, tolerations=())
     alike = anywhere, metadata.labels, metadata.owner_references
     anywhere, labels, owners = _shared(msgspec.msgpack.encode(alike))
     kept = Metadata(

@@ -67,7 +67,7 @@ class Autoscaling:
         self._jobs = jobs
         self._pods = pods
         self._labeller = Labeller(client, cache)
-        self._autoscalers = Autoscalers(client)
+        self.autoscalers = Autoscalers(client)
         self._memory = PoolMemory(client, config, cache)
         self._path = paths.pods(config.namespace)
         selectors = {"labelSelector": STAND_IN_LABEL}
@@ -98,9 +98,9 @@ class Autoscaling:
         async with asyncio.TaskGroup() as group:
             group.create_task(self._labeller.run())
             group.create_task(self._stand_ins.run())
-            group.create_task(self._autoscalers.statuses.run())
+            group.create_task(self.autoscalers.statuses.run())
             await self._stand_ins.catch_up()
-            await self._autoscalers.statuses.catch_up()
+            await self.autoscalers.statuses.catch_up()
             message = "stand-ins not kept: %s"
             retry = Retry(errors=(KubeError,), log=_log, message=message, seconds=5)
             # Until its stand-in has gone, a pod that has been bound counts twice.
@@ -116,12 +116,12 @@ class Autoscaling:
 
     @property
     def _is_on(self) -> bool:
-        setting, found = self._config.autoscaling.stand_ins, self._autoscalers
+        setting, found = self._config.autoscaling.stand_ins, self.autoscalers
         is_found = found.karpenter or found.cluster_autoscaler
         return setting == "always" or (setting == "auto" and is_found)
 
     async def _step(self) -> float:
-        await self._autoscalers.ask_if_due()
+        await self.autoscalers.ask_if_due()
         shortage = None
         if not self._is_on:
             self._needs, self._stood_for = {}, set()
@@ -153,7 +153,7 @@ class Autoscaling:
 
         jobs = waiting_jobs(cache, self._waiting, self._jobs)
         pools = self._memory.pools(self._stalls.stalled_at) if jobs else []
-        shortage = Shortage(cache, pools, skips_claims=self._autoscalers.karpenter)
+        shortage = Shortage(cache, pools, skips_claims=self.autoscalers.karpenter)
         for job in takewhile(lambda _: not shortage.is_full, jobs):
             for _ in shortage.add(job):
                 await pause()
@@ -203,7 +203,7 @@ class Autoscaling:
 
     async def _hold_back(self, over_limit: list[Pod]) -> None:
         """Have Cluster Autoscaler pass over the whole-card pods that their limits would refuse."""
-        over = {pod.uid for pod in over_limit} if self._autoscalers.cluster_autoscaler else set()
+        over = {pod.uid for pod in over_limit} if self.autoscalers.cluster_autoscaler else set()
         due: list[tuple[Pod, str | None]] = []
         for waiter in self._waiting.all():
             delay = waiter.pod.metadata.annotations.get(_DELAY)

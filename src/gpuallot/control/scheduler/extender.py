@@ -16,6 +16,7 @@ from gpuallot.control.leader import Leadership
 from gpuallot.control.metrics.collector import Decisions
 from gpuallot.control.scheduler.binder import Binder, Choice, NotBoundError
 from gpuallot.control.scheduler.claim_checks import ClaimChecker
+from gpuallot.control.scheduler.places import Places
 from gpuallot.control.scheduler.preemptor import Preemptor, Proposal
 from gpuallot.control.webhook.kubelets import Kubelets
 from gpuallot.daemon import Changes, reconcile
@@ -106,6 +107,7 @@ class Extender:
         claim_checker: ClaimChecker,
         preemptor: Preemptor,
         jobs: JobService,
+        places: Places,
         leadership: Leadership,
         not_ready: Callable[[], str | None],
         decisions: Decisions,
@@ -123,6 +125,7 @@ class Extender:
         self._barrier = jobs.barrier
         self._singles = jobs.singles
         self._launcher = jobs.launcher
+        self._places = places
         self._leadership = leadership
         self._not_ready = not_ready
         self._decisions = decisions
@@ -165,6 +168,8 @@ class Extender:
         self._launcher.asked_at = time.monotonic()
         if self._barrier.holds_back(pod):
             return await self._pin(candidates)
+        if self._places and (answer := self._to_its_place(candidates)):
+            return answer
         shut = await self._singles.shut_to(pod)
         if node := self._best_of_fleet(pod, bytes(candidates.nodes), shut):
             return {"NodeNames": [node]}
@@ -174,8 +179,24 @@ class Extender:
         """Answer with the nodes that fit, or why none does, and hold room on the best."""
         if self._barrier.holds_back(candidates.pod):
             return await self._pin(candidates)
+        if self._places and (answer := self._to_its_place(candidates)):
+            return answer
         shut = await self._singles.shut_to(candidates.pod)
         return await self._filter_single(candidates, shut, narrow=narrow)
+
+    def _to_its_place(self, candidates: _Candidates) -> dict[str, Any] | None:
+        """Answer for the replacement of a moved pod with the place that is held for it."""
+        pod = candidates.pod
+        if not self._places.may_replace(pod):
+            return None
+        nodes = _NAMES.decode(candidates.nodes)
+        too_old = self._kubelets.too_old(pod, nodes)
+        steer = self._places.steer(pod, [node for node in nodes if node not in too_old])
+        if steer is None:
+            return None
+        if steer.node:
+            return {"NodeNames": [steer.node]}
+        return {"NodeNames": [], "FailedAndUnresolvableNodes": dict.fromkeys(nodes, steer.why)}
 
     async def _pin(self, candidates: _Candidates) -> dict[str, Any]:
         """Answer for a member of a gang with the node of its plan."""

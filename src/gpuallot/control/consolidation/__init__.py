@@ -1,0 +1,1 @@
+"""Carry out the moves that `scheduling/consolidation` plans."""
