@@ -1,11 +1,14 @@
 """The host's files, as seen from an agent that may have them under a prefix."""
 
+import errno
 import os
+import stat
 from glob import glob
 from pathlib import Path, PurePosixPath
 from typing import Final
 
 _MAX_LINKS: Final = 40
+_ABSENT: Final = (errno.ENOENT, errno.ENOTDIR, errno.EBADF, errno.ELOOP)
 
 
 class Host:
@@ -25,20 +28,22 @@ class Host:
         """
         done: list[str] = []
         rest = list(reversed(path.split("/")))
-        links = 0
+        # Plain strings and one call for each part, since the agent does this all day.
+        links, base = 0, str(self.local(within)).rstrip("/")
         while rest:
             part = rest.pop()
             if part == "..":
                 del done[-1:]
             elif part not in ("", "."):
-                here = self.local("/".join([within, *done, part]))
-                if here.is_symlink() and links < _MAX_LINKS:
+                here = "/".join([base, *done, part])
+                mode = _own_mode(here)
+                if mode and stat.S_ISLNK(mode) and links < _MAX_LINKS:
                     links += 1
-                    target = here.readlink()
+                    target = Path(here).readlink()
                     if target.is_absolute():
                         done.clear()
                     rest.extend(reversed(str(target).split("/")))
-                elif os.path.lexists(here) and not here.is_symlink():
+                elif mode and not stat.S_ISLNK(mode):
                     done.append(part)
                 else:
                     return None
@@ -53,3 +58,15 @@ class Host:
         names = sorted(glob(pattern, root_dir=self.local(resolved)))  # noqa: PTH207
         found = {name: self.resolve(f"{folder}/{name}", within) for name in names}
         return {name: path for name, path in found.items() if path}
+
+
+def _own_mode(path: str) -> int | None:
+    """Of a link itself. None where nothing is there. Raises OSError where that can't be seen."""
+    try:
+        return os.lstat(path).st_mode
+    except ValueError:
+        return None
+    except OSError as error:
+        if error.errno in _ABSENT:
+            return None
+        raise
