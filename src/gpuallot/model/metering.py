@@ -104,7 +104,7 @@ class PodCount(Struct, rename="camel", omit_defaults=True, gc=False):
     containers: dict[str, ContainerCount] = {}
     # Measured since its last work.
     quiet_seconds: float = 0
-    # For how long, up to now, readings have been missing. None before the first.
+    # For how long, up to now, readings have been missing. None before an agent's first.
     gap_seconds: float | None = None
     # By card UUID, at its last reading.
     memory_mib: dict[str, int] = {}
@@ -123,6 +123,10 @@ class PodCount(Struct, rename="camel", omit_defaults=True, gc=False):
         """Follow the pod's labels and owner, which can change while it runs."""
         fresh = identity_of(pod, self.identity.started_at)
         self.identity = replace(self.identity, labels=fresh.labels, owner=fresh.owner)
+
+    def resume(self) -> None:
+        """After it was stored. Nothing is known of the pod until the next reading."""
+        self.gap_seconds = self.gap_seconds or None
 
     def skip_to(self, now: float) -> None:
         """Count the time up to now as granted and unmeasured."""

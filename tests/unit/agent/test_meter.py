@@ -93,7 +93,9 @@ async def test_a_pod_is_counted_from_its_binding_and_once_through_a_restart(tmp_
         first, ended = await node.meter.checkpoint()
         assert (first.started_at, first.ended) == (1577836800, False)
         assert (ended.name, ended.ended, ended.started_at > before - 1) == ("brief", True, True)
+        assert first.idle_seconds is not None
     async with agent(tmp_path, old) as node:
+        assert (await node.meter.checkpoint())[0].idle_seconds is None
         await node.reads()
         second, still_ended = await node.meter.checkpoint()
         assert (second.started_at, still_ended) == (first.started_at, ended)

@@ -62,6 +62,7 @@ class Meter:
         self.teams = TeamSums()
         for count in self.counts.values():
             self.teams.start(count)
+            count.resume()
         # Notified after each reading, and when a pod ends.
         self.changes = Changes()
         # Until the node's pods and cards are known: when an earlier agent last saw them.
