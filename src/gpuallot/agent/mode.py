@@ -110,8 +110,10 @@ class NodeSetup:
         return inventory.driver is not None and inventory.node.mig_strategy is not wanted
 
     def on_node(self, _old: Node | None, new: Node | None) -> None:
-        self.host = new or self.host
-        self._due.set()
+        before, self.host = self.host, new or self.host
+        # A kubelet may report each second, and that changes no setting.
+        if _settings_on(before) != _settings_on(self.host):
+            self._due.set()
 
     def labels(self) -> dict[str, str | None]:
         settings = self.current.settings
@@ -188,6 +190,10 @@ class NodeSetup:
 
     def _save(self) -> None:
         self._file.save(self.current)
+
+
+def _settings_on(node: Node | None) -> object:
+    return node and (node.metadata.labels, node.metadata.annotations)
 
 
 def _machine_type(file: Path) -> str:

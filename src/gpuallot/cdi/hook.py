@@ -76,6 +76,8 @@ class HookProgram:
         self._next_trial: dict[Path, float] = {}
         # Why there is no hook, as of the last `provide`.
         self.problem: str | None = None
+        # Where it last put the program.
+        self.folder: Path | None = None
 
     def provide(self) -> str | None:
         """Install or mend the program, and give its path. None if no folder will do."""
@@ -88,7 +90,7 @@ class HookProgram:
                 cause = error.strerror if isinstance(error, OSError) else _FAILS
                 causes.append(f"{folder} ({cause})")
             else:
-                self.problem = None
+                self.problem, self.folder = None, folder
                 return str(folder / BUILT.name)
         problem = f"the container hook can't be run from {' or '.join(causes)}"
         if problem != self.problem:

@@ -122,13 +122,17 @@ class CardWatch:
         self, on_xid: Callable[[str, int], None], on_trouble: Callable[[], None]
     ) -> None:
         """`on_xid` gets the UUID of each card that the Xid has struck."""
-        failing = False
+        failing, wait = False, partial(self.xids.next_event, _XID_WAIT_SECONDS)
+
+        def goes_on() -> bool:
+            return self.xids.listening and not failing
+
         while True:
             if not self.xids.listening:
                 await asyncio.sleep(_XID_WAIT_SECONDS / 4)
                 continue
             try:
-                event = await self.lanes.submit("xids", self.xids.next_event, _XID_WAIT_SECONDS)
+                event = await self.lanes.poll("xids", wait, as_long_as=goes_on)
             except NvmlError as error:
                 # One lost card can fail the wait, so the looks say which cards are to blame.
                 if not failing:

@@ -5,6 +5,7 @@ records alone, so it needs no API server; a spec that has lost its record is wri
 """
 
 import logging
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from gpuallot.agent.prepare.prepare import Preparer, WantedSpec
 from gpuallot.agent.prepare.retry import RETRYABLE
 from gpuallot.cdi.store import Record, SpecStore
 from gpuallot.daemon import reconcile
+from gpuallot.files.tripwire import Tripwire
 from gpuallot.kubelet.plugin import RetryLaterError
 from gpuallot.limiter.folders import stamp
 from gpuallot.model.partitions import parse_id
@@ -24,6 +26,8 @@ from gpuallot.model.pod import Pod
 _log = logging.getLogger(__name__)
 
 _SECONDS: Final = 2.0
+# Files that nothing seems to have touched are still gone through this often.
+_THOROUGH_SECONDS: Final = 20.0
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,10 @@ class SpecRepair:
         # By CDI name: its record, its folder, and the stamp that this had when it was last whole.
         self._whole: dict[str, tuple[Record, Path, object]] = {}
         self._problems: set[str] = set()
+        self._tripwire = Tripwire()
+        # The driver and the cards for which the last round found all well, and until when.
+        self._well_for: object = None
+        self._well_until = 0.0
 
     async def run(self, is_needed: Callable[[], bool]) -> None:
         """It isn't needed while the kubelet calls before every start."""
@@ -64,11 +72,25 @@ class SpecRepair:
         await reconcile(self._round)
 
     async def _round(self) -> float:
-        if self._inventory.driver:
-            await self._repair_all()
-        else:
+        if not self._inventory.driver:
             self._written.clear()
-        return _SECONDS if self._inventory.driver else _SECONDS / 4
+            self._well_for = None
+            return _SECONDS / 4
+        node, now = self._inventory.node, time.monotonic()
+        hardware = node.driver_version, node.cards
+        if hardware != self._well_for or now >= self._well_until or self._tripwire.tripped():
+            # Armed first, so that what happens during the round brings another.
+            self._tripwire.arm(watched := self._folders())
+            await self._repair_all()
+            is_well = not self._problems and all(whole for _, _, whole in self._whole.values())
+            self._well_for = hardware if is_well and self._folders() <= watched else None
+            self._well_until = now + _THOROUGH_SECONDS
+        return _SECONDS
+
+    def _folders(self) -> set[Path]:
+        hook = self._preparer.hook.folder
+        shares = {folder for _, folder, _ in self._whole.values()}
+        return {self._ledger.store.folder, *shares, *([hook] if hook else [])}
 
     async def _repair_all(self) -> None:
         problems, store = set[str](), self._ledger.store

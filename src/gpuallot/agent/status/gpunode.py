@@ -29,6 +29,7 @@ _log = logging.getLogger(__name__)
 
 _RENEW_SECONDS: Final = 5.0
 _LEASE_SECONDS: Final = 15
+_HEARTBEAT_SECONDS: Final = 15.0
 _RETRY_SECONDS: Final = 1.0
 _STALLED_SECONDS: Final = 60.0
 _RECHECK_SECONDS: Final = 10.0
@@ -101,7 +102,7 @@ class Publisher:
         self._setup.on_node(old, new)
         # Every part of the agent looks again, and a kubelet may report each second.
         is_heartbeat = old and new and _unversioned(old) == _unversioned(new)
-        if not is_heartbeat or time.monotonic() - self._node_told_at >= _RENEW_SECONDS:
+        if not is_heartbeat or time.monotonic() - self._node_told_at >= _HEARTBEAT_SECONDS:
             self._node_told_at = time.monotonic()
             self._changes.notify()
 
