@@ -13,6 +13,8 @@ from gpuallot.model.tally import REPORT_SECONDS, PodTally
 _BURST: Final = 12
 # A pod that has been idle this long may be evicted for it, so its waking never waits.
 _LONG_IDLE_SECONDS: Final = 60.0
+# A write would compete with the pod's own start, and its time is counted all the same.
+_STARTING_SECONDS: Final = 2.0
 # A young pod's figures are behind by this part of its age at most.
 _LAG: Final = 0.25
 
@@ -46,6 +48,8 @@ class Pace:
         news = bool(ended) and ended[-1] is not self._last_ended
         for count in counts:
             uid, idle = count.identity.uid, count.idle_seconds
+            if now - count.identity.started_at < _STARTING_SECONDS:
+                continue
             # It may have woken and paused again since, so how long it has been idle is compared.
             since = self._idle_since.get(uid)
             if since is not None and (idle or 0) < (count.counted_at - since) / 2:

@@ -231,3 +231,7 @@ def test_a_pods_end_is_news_once():
     assert pace.is_due([], ended, START + 5)
     pace.wrote(ended, START + 5, haste=1)
     assert not pace.is_due([], ended, START + 1000)
+
+
+def test_a_pod_is_not_reported_while_it_starts():
+    assert [Pace(15).is_due([counting()], (), START + age) for age in (1, 3)] == [False, True]
