@@ -5,7 +5,6 @@
 FOLDER holds `openb_node_list_gpu_node.csv` and `openb_pod_list_default.csv`. The trace's pods hold
 66 cards at their peak, so the clusters are a few of its largest nodes, which hold any of its pods.
 The baseline is gpuallot as it is when no pod has opted in: `fit`, and room kept after four hours.
-On 6 nodes the cluster is overloaded for days, and that run takes several minutes more.
 Then it times the planner on 1,000 nodes.
 """
 
@@ -177,7 +176,7 @@ def time_planner(nodes):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--nodes", type=int, nargs="*", default=[MIDDLE, 8])
+    parser.add_argument("--nodes", type=int, nargs="*", default=[6, MIDDLE, 8])
     parser.add_argument("--planner-nodes", type=int, default=1000)
     parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()

@@ -167,6 +167,7 @@ def test_a_gang_gets_all_its_room_or_nobody_moves():
         ({}, {"most_moves": 0}),
         ({}, {"shut": frozenset("a")}),
         ({}, {"shut": frozenset("b")}),
+        ({}, {"shut": frozenset("ab")}),
         ({}, {"refused": {"one": frozenset("b")}}),
     ],
 )

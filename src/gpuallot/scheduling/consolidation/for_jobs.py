@@ -12,6 +12,7 @@ from gpuallot.model.demand import Demand
 from gpuallot.model.ledger import NOTHING, Charge
 from gpuallot.placement.fitting import obstacle
 from gpuallot.placement.fleet import FITS
+from gpuallot.placement.hosts import Host
 from gpuallot.placement.mix import running_together
 from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.consolidation.moves import Move, Rehoming, Scope, Steps, largest_first
@@ -59,7 +60,7 @@ def make_room(scope: Scope, job: Job) -> Steps[RoomMade | None]:
     """The moves after which the job fits. None if there are none, or if it fits already."""
     if scope.most_moves < 1 or scope.planner.never_fits(job):
         return None
-    request, free = Request(job, scope.planner.channels), _free(scope.cache)
+    request, free = Request(job, scope.planner.channels), _Free(scope.cache, scope.shut)
     if not _has_total_room(scope.cache, request, free):
         return None
     cheapest = yield from _cheapest_nodes(scope, request, free)
@@ -92,14 +93,42 @@ def _youth(info: PodInfo) -> float:
     return -bound_at(info.pod)
 
 
-class _Free(NamedTuple):
-    """What is free in the whole cluster. Moves add nothing to it, which rules out most searches."""
+class _Free:
+    """What is free on the open nodes. Moves add nothing to it, which rules out most searches."""
 
-    mib: int
-    # Cards with no tenant.
-    cards: int
-    # The free MiB of the cards that have the most, the least first.
-    holes: list[int]
+    def __init__(self, cache: Cache, shut: Collection[str]) -> None:
+        fleet, nodes = cache.placer().fleet, [node for node in cache.nodes() if node not in shut]
+        states, cards = fleet.cards(fleet.rows(nodes))
+        size, used = fleet.kinds.bookable_mib.take(states.kind), states.used_mib
+        free, idle = (size - used).clip(min=0).take(cards), ((used == 0) & (size > 0)).take(cards)
+        self.mib = int(free.sum())
+        # Cards with no tenant.
+        self.cards = int(idle.sum())
+        # The free MiB of the cards that have the most, the least first.
+        self.holes: list[int] = np.sort(free, axis=None)[-_HOLES:].tolist()
+        # For each node.
+        self._positions = {node: at for at, node in enumerate(nodes)}
+        self._largest, self._idle = free.max(1, initial=0), idle.sum(1)
+        rooms = list(map(cache.room, nodes))
+        self._cpu = np.array([max(room.cpu_milli, 0) for room in rooms])
+        self._ram = np.array([max(room.ram_mib, 0) for room in rooms])
+        self._answers: dict[tuple[int, int, Host], bool] = {}
+
+    def may_take(self, info: PodInfo) -> bool:
+        """Whether some node may have the cards, the CPU and the RAM for this pod alone."""
+        charges = info.holding.charges.values() if info.holding else ()
+        whole = sum(each.whole for each in charges)
+        mib = max((each.memory_mib for each in charges if not each.whole), default=0)
+        # On its own node it brings its CPU and RAM along.
+        own = self._positions.get(info.node)
+        if not charges or (own is not None and not whole and self._largest[own] >= mib):
+            return bool(charges)
+        key, host = (whole, mib, info.host), info.host
+        if key not in self._answers:
+            has_cards = (self._idle >= whole) & (self._largest >= mib)
+            has_host = (self._cpu >= host.cpu_milli) & (self._ram >= host.ram_mib)
+            self._answers[key] = bool((has_cards & has_host).any())
+        return self._answers[key]
 
     def taken_of(self, charges: Collection[Charge], *, own_hole: int = 0) -> list[Charge]:
         """Those of one card's charges that other cards may take. It has `own_hole` MiB free."""
@@ -113,15 +142,6 @@ class _Free(NamedTuple):
                 insort(holes, holes.pop(at) - share.memory_mib)
                 taken.append(share)
         return taken
-
-
-def _free(cache: Cache) -> _Free:
-    fleet = cache.placer().fleet
-    states, cards = fleet.cards(fleet.rows(cache.nodes()))
-    size, used = fleet.kinds.bookable_mib.take(states.kind), states.used_mib
-    free = (size - used).clip(min=0).take(cards)
-    idle = ((used == 0) & (size > 0)).take(cards).sum()
-    return _Free(int(free.sum()), int(idle), np.sort(free, axis=None)[-_HOLES:].tolist())
 
 
 def _has_total_room(cache: Cache, request: Request, free: _Free) -> bool:
@@ -142,7 +162,7 @@ def _cheapest_nodes(scope: Scope, request: Request, free: _Free) -> Steps[list[l
         movable = [
             info
             for info in scope.cache.tenants_on(node)
-            if info.holding and free.taken_of(info.holding.charges.values())
+            if free.may_take(info)
             if info.pod.spec.priority <= priority and not scope.why_stays(info.pod)
         ]
         if (cost := _clearing_cost(scope, request, movable, free)) < inf:
