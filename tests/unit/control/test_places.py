@@ -152,3 +152,22 @@ def test_control_keeps_where_a_gpu_pod_may_run():
 def test_a_request_of_another_form_is_refused(text):
     with pytest.raises(ValueError, match=r"(?i)input|version|\$\.id"):
         read_request({REQUEST: text})
+
+
+def test_replicas_move_in_turn_under_a_spent_quota():
+    scene = Scene()
+    scene.put("a", 1, share(1000), "second", of="serve")
+    hard = quota({"limits.gpuallot.io/memory": "10000Mi"})
+    scene.cache.on_quota(None, msgspec.convert(hard, ResourceQuota))
+    moves = {m.old.pod.uid: planned(m, Purpose.REQUEST, until=0) for m in scene.freed().moves}
+    for move in moves.values():
+        scene.places.add(move)
+    assert [scene.places.is_sound(move, scene.pods[uid]) for uid, move in moves.items()] == [
+        True
+    ] * 2
+    scene.places.add(as_evicted(moves["old"]))
+    scene.tell(None, new := scene.new())
+    assert scene.places.leaving_in("default") == "old"
+    scene.tell(scene.old, None)
+    assert scene.places.steer(new, NODES).node == "b"
+    assert scene.places.is_sound(moves["second"], scene.pods["second"])
