@@ -1,8 +1,9 @@
 """The figures of `usage`: card-hours granted and busy, and what they cost."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from heapq import nsmallest
+from collections.abc import Iterator, Mapping, Sequence
+from heapq import nlargest
+from operator import attrgetter
 from typing import Final, NamedTuple
 
 from msgspec import UNSET, Struct, UnsetType
@@ -19,6 +20,8 @@ _HOUR: Final = 3600
 _DEFAULT_SECONDS: Final = 7 * 24 * _HOUR
 # A minute of a small share still has three digits.
 _PLACES: Final = 7
+_GRANTED: Final = attrgetter("granted")
+_BUSY: Final = attrgetter("busy")
 
 
 class Query(NamedTuple):
@@ -97,22 +100,21 @@ def usage(accounts: Accounts, query: Query) -> UsageReport:
     """Sum the accounts. Raises InputError for prices that contradict each other."""
     times = accounts.totals(query.by, query.since, query.until)
     prices, bills = _bills(accounts, query) if query.prices else ({}, None)
-    ranks = [(-time.granted, name) for name, time in times.items() if time.granted or time.busy]
-    listed = nsmallest(query.most_rows or len(ranks), ranks)
-    rows = [_row(name, times[name], bills[name] if bills else None) for _, name in listed]
-    if len(listed) < len(ranks):
-        rest = [rank[1] for rank in ranks if rank > listed[-1]]
-        rows.append(_sum(f"({len(rest)} more)", rest, times, bills))
+    listed = _largest(times, query.most_rows)
+    total = _sum("total", times, bills)
+    granted = sum(map(_GRANTED, times.values()))
+    rows = [_row(name, times.pop(name), bills[name] if bills else None) for name in listed]
+    if len(listed) == query.most_rows and times:
+        rows.append(_sum(f"({len(times)} more)", times, bills))
     capacity = accounts.capacity(query.since, query.until)
     seconds = None if capacity is None else sum(capacity.values())
-    granted = sum(time.granted for time in times.values())
     return UsageReport(
         by=query.by,
         since=moment_text(query.since),
         until=moment_text(query.until),
         namespace=accounts.namespace,
         rows=rows,
-        total=_sum("total", times, times, bills),
+        total=total,
         capacity_card_hours=None if seconds is None else _hours(seconds),
         free_card_hours=None if seconds is None else _hours(seconds - granted),
         notes=[*accounts.gaps, *_of_span(accounts, query), *_of_prices(prices, query.prices)],
@@ -148,17 +150,25 @@ def _row(name: str, time: CardTime, bill: _Bill | None) -> UsageRow:
     return UsageRow(name, granted, busy, cost, _hours(bill.unpriced_seconds))
 
 
-def _sum(
-    name: str, of: Iterable[str], times: Mapping[str, CardTime], bills: Mapping[str, _Bill] | None
-) -> UsageRow:
-    """One row for several names."""
-    own = [times[each] for each in of]
-    time = CardTime(sum(each.granted for each in own), sum(each.busy for each in own))
+def _sum(name: str, times: Mapping[str, CardTime], bills: Mapping[str, _Bill] | None) -> UsageRow:
+    """One row for all these names."""
+    time = CardTime(sum(map(_GRANTED, times.values())), sum(map(_BUSY, times.values())))
     if bills is None:
         return _row(name, time, None)
-    costs = [cost for each in of if (cost := bills[each].cost) is not None]
-    unpriced = sum(bills[each].unpriced_seconds for each in of)
+    costs = [cost for each in times if (cost := bills[each].cost) is not None]
+    unpriced = sum(bills[each].unpriced_seconds for each in times)
     return _row(name, time, _Bill(sum(costs) if costs or not unpriced else None, unpriced))
+
+
+def _largest(times: Mapping[str, CardTime], most: int | None) -> list[str]:
+    """So many names that have any time, the most granted first."""
+    least = nlargest(most, map(_GRANTED, times.values()))[-1] if most and times else 0
+    ranks = [
+        (-time.granted, name)
+        for name, time in times.items()
+        if time.granted >= least and (time.granted or time.busy)
+    ]
+    return [name for _, name in sorted(ranks)[:most]]
 
 
 def _of_span(accounts: Accounts, query: Query) -> Iterator[str]:

@@ -2,16 +2,21 @@
 
 import random
 
+import msgspec
 import pytest
 
 from gpuallot.accounting.head import DAY
 from gpuallot.accounting.packing import MAX_BYTES, unpack
 from gpuallot.accounting.peaks import peaks_of, worth_keeping
+from gpuallot.accounting.queues import queue_by_labels
 from gpuallot.accounting.tenants import NamespaceUse, packed_use, split_report
 from gpuallot.accounting.workloads import lasting_labels, workload_of
+from gpuallot.dialects.gangs.spelling import QUEUE_LABELS
 from gpuallot.model.objects import OwnerReference
+from gpuallot.model.queue import Queue
 from gpuallot.model.report import CardUse, ContainerUse, GPUReportSpec
 from gpuallot.model.tally import ContainerTally, PodTally
+from gpuallot.scheduling.queues.tree import QueueTree
 
 
 def tally(name, at=1, namespace="a", **container):
@@ -80,3 +85,14 @@ def test_a_namespace_with_too_many_pods_is_told_how_many_are_left_out():
     use = unpack(data, NamespaceUse)
     assert len(data) < MAX_BYTES
     assert 0 < use.omitted_pods == 150 - len(use.reports) < 150
+
+
+@pytest.mark.parametrize("label", QUEUE_LABELS)
+def test_a_pod_that_has_gone_is_in_the_queue_that_any_dialects_label_names(label):
+    spec = {"namespaces": ["a"], "quota": {"cards": 1}}
+    tree = QueueTree(
+        [msgspec.convert({"metadata": {"name": n}, "spec": spec}, Queue) for n in "pq"]
+    )
+    gone = PodTally("1", "a", "x", 0, 1, labels={label: "q"})
+    assert queue_by_labels(gone, tree) == "q"
+    assert not queue_by_labels(gone, QueueTree())
