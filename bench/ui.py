@@ -23,7 +23,16 @@ RUNS = 5
 USABLE_TARGET = 2
 # Long enough for the server to read the accounts again for each load.
 REST_SECONDS = 11
-PAINTED = "new Promise((done) => requestAnimationFrame(() => setTimeout(done)))"
+# Playwright's own waits look only twice a second after the first few tries.
+PAINTED = """async (selector) => {
+    const frame = () => new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
+    const deadline = Date.now() + 60000;
+    while (!document.querySelector(selector)) {
+        if (Date.now() > deadline) throw new Error(`no ${selector}: ${document.body.innerText}`);
+        await frame();
+    }
+    await frame();
+}"""
 
 
 async def fill_all():
@@ -34,8 +43,7 @@ async def fill_all():
 
 
 def seconds_until(page, selector, began):
-    page.wait_for_function("(selector) => document.querySelector(selector)", arg=selector)
-    page.evaluate(PAINTED)
+    page.evaluate(PAINTED, selector)
     return time.monotonic() - began
 
 
