@@ -1,6 +1,7 @@
 """Turn values into the bytes that are stored, and back."""
 
 import zlib
+from collections.abc import Sequence
 from typing import Final, TypeVar
 
 import msgspec
@@ -26,6 +27,14 @@ def check_version(version: int) -> None:
 def pack(value: object) -> bytes:
     """Compressed MessagePack."""
     return zlib.compress(msgspec.msgpack.encode(value))
+
+
+def pack_in_parts(items: Sequence[object]) -> list[bytes]:
+    """Lists of these items, in their order, each within MAX_BYTES."""
+    data, half = pack(items), len(items) // 2
+    if len(data) <= MAX_BYTES or not half:
+        return [data] if items else []
+    return pack_in_parts(items[:half]) + pack_in_parts(items[half:])
 
 
 def unpack(data: bytes, form: type[_T]) -> _T:

@@ -16,6 +16,9 @@ _BY_LABEL: Final = {
 # A CronJob adds the minutes since 1970 to its name. These are of the years 2020 to 2065, which a
 # date such as 20270102 is not.
 _SCHEDULED: Final = re.compile(r"(.+)-((?:2[6-9]|[34][0-9])[0-9]{6})")
+# The API server takes any text as an owner, and tenants write it. Agents report only so much of it.
+_OWNER: Final = re.compile(r"[A-Za-z][A-Za-z0-9-]{0,62}/[A-Za-z0-9._:-]*")
+_NAME_CHARACTERS: Final = 253
 _JOB_NAMES: Final = ("job-name", "batch.kubernetes.io/job-name")
 # Controllers give each pod, revision or run its own value of these.
 _PASSING: Final = frozenset(
@@ -47,11 +50,14 @@ def workload_of(*, name: str, labels: Mapping[str, str], owner: OwnerReference |
     for label, kind in _BY_LABEL.items():
         if label in labels:
             return f"{kind}/{labels[label]}"
+    owner_name = owner.name[:_NAME_CHARACTERS]
+    if not _OWNER.fullmatch(f"{owner.kind}/{owner_name}"):
+        return f"pod/{name}"
     revision = f"-{labels.get('pod-template-hash')}"
-    if owner.kind == "ReplicaSet" and owner.name.endswith(revision):
-        return f"deploy/{owner.name.removesuffix(revision)}"
-    run = _SCHEDULED.fullmatch(owner.name) if owner.kind == "Job" else None
-    return f"cronjob/{run[1]}" if run else f"{owner.kind.lower()}/{owner.name}"
+    if owner.kind == "ReplicaSet" and owner_name.endswith(revision):
+        return f"deploy/{owner_name.removesuffix(revision)}"
+    run = _SCHEDULED.fullmatch(owner_name) if owner.kind == "Job" else None
+    return f"cronjob/{run[1]}" if run else f"{owner.kind.lower()}/{owner_name}"
 
 
 def controller_of(pod: Pod) -> OwnerReference | None:

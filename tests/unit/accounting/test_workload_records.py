@@ -4,10 +4,11 @@ import random
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from gpuallot.accounting.head import DAY
-from gpuallot.accounting.packing import MAX_BYTES, unpack
-from gpuallot.accounting.peaks import peaks_of, worth_keeping
+from gpuallot.accounting.packing import MAX_BYTES, pack_in_parts, unpack
+from gpuallot.accounting.peaks import Peak, peaks_of, worth_keeping
 from gpuallot.accounting.queues import queue_by_labels
 from gpuallot.accounting.tenants import NamespaceUse, packed_use, split_report
 from gpuallot.accounting.workloads import lasting_labels, workload_of
@@ -36,6 +37,10 @@ def tally(name, at=1, namespace="a", **container):
         ("Job/train-20270102", {}, "job/train-20270102"),
         ("Job/big-workers-0", {"jobset.sigs.k8s.io/jobset-name": "big"}, "jobset/big"),
         ("PyTorchJob/ddp", {}, "pytorchjob/ddp"),
+        ("Job/x;=1+1", {}, "pod/p"),
+        ("Job/\U00020000", {}, "pod/p"),
+        pytest.param(f"{'K' * 64}/x", {}, "pod/p", id="long kind"),
+        pytest.param(f"Job/{'x' * 9999}", {}, f"job/{'x' * 253}", id="long name"),
     ],
 )
 def test_a_workload_is_named_as_its_users_do(owner, labels, expected):
@@ -66,6 +71,15 @@ def test_one_namespaces_many_workloads_crowd_out_no_others_peaks():
     kept = worth_keeping(peaks_of([*many, tally("y", now - DAY, "b"), tally("z", 1, "c")]), now)
     assert len(kept) == 10_000
     assert {peak.namespace for peak in kept} == {"a", "b"}
+
+
+def test_peaks_with_long_names_are_stored_in_parts_that_fit():
+    chance = random.Random(0)
+    owners = (OwnerReference("Job", name=chance.randbytes(126).hex()) for _ in range(5000))
+    peaks = peaks_of(replace(tally("p"), owner=owner) for owner in owners)
+    parts = pack_in_parts(peaks)
+    assert max(map(len, parts)) <= MAX_BYTES < sum(map(len, parts))
+    assert tuple(peak for part in parts for peak in unpack(part, list[Peak])) == peaks
 
 
 def test_a_namespaces_part_of_a_report_tells_nothing_of_its_neighbours():

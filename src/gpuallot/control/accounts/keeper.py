@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from gpuallot.accounting.folding import Cursors, Folding
 from gpuallot.accounting.head import HOUR, Head, StoredPeriod, regrouped
-from gpuallot.accounting.packing import UnreadableError, pack, unpack
+from gpuallot.accounting.packing import UnreadableError, pack, pack_in_parts, unpack
 from gpuallot.accounting.peaks import Peak, peaks_of, worth_keeping
 from gpuallot.accounting.periods import Period, Rows, merged, packed, period_of
 from gpuallot.accounting.tenants import packed_copies
@@ -225,8 +225,10 @@ class Keeper:
     async def _write_peaks(self, peaks: Sequence[Peak], after: Head) -> tuple[str, ...]:
         names = []
         for some in _slices(peaks, _PEAKS_IN_A_PART):
-            data = await asyncio.to_thread(pack, some)
-            names.append(await self._store.write("peaks", data, after=after, needed_until=0))
+            names += [
+                await self._store.write("peaks", data, after=after, needed_until=0)
+                for data in await asyncio.to_thread(pack_in_parts, some)
+            ]
         return tuple(names)
 
 
