@@ -43,14 +43,19 @@ class Store:
         self._client = client
         # Of the head that was last read or written; empty while there is none.
         self._version = ""
+        # The parts made here that no head can come to name, unless `commit` sends one.
+        self._unnamed: set[str] = set()
 
     async def load(self, now: float) -> Head:
         """The head to go on from, which is a new one in a cluster that has none."""
         stored = await self._find(HEAD)
-        if stored is None:
+        head = opened(stored, HEAD, Head) if stored else None
+        # Or else a commit that keeps failing would fill etcd.
+        await self.delete(self._unnamed - (head.parts if head else set()))
+        self._unnamed.clear()
+        if stored is None or head is None:
             self._version = ""
             return await self._new_head(now)
-        head = opened(stored, HEAD, Head)
         self._version = stored.metadata.resource_version
         # What a killed leader left. No later head can name a part that this one doesn't.
         strays = (
@@ -68,6 +73,7 @@ class Store:
         """Make a part for the head that is to follow `after`. Returns its name."""
         name = f"{kind}-{after.generation + 1}-{secrets.token_hex(4)}"
         body = _body(name, data, generation=after.generation + 1, needed_until=needed_until)
+        self._unnamed.add(name)
         await self._client.post(paths.GPU_ACCOUNTS, body)
         return name
 
@@ -79,11 +85,18 @@ class Store:
     async def commit(self, head: Head) -> None:
         """Replace the head. The status is 409 if someone else has since it was read."""
         body = _body(HEAD, pack(head), generation=head.generation, needed_until=ALWAYS)
-        if self._version:
-            body["metadata"]["resourceVersion"] = self._version
-            answer = await self._client.put(f"{paths.GPU_ACCOUNTS}/{HEAD}", body)
-        else:
-            answer = await self._client.post(paths.GPU_ACCOUNTS, body)
+        # A head that gets no answer may still land, and needs its parts then.
+        parts, self._unnamed = self._unnamed, set()
+        try:
+            if self._version:
+                body["metadata"]["resourceVersion"] = self._version
+                answer = await self._client.put(f"{paths.GPU_ACCOUNTS}/{HEAD}", body)
+            else:
+                answer = await self._client.post(paths.GPU_ACCOUNTS, body)
+        except KubeError as error:
+            if error.refused:
+                self._unnamed = parts
+            raise
         self._version = msgspec.json.decode(answer, type=Object).metadata.resource_version
 
     async def delete(self, parts: Iterable[str]) -> None:
