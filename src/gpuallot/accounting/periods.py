@@ -4,7 +4,7 @@ Times on cards are whole milliseconds, so that no merge loses or gains any.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Annotated, Final, NamedTuple
 
@@ -109,9 +109,7 @@ def merged(periods: Sequence[Period]) -> Period:
 
 def by_namespace(period: Period) -> dict[str, Period]:
     """Each namespace's own rows, with nothing of the cluster's."""
-    split: defaultdict[str, Rows] = defaultdict(dict)
-    for key, times in period.rows():
-        split[key.namespace][key] = times
+    split = _split(dict(period.rows()))
     split.pop(OTHER, None)
     return {
         namespace: period_of(rows, start=period.start, end=period.end, capacity={})
@@ -121,42 +119,97 @@ def by_namespace(period: Period) -> dict[str, Period]:
 
 def packed(period: Period, *, max_rows: int = MAX_ROWS, max_bytes: int = MAX_BYTES) -> bytes:
     """The period as it is stored, with its smallest rows folded together until it fits."""
-    while True:
-        period = bounded(period, max_rows)
-        data = pack(period)
-        if len(data) <= max_bytes or max_rows <= 1:
-            return data
-        max_rows = max(1, period.size * max_bytes // len(data) * 9 // 10)
+    period = bounded(period, max_rows)
+    while len(data := pack(period)) > max_bytes and period.size > 1:
+        rows, part = dict(period.rows()), 0.9 * max_bytes / len(data)
+        fewer = _lighter(rows, part)
+        if fewer == rows:
+            fewer = _folded(rows, max(1, int(len(rows) * part)))
+        period = period_of(fewer, start=period.start, end=period.end, capacity=period.capacity)
+    return data
 
 
 def bounded(period: Period, max_rows: int) -> Period:
     """At most so many rows with the same sums. The smallest lose as few of their names as can be.
 
     Labels that vary within a workload go first, then the workload, then labels that vary within
-    a namespace, then all labels. Namespace, queue and model, by which bills are split, go last.
+    a namespace, then all labels. Only the namespaces with the most rows lose those. Namespace,
+    queue and model, by which bills are split, go last.
     """
     if period.size <= max_rows:
         return period
-    ranked = sorted(period.rows(), key=lambda row: row[1], reverse=True)
+    rows = _folded(dict(period.rows()), max_rows)
+    return period_of(rows, start=period.start, end=period.end, capacity=period.capacity)
+
+
+def _folded(rows: Rows, max_rows: int) -> Rows:
+    ranked = sorted(rows.items(), key=lambda row: row[1], reverse=True)
     kept = max_rows * 3 // 4
-    rest = dict(ranked[kept:])
-    steps: tuple[Callable[[Rows], Rows], ...] = (
+    rest, room = dict(ranked[kept:]), max_rows - kept
+    for_crowded: tuple[Callable[[Rows], Rows], ...] = (
         partial(_without_varied_labels, most_values=4),
         partial(_without, workload=OTHER),
         partial(_without_varied_labels, most_values=16),
         partial(_without_varied_labels, most_values=4),
         partial(_without_varied_labels, most_values=1),
         partial(_without, labels=OTHER),
+    )
+    for step in (
+        *(partial(_in_crowded, step=each, room=room) for each in for_crowded),
+        partial(_without, workload=OTHER, labels=OTHER),
         partial(_without, namespace=OTHER),
         partial(_without, queue=OTHER),
         partial(_without, model=OTHER),
-    )
-    for step in steps:
-        rest = step(rest)
-        if kept + len(rest) <= max_rows:
+    ):
+        if len(rest) <= room:
             break
-    rows = _summed([*ranked[:kept], *rest.items()])
-    return period_of(rows, start=period.start, end=period.end, capacity=period.capacity)
+        rest = step(rest)
+    return _summed([*ranked[:kept], *rest.items()])
+
+
+def _in_crowded(rows: Rows, *, step: Callable[[Rows], Rows], room: int) -> Rows:
+    """Take the step in the namespaces that have more than their part of `room` rows."""
+    split = _split(rows).values()
+    most = _fair_share([len(own) for own in split], room)
+    return _summed(row for own in split for row in (step(own) if len(own) > most else own).items())
+
+
+def _lighter(rows: Rows, part: float) -> Rows:
+    """About that part of the bytes, at the cost of the namespaces that have the most.
+
+    Tenants choose their labels, and one's must not push out the names in another's bill.
+    """
+    weighed = [(own, len(pack(list(own)))) for own in _split(rows).values()]
+    sizes = [size for _, size in weighed]
+    most = _fair_share(sizes, sum(sizes) * part)
+    lighter: Rows = {}
+    for own, size in weighed:
+        # With fewer rows than this, folding could take a queue or a model.
+        least = 4 * len({(key.queue, key.model) for key in own})
+        if size <= most:
+            lighter |= own
+        elif len(own) > least:
+            lighter |= _folded(own, max(least, int(len(own) * most / size)))
+        else:
+            lighter |= _without(own, workload=OTHER, labels=OTHER)
+    return lighter
+
+
+def _fair_share(amounts: Collection[int], room: float) -> float:
+    """The bound to which the largest must be cut, so that all add up to `room`."""
+    for number, amount in enumerate(sorted(amounts)):
+        share = room / (len(amounts) - number)
+        if amount > share:
+            return share
+        room -= amount
+    return float("inf")
+
+
+def _split(rows: Rows) -> dict[str, Rows]:
+    split: defaultdict[str, Rows] = defaultdict(dict)
+    for key, times in rows.items():
+        split[key.namespace][key] = times
+    return split
 
 
 def _summed(entries: Iterable[tuple[Key, tuple[int, int]]]) -> Rows:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
+from operator import mul
 from typing import Final, TypeVar
 
 from msgspec import Struct
@@ -92,10 +93,15 @@ class Accounts(Value, frozen=True):
                 for name, time in totals.items():
                     granted[name][number] += time.granted * rate
                     busy[name][number] += time.busy * rate
-        whole = capacity if self.namespace is None else None
         reach = int(min(max((until - since) / 8, _LEAST_REACH_SECONDS), REPORT_SECONDS) / step)
-        even = {name: _evened(busy[name], granted[name], reach) for name in granted}
-        return Series(starts, step, dict(granted), even, whole)
+        # Once leaves a ripple, as the reach takes in now two reports and now three.
+        even = {
+            name: _evened(_evened(busy[name], own, reach), own, reach)
+            for name, own in granted.items()
+        }
+        if self.namespace is not None:
+            return Series(starts, step, dict(granted), even, None)
+        return Series(starts, step, dict(granted), _capped(even, capacity), capacity)
 
     def _within(self, since: float, until: float) -> Iterator[tuple[Period, float]]:
         # Control's clock may be a little ahead of the one that `now` is by.
@@ -116,6 +122,16 @@ def _evened(busy: list[float], granted: list[float], reach: int) -> list[float]:
         near = slice(max(0, number - reach), number + reach + 1)
         evened.append(own * sum(busy[near]) / sum(granted[near]) if own else 0.0)
     return evened
+
+
+def _capped(busy: dict[str, list[float]], capacity: list[float]) -> dict[str, list[float]]:
+    """Within the cards' time in each step. What is beyond it was reported late, of earlier ones."""
+    totals = map(sum, zip(*busy.values(), strict=True))
+    scales = [
+        cards / total if 0 < cards < total else 1.0
+        for total, cards in zip(totals, capacity, strict=False)
+    ]
+    return {name: list(map(mul, own, scales)) for name, own in busy.items()}
 
 
 def _part(period: Period, since: float, until: float) -> float:

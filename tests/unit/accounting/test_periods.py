@@ -74,6 +74,37 @@ def test_a_period_is_folded_until_its_bytes_fit():
     assert totals("namespace", unpack(data, Period)) == totals("namespace", period)
 
 
+@pytest.mark.parametrize("bound", [{"max_rows": 200}, {"max_bytes": 20_000}])
+def test_one_namespaces_labels_cost_no_other_its_names(bound):
+    chance = random.Random(0)
+    others = {Key(f"ns{n % 20}", "", f"job/{n}", "A", f",team={n % 7}"): (9, 0) for n in range(40)}
+    odd = {
+        Key("odd", "", f"pod/{n}", "A", f",{chance.randbytes(500).hex()}=1"): (1 + n % 20, 0)
+        for n in range(400)
+    }
+    period = period_of(others | odd, start=0, end=1, capacity={})
+    stored = unpack(packed(period, **bound), Period)
+    assert stored.size < period.size
+    assert others.items() <= dict(stored.rows()).items()
+    assert totals("namespace", stored) == totals("namespace", period)
+
+
+@pytest.mark.parametrize("max_bytes", [1, 400, 1000, 4500])
+def test_long_labels_go_before_a_queue_or_a_model_does(max_bytes):
+    chance = random.Random(max_bytes)
+    rows = {
+        Key("a", f"q{n % 3}", f"pod/{n}", "AB"[n % 2], f",k={chance.randbytes(900).hex()}"): (n, 0)
+        for n in range(60)
+    }
+    period = period_of(rows, start=0, end=1, capacity={})
+    data = packed(period, max_bytes=max_bytes)
+    stored = unpack(data, Period)
+    assert sum(stored.granted) == sum(period.granted)
+    if max_bytes > 1:
+        assert len(data) <= max_bytes
+        assert all(totals(by, stored) == totals(by, period) for by in ("queue", "model"))
+
+
 def test_a_namespaces_part_has_nothing_else():
     period = any_period(random.Random(0), 0, 1, 50)
     parts = by_namespace(period)
@@ -125,6 +156,27 @@ def test_busy_time_that_is_reported_in_bursts_is_drawn_as_steady():
     )
     series = Accounts(periods, 0, 120).series("namespace", 0, 120, 96)
     assert series.busy["a"] == pytest.approx([0.9] * 96, abs=0.3)
+
+
+def test_cards_that_are_always_busy_are_not_drawn_as_more():
+    key = Key("a", "", "pod/x", "A", "")
+    periods = tuple(
+        period_of(
+            {key: (480_000, n % 2 * 960_000)},
+            start=60 * n,
+            end=60 * n + 60,
+            capacity={"A": 480_000},
+        )
+        for n in range(60)
+    )
+    whole, own = (
+        Accounts(periods, 0, 3600, namespace).series("namespace", 0, 3600, 96).busy["a"]
+        for namespace in (None, "a")
+    )
+    assert max(whole) == pytest.approx(8)
+    assert sum(whole) / 96 == pytest.approx(8, rel=0.03)
+    # One namespace's has no capacity to bound it, and its ends have reports on one side only.
+    assert own[6:-6] == pytest.approx([8] * 84, rel=0.05)
 
 
 @pytest.mark.parametrize(
