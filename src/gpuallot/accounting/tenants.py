@@ -57,6 +57,9 @@ def split_report(report: GPUReportSpec) -> dict[str, GPUReportSpec]:
 
 def as_of(tally: PodTally, now: float) -> PodTally:
     """A running pod's tally brought up to `now`, so that a copy is not stale when it is made."""
+    # Its age is all that tells a tenant of a dead agent.
+    if tally.is_stale(now):
+        return tally
     more = (now - tally.counted_at) / CARD
     seconds = {
         model: replace(own, granted=round(own.granted + tally.held.get(model, 0) * more, 3))

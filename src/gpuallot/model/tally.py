@@ -80,6 +80,10 @@ class PodTally(Value, frozen=True):
     idle_seconds: float | None = None
     containers: dict[str, ContainerTally] = {}
 
+    def is_stale(self, now: float) -> bool:
+        """Whether a live agent would have reported the pod again by now."""
+        return now - self.counted_at > _STALE_SECONDS
+
     def idle_at(self, now: float) -> float | None:
         """For how long it has been idle by now; None where that isn't known.
 
@@ -87,7 +91,7 @@ class PodTally(Value, frozen=True):
         that the agent's Lease is fresh.
         """
         age = max(0.0, now - self.counted_at)
-        if self.ended or self.idle_seconds is None or age > _STALE_SECONDS:
+        if self.ended or self.idle_seconds is None or self.is_stale(now):
             return None
         return self.idle_seconds + age if self.idle_seconds else 0.0
 

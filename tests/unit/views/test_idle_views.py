@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from builders import GPU, GRANT, share, typed_node, typed_pod, uuid
-from gpuallot.accounting.tenants import NamespaceUse, split_report
+from gpuallot.accounting.tenants import NamespaceUse, as_of, split_report
 from gpuallot.files.text import InputError
 from gpuallot.views.bars import Drawing
 from gpuallot.views.explain import explain
@@ -110,6 +110,14 @@ def test_a_tenant_gets_the_same_figures_from_its_namespaces_record():
 
     assert rows(NOW.timestamp()) == [(100, 0), (4000, 0), (4000, 10800), (None, None)]
     assert set(rows(NOW.timestamp() + 600)) == {(None, None)}
+
+
+@pytest.mark.parametrize(("silence", "is_shown"), [(100, True), (3600, False)])
+def test_a_fresh_record_does_not_pass_a_dead_agents_figures_for_todays(silence, is_shown):
+    now, part = NOW.timestamp() + silence, split_report(REPORT.spec)["default"]
+    part = replace(part, pods=tuple(as_of(each, now) for each in part.pods))
+    reports, _ = reports_of([NamespaceUse("default", now, {"a": part})], now + 60)
+    assert bool(reports) == is_shown
 
 
 def test_a_background_share_is_marked():
