@@ -112,6 +112,11 @@ def _memory(
             "A whole card's peak is sampled, and can miss a spike. In a share it is exact, so "
             "ask again after the change."
         ]
+    if (most := max(map(_most_needed, earlier), default=0)) > memory:
+        return memory, [
+            f"It has taken or asked for {most} MiB, which is more than it has now. If "
+            "that load can come again, give it more."
+        ]
     if memory == present.granted_mib:
         return memory, [
             "It uses most of its memory. vLLM, TensorFlow and JAX do so whatever their share."
@@ -119,10 +124,14 @@ def _memory(
     return memory, []
 
 
+def _most_needed(tally: ContainerTally) -> int:
+    refused_at = max(tally.wanted_mib, tally.granted_mib) if tally.refusals else 0
+    return max(tally.peak_mib or 0, refused_at)
+
+
 def _with_margin(tally: ContainerTally) -> float:
     """What this tally shows to be needed, with room to spare."""
-    refused_at = max(tally.wanted_mib, tally.granted_mib) if tally.refusals else 0
-    most = max(tally.peak_mib or 0, refused_at)
+    most = _most_needed(tally)
     if tally.whole:
         return most * _WHOLE_MARGIN + _WHOLE_SPARE_MIB
     return most * _SHARE_MARGIN + _SHARE_SPARE_MIB

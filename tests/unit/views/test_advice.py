@@ -94,6 +94,12 @@ def test_refusals_at_an_earlier_size_are_a_floor_and_no_longer_a_reason_to_grow(
     assert (container.refused, container.limits) == (0, {"gpuallot.io/memory": "3584Mi"})
 
 
+def test_it_says_when_an_earlier_run_needed_more_than_it_has_now():
+    before = tally("old", granted_mib=16000, peak_mib=12000, age=600)
+    (container,) = advice(tally("new", granted_mib=8192, peak_mib=500), earlier=[before]).containers
+    assert "12000 MiB, which is more than it has now" in container.notes[0]
+
+
 def test_the_largest_replica_decides_and_each_frees_its_part():
     seen = WHOLE | {"compute_seconds": hour(at10=1), "held": 1_000_000}
     pods = [tally("a", peak_mib=1000, **seen), tally("b", peak_mib=2700, **seen)]
