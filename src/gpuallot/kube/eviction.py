@@ -128,10 +128,15 @@ class Evictor:
         *,
         patience_seconds: float,
         may_act: Callable[[], bool] = lambda: True,
+        is_still_due: Callable[[Pod], bool] = lambda _: True,
         on_evicted: Callable[[Pod], None] = lambda _: None,
     ) -> Outcome:
-        """Evict these pods, and for that long go on trying those that the API server refuses."""
+        """Evict these pods, and for that long go on trying those that the API server refuses.
+
+        `is_still_due` is asked before each further try, and a pod for which it says no is left.
+        """
         evicted: list[Pod] = []
+        spared: list[Pod] = []
         errors: list[KubeError] = []
 
         async def has_gone(pod: Pod, notice: Notice) -> bool:
@@ -154,9 +159,13 @@ class Evictor:
             orders = [order for order, is_gone in zip(orders, gone, strict=True) if not is_gone]
             left = [pod for pod, _ in orders]
             if not left or time.monotonic() >= until:
+                left += spared
                 return Outcome(evicted, left, errors[-1] if left and errors else None)
             self.expect(left)
             await asyncio.sleep(_RETRY_SECONDS)
+            due = {pod.uid for pod in left if is_still_due(pod)}
+            spared += (pod for pod in left if pod.uid not in due)
+            orders = [(pod, notice) for pod, notice in orders if pod.uid in due]
 
     async def _rehearse(self, pod: Pod) -> bool | KubeError:
         try:

@@ -8,6 +8,7 @@ import pytest
 
 from gpuallot.control.accounts.reports import _Packed, _packed
 from gpuallot.control.scheduler.preemptor import Proposal
+from gpuallot.kube import eviction
 from gpuallot.model import names
 from gpuallot.model.claims import CARD_DRIVER
 from gpuallot.model.objects import Lease, LeaseSpec, Metadata
@@ -130,6 +131,24 @@ async def test_a_pod_that_wakes_at_the_last_moment_is_spared():
         answered.set()
         await until(lambda: scene.service.attempts.setbacks)
         assert (scene.evicted(), scene.cache.reservations) == ([], {})
+
+
+@pytest.mark.parametrize("news", ["it wakes", "the waiter goes"])
+@scene_test
+async def test_a_refused_eviction_is_not_tried_again_once_its_reason_has_gone(news, monkeypatch):
+    monkeypatch.setattr(eviction, "_RETRY_SECONDS", 0.05)
+    scene = Idle()
+    scene.answers["POST pods/idle/eviction"] = [429]
+    async with scene.with_a_waiter():
+        await scene.until("POST pods/idle/eviction")
+        if news == "it wakes":
+            scene.report(0)
+        else:
+            scene.remove("waiter")
+        leaving = scene.control._preemption.leaving
+        await until(lambda: scene.events("IdleEvicted") or not leaving("node1"))
+        assert (scene.evicted(), scene.cache.reservations) == (["idle"], {})
+        assert not scene.events("IdleEvicted")
 
 
 @scene_test

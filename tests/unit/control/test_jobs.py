@@ -154,6 +154,18 @@ async def test_nobody_is_evicted_if_one_victim_would_not_go():
         assert not scene.control._preemption.leaving("node1")
 
 
+@scene_test
+async def test_a_gang_that_has_lost_a_member_goes_whole_although_nobody_waits(monkeypatch):
+    monkeypatch.setattr("gpuallot.kube.eviction._RETRY_SECONDS", 0.05)
+    async with full().leading() as scene:
+        scene.answers["POST pods/low1/eviction"] = [429]
+        members = scene.gang("high", priority=9)
+        await scene.until("POST pods/low1/eviction")
+        scene.remove(*members)
+        await until(lambda: "low1" in scene.events("Preempted"))
+        assert scene.evicted() == ["low0", "low1", "low1"]
+
+
 ON_NODE2 = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["node2"]}]}
 
 

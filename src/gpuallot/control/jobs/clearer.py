@@ -14,6 +14,7 @@ from gpuallot.control.jobs.volumes import check_volumes
 from gpuallot.control.metrics.collector import Decisions
 from gpuallot.control.scheduler import notices
 from gpuallot.daemon import reconcile
+from gpuallot.dialects.gangs import member_of
 from gpuallot.kube.client import Client, KubeError
 from gpuallot.kube.eviction import SHOW_SECONDS, Evictor, Notice, Order, stuck_before
 from gpuallot.model.line_record import Eviction
@@ -183,25 +184,39 @@ class Clearer:
         except KubeError as error:
             self._attempts.fail(attempt, f"its victims can't be evicted: {error}")
         idle = [pod for pod in victims if attempt.reasons[pod.uid].reason == notices.IDLE_EVICTED]
-        if woken := next(filter(self._is_worth_sparing, idle), None):
-            self._attempts.fail(attempt, f"pod {woken.full_name} is no longer idle")
+        self._fail_if_woken(attempt, idle)
         # The first eviction decides, since a job that has lost one pod is lost whole.
         if attempt.is_over:
             self._evictor.forget(victims)
             return
         orders = [(pod, attempt.reasons[pod.uid]) for pod in victims]
         self._cache.idle.expect_heirs(idle, now=time.monotonic())
-        left = await self._evict_all(orders, is_reclaim=is_reclaim)
+
+        def is_still_due(pod: Pod, evicted: Collection[Pod]) -> bool:
+            if self._has_lost_members(pod, evicted):
+                return True
+            self._fail_if_woken(attempt, [each for each in idle if each not in evicted])
+            return not attempt.is_over
+
+        left = await self._evict_all(orders, is_reclaim=is_reclaim, is_still_due=is_still_due)
         attempt.evicted_at = time.monotonic()
         if left:
             self._evictor.forget(left)
             self._cache.idle.forget_heirs([pod for pod in idle if pod in left])
             self._attempts.fail(attempt, f"pod {left[0].full_name} can't be evicted")
 
-    def _is_worth_sparing(self, victim: Pod) -> bool:
-        """Whether it has woken, and its gang has not lost members under the last leader."""
-        gang = self._jobs.job_of(victim.uid)
-        return self._has_woken(victim) and not (gang and gang.runs_in_part)
+    def _fail_if_woken(self, attempt: Attempt, idle: Collection[Pod]) -> None:
+        for pod in idle:
+            if self._has_woken(pod) and not self._has_lost_members(pod):
+                self._attempts.fail(attempt, f"pod {pod.full_name} is no longer idle")
+
+    def _has_lost_members(self, victim: Pod, evicted: Collection[Pod] = ()) -> bool:
+        """Whether its gang has, among `evicted` or under the last leader."""
+        gang, member = self._jobs.job_of(victim.uid), member_of(victim)
+        if gang and gang.runs_in_part:
+            return True
+        fellows = filter(None, map(member_of, evicted))
+        return member is not None and any(each.key == member.key for each in fellows)
 
     async def _check_members(self, attempt: Attempt) -> None:
         """End the attempt if a filter that plans don't know would refuse one. Raises KubeError."""
@@ -222,12 +237,20 @@ class Clearer:
         if hindrance.refused:
             self._attempts.note_refusal(attempt.job.key)
 
-    async def _evict_all(self, orders: Collection[Order], *, is_reclaim: bool) -> list[Pod]:
-        """Returns those that the API server has gone on refusing."""
+    async def _evict_all(
+        self,
+        orders: Collection[Order],
+        *,
+        is_reclaim: bool,
+        is_still_due: Callable[[Pod, Collection[Pod]], bool] = lambda *_: True,
+    ) -> list[Pod]:
+        """Returns those that stay. `is_still_due` gets a refused pod, and those evicted so far."""
+        evicted: list[Pod] = []
         queues = {pod.uid: self._cache.queue_of(pod) or "" for pod, _ in orders}
         reasons = {pod.uid: notice.reason for pod, notice in orders}
 
         def count(pod: Pod) -> None:
+            evicted.append(pod)
             if reasons[pod.uid] == notices.IDLE_EVICTED:
                 self._decisions.idle_evictions.inc()
             elif reasons[pod.uid] == notices.PREEMPTED:
@@ -239,6 +262,7 @@ class Clearer:
             orders,
             patience_seconds=_FINISH_SECONDS,
             may_act=lambda: not self._not_ready(),
+            is_still_due=lambda pod: is_still_due(pod, evicted),
             on_evicted=count,
         )
         return outcome.left
