@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
+from builders import share
 from gpuallot.control.accounts.reports import _Packed, _packed
 from gpuallot.control.scheduler.preemptor import Proposal
 from gpuallot.kube import eviction
@@ -32,9 +33,10 @@ class Idle(Jobs):
         self.control._liveness.on_lease(Lease(), lease)
         self.report(60)
 
-    def report(self, idle_seconds, age=0):
-        tally = PodTally("idle", "default", "idle", 0, time.time() - age, idle_seconds=idle_seconds)
-        report = _Packed(spec=GPUReportSpec(pods=(tally,)), metadata=Metadata("node1"))
+    def report(self, idle_seconds, age=0, pods=("idle",)):
+        at = time.time() - age
+        tallies = (PodTally(uid, "default", uid, 0, at, idle_seconds=idle_seconds) for uid in pods)
+        report = _Packed(spec=GPUReportSpec(pods=tuple(tallies)), metadata=Metadata("node1"))
         self.control._reports._on_report(None, _packed(report), lambda *_: None)
 
     def annotate_namespace(self, timeout):
@@ -157,6 +159,18 @@ async def test_a_pod_whose_warning_was_lost_is_not_evicted():
     scene.answers["POST events"] = [500, 500]
     await scene.expire()
     assert not scene.cache.idle.seconds
+
+
+@scene_test
+async def test_pods_whose_warnings_are_refused_do_not_keep_others_from_theirs():
+    scene, pods = Idle({}), [f"p{number}" for number in range(25)]
+    for name in pods:
+        scene.put(name, share(1), on=("node1", 0), annotations=dict(OPTED_IN))
+    scene.report(60, pods=pods)
+    scene.answers["POST events"] = [403] * 50
+    for _ in range(2):
+        await scene.watch._step()
+    assert scene.events("GPUIdle").keys() == set(pods)
 
 
 @scene_test

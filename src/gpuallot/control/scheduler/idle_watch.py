@@ -150,6 +150,9 @@ class IdleWatch:
         if await tell(self._client, pod, info.node, notices.IDLE, message, True, CONTROL):
             now, before = time.monotonic(), self._warned.get(pod.uid)
             self._warned[pod.uid] = _Warned(before.first if before else now, now, timeout)
+        elif pod.uid in self._timed:
+            # To the back, or pods whose events are always refused would use up every round.
+            self._timed[pod.uid] = self._timed.pop(pod.uid)
 
     async def _mark_heirs(self) -> None:
         """The annotation tells the next leader, and the pod's owner, why it evicts nobody."""
