@@ -11,6 +11,12 @@ def policy(action):
     return {"podFailurePolicy": {"rules": [{"action": "FailJob", "onPodConditions": None}, rule]}}
 
 
+def on_exit(action, operator, *values):
+    """Such a rule, and after it one that ignores evictions."""
+    first = {"action": action, "onExitCodes": {"operator": operator, "values": values}}
+    return {"podFailurePolicy": {"rules": [first, *policy("Ignore")["podFailurePolicy"]["rules"]]}}
+
+
 @pytest.mark.parametrize(
     ("spec", "failed", "evictions", "outlives"),
     [
@@ -20,6 +26,12 @@ def policy(action):
         ({"backoffLimit": 0} | policy("Ignore"), 0, 1, True),
         ({"backoffLimit": 0} | policy("Count"), 0, 1, False),
         ({"backoffLimit": 6} | policy("FailJob"), 0, 1, False),
+        (on_exit("FailJob", "NotIn", 42), 0, 1, False),
+        (on_exit("FailJob", "In", 1, 137), 0, 1, False),
+        (on_exit("FailIndex", "In", 143), 0, 1, False),
+        (on_exit("FailJob", "In", 42), 0, 1, True),
+        (on_exit("FailJob", "NotIn", 137, 143), 0, 1, True),
+        ({"backoffLimit": 0} | on_exit("Count", "In", 143), 0, 1, False),
         ({"backoffLimit": 2**31 - 1, "backoffLimitPerIndex": 0}, 0, 1, False),
         ({"backoffLimit": 2**31 - 1, "backoffLimitPerIndex": 1}, 0, 3, True),
     ],

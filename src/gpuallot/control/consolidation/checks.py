@@ -31,6 +31,8 @@ ROUNDS: Final = 4
 # The scheduler and the webhook wait about this long for a search to pause.
 _SLICE_SECONDS: Final = 0.001
 _AT_ONCE: Final = 8
+# How a container ends on SIGKILL and on SIGTERM.
+_EVICTED_CODES: Final = frozenset({137, 143})
 
 
 class _Write(Value, frozen=True):
@@ -50,9 +52,25 @@ class _Condition(Value, frozen=True):
     type: str = ""
 
 
+class _ExitCodes(Value, frozen=True):
+    operator: str = "In"
+    values: frozenset[int] = frozenset()
+
+
 class _FailureRule(Value, frozen=True):
     action: str = ""
     on_pod_conditions: tuple[_Condition, ...] | None = None
+    on_exit_codes: _ExitCodes | None = None
+
+    @property
+    def meets_an_eviction(self) -> bool:
+        """A rule on exit codes only may, so it counts only where that is the worse case."""
+        codes = self.on_exit_codes
+        if codes is None:
+            return _Condition("DisruptionTarget") in (self.on_pod_conditions or ())
+        is_in = codes.operator == "In"
+        met = _EVICTED_CODES & codes.values if is_in else _EVICTED_CODES - codes.values
+        return bool(met) and self.action != "Ignore"
 
 
 class _FailurePolicy(Value, frozen=True):
@@ -78,7 +96,7 @@ class BatchJob(Value, frozen=True):
     def outlives(self, evictions: int) -> bool:
         """A Job counts an evicted pod as failed, unless its policy says otherwise."""
         for rule in self.spec.pod_failure_policy.rules:
-            if _Condition("DisruptionTarget") in (rule.on_pod_conditions or ()):
+            if rule.meets_an_eviction:
                 if rule.action != "Count":
                     return rule.action == "Ignore"
                 break
