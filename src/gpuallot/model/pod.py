@@ -16,6 +16,7 @@ Stages: TypeAlias = tuple[tuple[str, ...], ...]
 
 _REQUIRED: Final = "requiredDuringSchedulingIgnoredDuringExecution"
 _PREFERRED: Final = "preferredDuringSchedulingIgnoredDuringExecution"
+_LONGEST_GRACE_SECONDS: Final = 3600
 
 
 class ClaimUse(Value, frozen=True):
@@ -178,6 +179,7 @@ class PodSpec(Value, frozen=True):
     scheduling_gates: tuple[SchedulingGate, ...] = ()
     scheduling_group: SchedulingGroup | None = None
     workload_ref: WorkloadReference | None = None
+    termination_grace_period_seconds: int | None = None
 
 
 class PodCondition(Value, frozen=True):
@@ -253,6 +255,11 @@ class Pod(Object, frozen=True):
         """A static pod or a DaemonSet's, which can run nowhere else."""
         owners = self.metadata.owner_references
         return self.is_mirror or any(owner.kind == "DaemonSet" for owner in owners)
+
+    @property
+    def may_linger(self) -> bool:
+        """Whether, once evicted, it could keep its room for longer than others can wait."""
+        return (self.spec.termination_grace_period_seconds or 0) > _LONGEST_GRACE_SECONDS
 
     @property
     def kubelet_uid(self) -> str:

@@ -67,7 +67,8 @@ def _is_idle(cache: Cache, job: Job) -> bool:
 
 
 def _may_go(preemption: Preemption, pod: Pod) -> bool:
-    return preemption.may_evict(pod) and not preemption.is_evicted(pod)
+    """A job is tied to its victims' room until they have gone, whatever else comes free."""
+    return preemption.may_evict(pod) and not (pod.may_linger or preemption.is_evicted(pod))
 
 
 def _job_of(cache: Cache, jobs: Jobs, info: PodInfo) -> Job:

@@ -124,6 +124,15 @@ async def test_a_pod_that_may_not_be_idle_is_neither_warned_nor_evicted(doubt):
 
 
 @scene_test
+async def test_no_job_is_tied_to_an_idle_pod_that_may_take_days_to_end():
+    scene = Idle()
+    scene.change("idle", "spec", terminationGracePeriodSeconds=7 * 86400)
+    async with scene.with_a_waiter():
+        assert scene.cache.idle.seconds
+        assert not scene.control._jobs.key_of("waiter")
+
+
+@scene_test
 async def test_a_pod_that_wakes_at_the_last_moment_is_spared():
     scene = Idle()
     scene.answers["POST pods/idle/eviction?dry"] = [answered := asyncio.Event()]

@@ -94,6 +94,8 @@ def test_a_hindered_pod_spares_its_neighbours():
             "opted out",
             "opted out",
         ),
+        ({"terminationGracePeriodSeconds": 3600}, None, None),
+        ({"terminationGracePeriodSeconds": 3601}, "over an hour", "over an hour"),
         ({"owner": None}, "no controller", "no controller"),
         ({"owner": "DaemonSet"}, "its node", "its node"),
         (

@@ -81,6 +81,8 @@ def _why_never(pod: Pod, *, has_opted_in: bool) -> str | None:
         return "it has no controller to make it again"
     if member_of(pod):
         return "it is in a gang"
+    if pod.may_linger:
+        return "its terminationGracePeriodSeconds is over an hour"
     if not has_opted_in and owner.kind not in _LONG_RUNNING:
         return f"its {owner.kind} would lose work, and has not opted in"
     if pod.spec.scheduler_name != names.SCHEDULER:
