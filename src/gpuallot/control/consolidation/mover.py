@@ -139,8 +139,12 @@ class Mover:
         )
 
     def begin_request(self, answer: Answer, moves: Sequence[MoveRecord]) -> None:
-        """The last request's moves, which are all over, make way for this one's."""
-        self._forget([m.uid for m in self._places.moves.values() if m.purpose is Purpose.REQUEST])
+        """The last request's moves, whose replacements need no more help, make way for these."""
+        earlier = [move for move in self._places.moves.values() if move.purpose is Purpose.REQUEST]
+        for move in earlier:
+            if not move.is_over:
+                self._places.fail(move.uid, "the old pod had not ended by the next request")
+        self._forget([move.uid for move in earlier])
         self.answer = answer
         frees = {spot.node: spot.cards for spot in answer.frees}
 
@@ -249,6 +253,10 @@ class Mover:
             await self.save()
             if problem := self._not_ready():
                 raise KubeError(409, problem)
+        except KubeError as error:
+            self._not_evicted(move, f"its move could not begin: {error}"[:_MAX_PROBLEM])
+            raise
+        try:
             await self._evictor.evict(pod, moved_notice(purpose, move.node))
         except KubeError as error:
             _log.warning("not evicted pod=%s: %s", pod.full_name, error)

@@ -20,7 +20,7 @@ from gpuallot.kube import paths
 from gpuallot.kube.client import Client, KubeError
 from gpuallot.kube.eviction import Evictor, Notice
 from gpuallot.model.config import Config
-from gpuallot.model.moves import MOST_LEFT, MOST_MOVES, Answer, Purpose, Request
+from gpuallot.model.moves import MOST_LEFT, MOST_MOVES, Answer, Purpose, Request, Stage
 from gpuallot.model.objects import Object, Value
 from gpuallot.model.pod import Pod
 from gpuallot.scheduling.cache import Cache
@@ -133,9 +133,11 @@ class Consolidation:
         await mover.step()
         if self._not_ready():
             return
-        if request and not (mover.answer and mover.answer.id == request.id):
-            if not any(move.purpose is Purpose.REQUEST for move in self._places.under_way()):
-                await self._answer(request)
+        is_answered = request and mover.answer and mover.answer.id == request.id
+        stages = {m.stage for m in self._places.under_way() if m.purpose is Purpose.REQUEST}
+        # A pod whose replacement has its place may still take its whole grace period to end.
+        if request and not is_answered and stages <= {Stage.PLACED}:
+            await self._answer(request)
         elif time.monotonic() >= self._search_at and mover.allowance.left(time.time()):
             pacer = Pacer()
             pause = await self._search(pacer)
