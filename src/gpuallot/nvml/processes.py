@@ -6,7 +6,7 @@ NVML must be open already.
 import ctypes
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Final
 
@@ -59,10 +59,16 @@ class ProcessReader:
         (self.unsampled.discard if idle or _show_work(samples) else self.unsampled.add)(uuid)
         stamps = (sample.timeStamp for sample in samples or ())
         self._counted[uuid] = max(stamps, default=max(since, settled))
-        by_pid = defaultdict(list)
-        for sample in filter(_is_sound, samples or ()):
-            by_pid[sample.pid].append(sample.smUtil)
-        return {pid: sum(values) / len(values) for pid, values in by_pid.items()}
+        return compute_by_pid(samples or ())
+
+
+def compute_by_pid(samples: Iterable[Any]) -> dict[int, float]:
+    """Each process's mean percent. Work on the video engines alone counts as 1, so isn't idle."""
+    by_pid = defaultdict(list)
+    for sample in filter(_is_sound, samples):
+        has_video = 0 < sample.encUtil <= 100 or 0 < sample.decUtil <= 100
+        by_pid[sample.pid].append(sample.smUtil or int(has_video))
+    return {pid: sum(values) / len(values) for pid, values in by_pid.items()}
 
 
 def _samples(handle: Any, since: int) -> list[Any] | None:
@@ -70,7 +76,7 @@ def _samples(handle: Any, since: int) -> list[Any] | None:
     found = None
     for call in _SAMPLERS:
         answer = reading(_or_empty, call, handle, since)
-        found = found if answer is None else answer
+        found = answer if answer or found is None else found
         if _show_work(found):
             break
     return found
