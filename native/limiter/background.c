@@ -36,9 +36,17 @@ void background_forget(void) {
     memset(turns, 0, sizeof turns);
 }
 
+static void yield_for(unsigned card, uint64_t now, uint64_t nanoseconds) {
+    news[card].yield_until = most(news[card].yield_until, now + nanoseconds);
+}
+
+void background_arrive(unsigned card) {
+    yield_for(card, now_ns(), DOZE_NS + QUIET_TICKS * limits->tick_ns);
+}
+
 bool background_hear(unsigned card, const struct survey *survey, uint64_t now) {
     if (survey->foreground)
-        news[card].yield_until = now + QUIET_TICKS * limits->tick_ns;
+        yield_for(card, now, QUIET_TICKS * limits->tick_ns);
     news[card].peers = survey->background_count;
     news[card].read_at = now;
     return now < news[card].yield_until;

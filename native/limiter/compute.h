@@ -146,6 +146,8 @@ void board_announce(unsigned card, uint64_t now);
 void board_survey(unsigned card, uint64_t now, struct survey *survey);
 
 /* background.c */
+/* Stands back until every neighbour can have seen this process ask for their messages. */
+void background_arrive(unsigned card);
 /* Takes note of what the board shows. True if the process has to stand back. */
 bool background_hear(unsigned card, const struct survey *survey, uint64_t now);
 /* The size of the batch after one of `size`, whose `launched` launches ran within `took_ns`. */
@@ -156,6 +158,8 @@ enum verdict background_judge(unsigned card, uint64_t launches, bool in_debt, bo
                               uint64_t *allowance);
 
 /* watcher.c */
+/* How long an idle process takes to notice a new neighbour, at most. */
+#define DOZE_NS (250 * MILLISECOND)
 CUresult watcher_start(unsigned card);
 void watcher_wake(void);
 

@@ -12,7 +12,6 @@
 #include "books.h"
 #include "compute.h"
 
-#define DOZE_NS (250 * MILLISECOND)
 /* A neighbour with a reservation is charged as if it were alone, until this process notices it. */
 #define BUSY_DOZE_NS (20 * MILLISECOND)
 
@@ -143,6 +142,7 @@ CUresult watcher_start(unsigned card) {
     }
     started = true;
     board_open(card);
+    background_arrive(card);
     settle_metering(card);
     gauges[card].loose = gauges[card].unmetered;
     watched[card] = true;

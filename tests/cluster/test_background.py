@@ -14,7 +14,9 @@ ON_ONE_CARD = {"nvidia.com/use-gpuuuid": uuid(0)}
 
 
 def percent(cluster, running):
-    (rate,) = kernel_rates(cluster.exec(running, "cuda-try busy 0 1.5 5000000 0"))
+    """After a first kernel, for which a new background process waits a moment."""
+    steps = "busy 0 0.001 5000000 0 busy 0 1.5 5000000 0"
+    _, rate = kernel_rates(cluster.exec(running, f"cuda-try {steps}"))
     return rate * 0.5
 
 

@@ -1,19 +1,26 @@
 """That background shares yield, and use idle time. `bench/background.py` measures how well."""
 
 import signal
+import time
 from contextlib import contextmanager
 
 import pytest
 
-from gpuallot.sandbox.bare import kernel_rates, race, start_try
+from gpuallot.sandbox.bare import ARRIVAL_SECONDS, kernel_rates, start_try, together
+from limiter.stopping import stop
 
 
 def busy(seconds):
     return f"0 {seconds} 4000000 0"
 
 
+def rates(*entrants):
+    steps = ((env, f"busy {words}") for env, words in entrants)
+    return [kernel_rates(said)[0] for said in together(*steps, after_seconds=ARRIVAL_SECONDS)]
+
+
 def percents(*containers):
-    return [rate * 0.4 for (rate,) in race(*((env, busy(1)) for env in containers))]
+    return [rate * 0.4 for rate in rates(*((env, busy(1)) for env in containers))]
 
 
 @contextmanager
@@ -36,6 +43,13 @@ def test_it_gets_only_what_the_other_shares_leave(container):
     assert percents(*(env for pair in pairs for env in pair)) == pytest.approx([100, 0] * 3, abs=10)
 
 
+def test_it_waits_at_first_for_its_neighbours_to_notice_it(container):
+    began = time.monotonic()
+    with start_try(container(background=True), "busy 0 0.001 4000000 0") as behind:
+        assert kernel_rates(behind.communicate()[0])
+    assert time.monotonic() - began > 0.25
+
+
 def test_it_runs_while_a_capped_neighbour_is_held(container):
     capped, behind = percents(container(compute=30), container(background=True))
     assert (capped, behind) == (pytest.approx(30, abs=10), pytest.approx(55, abs=20))
@@ -43,9 +57,8 @@ def test_it_runs_while_a_capped_neighbour_is_held(container):
 
 def test_several_share_idle_time_whatever_their_kernels(container):
     lengths = 200_000, 2_000_000, 20_000_000
-    with running(container(compute=80), "wait"):
-        rates = race(*((container(background=True), f"0 1 {ns} 0") for ns in lengths))
-    parts = [rate * ns / 1e7 for (rate,), ns in zip(rates, lengths, strict=True)]
+    found = rates(*((container(background=True), f"0 1 {ns} 0") for ns in lengths))
+    parts = [rate * ns / 1e7 for rate, ns in zip(found, lengths, strict=True)]
     assert parts == pytest.approx([33] * 3, abs=15)
 
 
@@ -54,17 +67,20 @@ def test_its_cap_holds_on_an_idle_card(container):
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
-def test_a_neighbour_that_no_longer_runs_doesnt_block_it(container, how):
+def test_a_neighbour_that_no_longer_runs_doesnt_block_it(bare, container, how):
     behind = container(background=True)
     with (
         running(behind, "wait"),
         running(container(), f"busy 0 0.1 4000000 1 busy {busy(60)}") as neighbour,
     ):
         neighbour.stdout.readline()
-        neighbour.send_signal(how)
+        if how == signal.SIGKILL:
+            neighbour.kill()
+        else:
+            stop(neighbour, bare)
         # A stopped process's last word counts for a second.
         seconds = 0.3 if how == signal.SIGKILL else 2
-        ((rate,),) = race((behind, busy(seconds)))
+        (rate,) = rates((behind, busy(seconds)))
     assert rate * 0.4 > 25
 
 

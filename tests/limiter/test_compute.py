@@ -1,6 +1,5 @@
 """That each kind of work is throttled at all. `bench/limiter.py` measures how exactly."""
 
-import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +9,7 @@ import pytest
 
 from gpuallot.sandbox.bare import race, start_try
 from limiter.collective import WORKLOADS, useful_percent
+from limiter.stopping import stop
 
 # Wide enough for a busy machine, and far from what any of these would read with no limit.
 ROUGHLY = 10
@@ -72,12 +72,12 @@ def test_caps_hold_when_every_programs_kernels_grow_at_once(container):
     assert rate * 0.15 == pytest.approx(20, abs=ROUGHLY)
 
 
-def test_a_stopped_neighbour_soon_counts_for_nothing(container):
+def test_a_stopped_neighbour_soon_counts_for_nothing(bare, container):
     with start_try(container(compute=70), "info busy 0 60 4000000 0") as neighbour:
         neighbour.stdout.readline()
         try:
             assert percents(container(compute=30, burst=100)) == [30]
-            neighbour.send_signal(signal.SIGSTOP)
+            stop(neighbour, bare)
             assert percents(container(compute=30, burst=100)).expected[0] > 50
         finally:
             neighbour.kill()

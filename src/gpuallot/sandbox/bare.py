@@ -4,6 +4,7 @@ import os
 import re
 import secrets
 import subprocess
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,8 @@ from gpuallot.model.grant import GrantedCard
 from gpuallot.sandbox.driver import NATIVE, STANDARD_LAYOUT, install_driver, start_kernel
 
 CUDA_TRY: Final = NATIVE / "cuda-try"
+# A new background process launches nothing for about this long.
+ARRIVAL_SECONDS: Final = 0.3
 
 
 @contextmanager
@@ -54,12 +57,13 @@ def request_milliseconds(output: str) -> list[float]:
     return [float(figure) for figure in re.findall(r"served in ([\d.]+) ms", output)]
 
 
-def together(*entrants: tuple[Mapping[str, str], str]) -> list[str]:
-    """Start each one's steps at the same moment, and give what they printed."""
+def together(*entrants: tuple[Mapping[str, str], str], after_seconds: float = 0) -> list[str]:
+    """Start each one's steps that long after all have contexts, and give what they printed."""
     processes = [start_try(env, f"info wait {steps}") for env, steps in entrants]
     for process in processes:
         assert process.stdout
         process.stdout.readline()
+    time.sleep(after_seconds)
     for process in processes:
         assert process.stdin
         process.stdin.write("\n")

@@ -1,11 +1,12 @@
 """Checks that caps hold and background shares yield, and of what the limiter costs a call."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from statistics import median
 from typing import Final, NamedTuple
 
-from gpuallot.sandbox.bare import kernel_rates, request_milliseconds
+from gpuallot.sandbox.bare import ARRIVAL_SECONDS, kernel_rates, request_milliseconds
 from gpuallot.selftest import FailedError
 from gpuallot.selftest.rig import Rig, tried, trying
 
@@ -167,6 +168,7 @@ def _together(entrants: Sequence[tuple[Mapping[str, str], str]]) -> list[str]:
         programs = [stack.enter_context(trying(env, f"info wait {step}")) for env, step in entrants]
         for program in programs:
             program.line()
+        time.sleep(ARRIVAL_SECONDS)
         for program in programs:
             program.go_on()
         return [program.finish() for program in programs]
