@@ -16,8 +16,8 @@ def defrag(
 ) -> None:
     """Free whole cards by moving the fewest pods. A moved pod is evicted, and starts again.
 
-    It moves the shares of Deployments and StatefulSets, and any other controller's that have opted
-    in. It exits 0 only if all the cards of its plan have come free.
+    It moves the shares of Deployments, and any other controller's that have opted in. It
+    exits 0 only if all the cards of its plan have come free.
 
     Parameters
     ----------

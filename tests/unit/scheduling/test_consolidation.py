@@ -84,7 +84,7 @@ def test_a_hindered_pod_spares_its_neighbours():
     [
         ({}, None, None),
         ({"notes": {}}, None, "not opted in"),
-        ({"notes": {}, "owner": "StatefulSet"}, None, "not opted in"),
+        ({"notes": {}, "owner": "StatefulSet"}, "would lose work", "not opted in"),
         ({"owner": "Job"}, None, None),
         ({"notes": {}, "owner": "Job"}, "would lose work", "not opted in"),
         ({"notes": {names.MOVABLE: "false"}}, "opted out", "not opted in"),

@@ -20,8 +20,9 @@ _DO_NOT_EVICT: Final = {
     "karpenter.sh/do-not-disrupt": "true",
     "karpenter.sh/do-not-evict": "true",
 }
-# These make a pod again for as long as they exist, and don't count an eviction as a failure.
-_LONG_RUNNING: Final = ("ReplicaSet", "StatefulSet", "ReplicationController")
+# These make a pod again for as long as they exist, and don't count an eviction as a failure. A
+# StatefulSet does too, but its pod may be a notebook, whose work is in its memory.
+_STATELESS: Final = ("ReplicaSet", "ReplicationController")
 
 
 def autoscalers_veto(pod: Pod) -> str | None:
@@ -83,7 +84,7 @@ def _why_never(pod: Pod, *, has_opted_in: bool) -> str | None:
         return "it is in a gang"
     if pod.may_linger:
         return "its terminationGracePeriodSeconds is over an hour"
-    if not has_opted_in and owner.kind not in _LONG_RUNNING:
+    if not has_opted_in and owner.kind not in _STATELESS:
         return f"its {owner.kind} would lose work, and has not opted in"
     if pod.spec.scheduler_name != names.SCHEDULER:
         return "another scheduler would place its replacement"
