@@ -29,6 +29,8 @@ _APPLY: Final = "application/apply-patch+yaml"
 _OBJECT_SECONDS: Final = 5.0
 # A connection outlives the gap between two renewals of a Lease, which saves a TLS handshake each.
 _KEEP_ALIVE_SECONDS: Final = 8
+# Half a second of rounding, and the rest for API servers that differ among themselves.
+_CLOCK_SLACK_SECONDS: Final = 2.0
 _MAX_CONNECTIONS: Final = 200
 # Each admission warning is a header.
 _MAX_HEADERS: Final = 1024
@@ -60,6 +62,8 @@ class Client:
         # That of the kubeconfig's context.
         self.namespace = login.namespace
         self._login = login
+        # The API server's time less the monotonic clock, if this machine's own time is wrong.
+        self._offset: float | None = None
         # Made at the first request, since it belongs to an event loop.
         self._session: aiohttp.ClientSession | None = None
         self._poster: Poster | None = None
@@ -77,6 +81,10 @@ class Client:
             self._poster.close()
         if self._session:
             await self._session.close()
+
+    def now(self) -> float:
+        """The time that all parts of the cluster agree on: the API server's, as last heard."""
+        return time.time() if self._offset is None else time.monotonic() + self._offset
 
     async def server_time(self) -> float:
         """By the API server's clock, which a laptop's needn't agree with. Also tries the login."""
@@ -173,6 +181,7 @@ class Client:
         seconds: float = TIMEOUT_SECONDS,
     ) -> bytes:
         """Make one request, and return its answer. `seconds` includes the wait for a connection."""
+        sent = time.monotonic()
         with _as_kube_error():
             async with await self._open(
                 method,
@@ -183,10 +192,22 @@ class Client:
                 params={**(params or {}), "timeout": f"{seconds:g}s"},
                 timeout=aiohttp.ClientTimeout(total=seconds, sock_connect=TIMEOUT_SECONDS),
             ) as response:
+                self._set_clock(response, sent)
                 answer = await response.read()
         if response.status >= HTTPStatus.MULTIPLE_CHOICES:
             raise _error_of(response.status, answer)
         return answer
+
+    def _set_clock(self, response: aiohttp.ClientResponse, sent: float) -> None:
+        """Keep this machine's clock, or the correction in force, unless the answer refutes it."""
+        with suppress(KeyError, ValueError):
+            # The header has whole seconds, and was written while the request was under way.
+            since = (time.monotonic() - sent) / 2
+            theirs = parsedate_to_datetime(response.headers["Date"]).timestamp() + 0.5 + since
+            if abs(time.time() - theirs) <= _CLOCK_SLACK_SECONDS + since:
+                self._offset = None
+            elif abs(self.now() - theirs) > _CLOCK_SLACK_SECONDS + since:
+                self._offset = theirs - time.monotonic()
 
     async def _open(
         self,

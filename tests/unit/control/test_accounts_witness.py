@@ -24,7 +24,7 @@ def node_of(*cards):
 
 
 def test_cards_count_from_when_their_node_was_made_until_it_went():
-    witness, node = Witness(Cache(Policy.FIT), {}), node_of(1000, 1000)
+    witness, node = Witness(Cache(Policy.FIT), {}, time.time), node_of(1000, 1000)
     witness.on_gpu_node(None, node)
     assert witness.capacity(0, 50) == {}
     assert witness.capacity(50, 150) == {"NVIDIA A100": 100_000}
@@ -36,7 +36,7 @@ def test_cards_count_from_when_their_node_was_made_until_it_went():
 
 def test_a_pod_that_no_agent_reports_is_counted_up_to_its_end():
     cache, pods = Cache(Policy.FIT), {}
-    witness = Witness(cache, pods)
+    witness = Witness(cache, pods, time.time)
     cache.on_gpu_node(None, node_of(1000))
     grant = msgspec.json.encode(
         {"version": 1, "containers": {"main": [{"uuid": uuid(0), "memoryMiB": 250, "compute": 0}]}}

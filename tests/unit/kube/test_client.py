@@ -4,7 +4,9 @@ import asyncio
 import json
 import os
 import ssl
+import time
 from contextlib import AsyncExitStack, aclosing, suppress
+from email.utils import formatdate
 
 import pytest
 import trustme
@@ -67,6 +69,9 @@ class Cluster(AsyncExitStack):
             return web.json_response({"message": "Unauthorized"}, status=401)
         if request.path == "/moved":
             return web.Response(status=302, headers={"Location": "/"})
+        if request.path == "/ahead":
+            ahead = time.time() + int(request.query["seconds"])
+            return web.Response(headers={"Date": formatdate(ahead, usegmt=True)})
         if request.path not in ("/silent", "/cut"):
             return web.Response(body=await request.read() or b"ok")
         stream = web.StreamResponse()
@@ -138,6 +143,17 @@ def test_a_plugin_that_gives_no_token_is_an_error_of_ours(play, output):
     async def scenario(cluster):
         with pytest.raises(KubeError, match="gave no usable token"):
             await cluster.client(plugin(f"printf %s '{output}'")).get("/")
+
+    play(scenario)
+
+
+def test_the_time_is_the_servers_where_this_machines_clock_disagrees(play):
+    async def scenario(cluster):
+        client = cluster.client()
+        for seconds in (300, -7200, 0):
+            await client.get("/ahead", {"seconds": str(seconds)})
+            assert client.now() - time.time() == pytest.approx(seconds, abs=30)
+        assert time.time() <= client.now() <= time.time()
 
     play(scenario)
 

@@ -68,7 +68,7 @@ class Reporter:
             metadata != self._written_for
             or self._findings.current != self._written.findings
             or now > self._refresh_at
-            or self._pace.is_due(self._meter.counts.values(), self._meter.ended, time.time())
+            or self._pace.is_due(self._meter.counts.values(), self._meter.ended, self._client.now())
         )
         if urgent or (now >= self._use_due_at and self._has_new_use()):
             pods = await self._meter.checkpoint()
@@ -94,7 +94,7 @@ class Reporter:
             await asyncio.sleep(self._seconds * random.uniform(0.5, 1))
             return
         self._written, self._written_for, self._failing = spec, metadata, False
-        self._pace.wrote(spec.pods, time.time(), haste=random.uniform(0.8, 1))
+        self._pace.wrote(spec.pods, self._client.now(), haste=random.uniform(0.8, 1))
         # A report from before the first reading shouldn't keep the first figures waiting.
         self._use_due_at = now + self._seconds if spec.cards else now
         self._refresh_at = now + _REFRESH_SECONDS * random.uniform(0.8, 1)

@@ -99,7 +99,7 @@ class Meter:
 
     def _state(self) -> msgspec.Raw:
         """Encoded here, since the counts go on changing while a thread writes them."""
-        at = time.time() if self._away_since is None else self._away_since
+        at = self._context.client.now() if self._away_since is None else self._away_since
         return msgspec.Raw(msgspec.json.encode(_Saved(1, at, self.counts, self.ended)))
 
     def _write(self, state: msgspec.Raw) -> None:
@@ -111,7 +111,7 @@ class Meter:
         pods = self._context.pods
         if not pods.informer.synced.is_set():
             return
-        now = time.time()
+        now = self._context.client.now()
         for uid, pod, stake in self._stakes.changed():
             if count := self.counts.get(uid):
                 # A card that has dropped off the node's list is still granted.
@@ -161,7 +161,8 @@ class Meter:
         self.changes.notify()
 
     async def _read(self) -> None:
-        snapshot, now, pods = self._usage.latest, time.time(), self._context.pods.by_uid
+        snapshot, pods = self._usage.latest, self._context.pods.by_uid
+        now = self._context.client.now()
         # Under MPS the driver puts all work down to the server.
         by_server = any(each.strategy == "mps" for each in self._context.setup.node.sharing)
         sights = sights_of(snapshot, sampled=not by_server)

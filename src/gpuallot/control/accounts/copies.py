@@ -138,7 +138,7 @@ class Copies:
                 raise
 
     async def _current(self, namespace: str, books: Books) -> GPUUsageSpec:
-        created, now = self._created[namespace], max(time.time(), books.head.through)
+        created, now = self._created[namespace], max(self._client.now(), books.head.through)
         folding, reports, unclosed = Folding(books.head, books.cursors, now), {}, []
         for node, part in self._reports.of_namespace(namespace):
             own = [tally for tally in part.pods if tally.counted_at >= created or not tally.ended]

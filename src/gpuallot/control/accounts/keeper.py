@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable, Sequence
 from typing import Final, NamedTuple, TypeVar
 
@@ -86,7 +85,7 @@ class Keeper:
             return
         if not self._is_loaded:
             await self._load()
-        if self.books and (end := self._due_end(self.books.head, time.time())):
+        if self.books and (end := self._due_end(self.books.head, self._witness.now())):
             # After a failure, only the API server knows which head stands.
             self._is_loaded = False
             await self._commit(self.books, end)
@@ -104,7 +103,7 @@ class Keeper:
         return max(now, head.through) if is_wrong or not head.generation else None
 
     async def _load(self) -> None:
-        now = time.time()
+        now = self._witness.now()
         try:
             head = await self._store.load(now)
         except UnreadableError:

@@ -32,7 +32,7 @@ class AccountService:
         self._reports = reports
         self._counters = counters
         self._may_write = may_write
-        self._witness = Witness(cache, pods)
+        self._witness = Witness(cache, pods, client.now)
         self._schedule = Schedule()
 
     def on_pod(self, old: Pod | None, new: Pod | None) -> None:

@@ -1,8 +1,7 @@
 """What control's own watches add to the agents' reports: ends, queues, and the cards' time."""
 
-import time
 from collections import Counter, OrderedDict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Final, NamedTuple
 
 from gpuallot.accounting.folding import Folding, Sighting
@@ -30,7 +29,8 @@ class _End(NamedTuple):
 class Witness:
     """Knows which pods hold cards now, which have just ended, and when GPUs came and went."""
 
-    def __init__(self, cache: Cache, pods: Mapping[str, Pod]) -> None:
+    def __init__(self, cache: Cache, pods: Mapping[str, Pod], now: Callable[[], float]) -> None:
+        self.now = now
         self._cache = cache
         self._pods = pods
         # By UID, oldest first.
@@ -46,7 +46,7 @@ class Witness:
         info = self._cache.holder(old.uid)
         if not (info or old.spec.resource_claims):
             return False
-        now = time.time()
+        now = self.now()
         self._ends[old.uid] = _End(now, self._cache.queue_of(old) or "", info)
         while (
             len(self._ends) > _MAX_KEPT or now - next(iter(self._ends.values())).at > _KEPT_SECONDS
@@ -62,7 +62,7 @@ class Witness:
         for model, count in change.items():
             if count:
                 self._cards[model] += count
-                self._steps.append((created or time.time(), model, count))
+                self._steps.append((created or self.now(), model, count))
 
     @property
     def cards(self) -> dict[str, int]:

@@ -125,7 +125,7 @@ class IdleWatch:
         if timeout is None or silence > _SILENT_SECONDS or info.pod.metadata.deletion_timestamp:
             return None
         # An agent says at once that a pod has woken, so its silence counts only while it lives.
-        seconds = self._reports.idle_seconds(info.node, info.pod.uid, time.time() - silence)
+        seconds = self._reports.idle_seconds(info.node, info.pod.uid, self._client.now() - silence)
         return seconds if seconds and seconds >= timeout - notice_seconds(timeout) else None
 
     def _to_warn(self) -> Iterator[PodInfo]:
