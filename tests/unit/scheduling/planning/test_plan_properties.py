@@ -133,7 +133,7 @@ def check_plan(seed):
 def lawful_sets(candidates, allowed):
     """Every set of pods that leaves each job whole, at its minimum or gone, within the budget."""
     sets = [((), -1)]
-    for job, _, tier in candidates:
+    for job, _, tier, _ in candidates:
         sizes = range(1, len(job.bound) + 1)
         minimum = job.gang.minimum if job.gang else 1
         counts = [n for n in sizes if n == len(job.bound) or len(job.bound) - n >= minimum]
