@@ -20,6 +20,7 @@ from gpuallot.model.usage import CARD
 REMEMBERED_SECONDS: Final = 15 * MINUTE
 # With no word of a pod for this long, a command no longer takes it to be running.
 TRUSTED_SECONDS: Final = REPORT_SECONDS + MINUTE
+_NEGLIGIBLE: Final = 0.001
 # Five centuries. Sums of one node's absurd figures must still fit the format's 64 bits.
 _MAX_MS: Final = 2**44
 _NO_TIME: Final = CardSeconds()
@@ -142,6 +143,12 @@ class Folding:
             return tally.counted_at, State.MISSING
         heard_at = max(tally.counted_at, self._through if is_known else 0)
         return min(self._now, heard_at + TRUSTED_SECONDS), State.HOLDING
+
+
+def is_nearly_all(head: Head, *, since: float, now: float) -> bool:
+    """Whether the time that is not stored yet is too short to matter beside that from `since`."""
+    stored = head.through - max(since, head.periods[0].start) if head.periods else 0
+    return 0 <= now - head.through < min(TRUSTED_SECONDS, stored * _NEGLIGIBLE)
 
 
 def is_closed(tally: PodTally, cursors: Mapping[int, Cursor]) -> bool:

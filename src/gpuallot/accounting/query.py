@@ -39,7 +39,7 @@ class Series(Value, frozen=True):
 
 
 class Accounts(Value, frozen=True):
-    """The accounts as they were read at `now`.
+    """The accounts up to `now`.
 
     `by` is `namespace`, `queue`, `workload`, `model` or `label:KEY`.
     """
@@ -144,8 +144,11 @@ def _names(period: Period, by: str) -> list[str]:
     if by.startswith(LABEL_PREFIX):
         return label_values(period.names("labels"), by.removeprefix(LABEL_PREFIX))
     if by == "workload":
-        pairs = zip(period.names("namespace"), period.names("workload"), strict=True)
-        return [OTHER if space == OTHER else f"{space}/{workload}" for space, workload in pairs]
+        spaces = period.names("namespace")
+        names = list(map("/".join, zip(spaces, period.names("workload"), strict=True)))
+        if OTHER not in spaces:
+            return names
+        return [OTHER if space == OTHER else n for space, n in zip(spaces, names, strict=True)]
     names = period.names(by)
     return [name or NONE for name in names] if by == "queue" else names
 

@@ -1,6 +1,5 @@
 """Read the accounts and the namespaces' use, as fresh as the user's rights allow."""
 
-import asyncio
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Final, Generic, TypeVar
@@ -9,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gpuallot.accounting import tenants
-from gpuallot.accounting.folding import TRUSTED_SECONDS, Cursors, Folding
+from gpuallot.accounting.folding import TRUSTED_SECONDS, Cursors, Folding, is_nearly_all
 from gpuallot.accounting.head import KEPT_SECONDS, Head
 from gpuallot.accounting.packing import UnreadableError, check_version, unpack
 from gpuallot.accounting.periods import Period, by_namespace, period_of
@@ -100,21 +99,21 @@ async def _list(client: Client, path: str, form: type[_T], **params: str) -> lis
 
 async def _read_cluster(client: Client, since: float, now: float) -> Accounts:
     needed = f"{NEEDED_UNTIL}>{max(0, int(since))}"
-    # Whichever of the first two is the later, the cursors keep anything from counting twice.
-    reports = asyncio.ensure_future(_list(client, paths.GPU_REPORTS, _Report))
-    queues = asyncio.ensure_future(listed(client, QUEUES, Queue))
-    try:
-        found = await _list(client, paths.GPU_ACCOUNTS, GPUAccount, labelSelector=needed)
-        head, cursors, periods, gaps = _open_all({each.name: each for each in found}, since)
-    finally:
-        await asyncio.gather(reports, queues, return_exceptions=True)
-    tallies = [tally for report in reports.result() for tally in report.spec.pods]
+    found = await _list(client, paths.GPU_ACCOUNTS, GPUAccount, labelSelector=needed)
+    head, cursors, periods, gaps = _open_all({each.name: each for each in found}, since)
+    # In a large cluster the reports take as long as all the rest.
+    if head and is_nearly_all(head, since=since, now=now):
+        return Accounts(tuple(periods), head.periods[0].start, head.through, gaps=tuple(gaps))
+    # The reports may be ahead of the head or behind it. The cursors keep time from counting twice.
+    reports = await _list(client, paths.GPU_REPORTS, _Report)
+    tallies = [tally for report in reports for tally in report.spec.pods]
     if head is None:
         head = await _head_without_control(client, tallies, since, now)
     else:
         gaps += _lateness(head.through, now)
     end = max(now, head.through)
-    folding, tree = Folding(head, cursors, end), QueueTree(queues.result() or ())
+    folding = Folding(head, cursors, end)
+    tree = QueueTree(await listed(client, QUEUES, Queue) or ())
     for tally in tallies:
         folding.add(tally, queue=queue_by_labels(tally, tree), seen=None)
     capacity = {model: round(n * (end - head.through) * 1000) for model, n in head.cards.items()}

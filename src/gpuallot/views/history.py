@@ -50,8 +50,9 @@ async def read_history(
 def history(accounts: Accounts, query: Query) -> History:
     """It starts no sooner than the accounts do, so that a new cluster's use fills the width."""
     report = usage(accounts, query._replace(most_rows=_MOST_ROWS))
-    since = min(max(query.since, accounts.began or 0), query.until)
-    found = accounts.series(query.by, since, query.until, _STEPS)
+    until = min(query.until, accounts.now)
+    since = min(max(query.since, accounts.began or 0), until)
+    found = accounts.series(query.by, since, until, _STEPS)
     names = [row.name for row in report.rows if row.name in found.granted and row.name != OTHER]
     groups = {name: [name] for name in names[:_NAMED]}
     if rest := [name for name in found.granted if name not in groups]:

@@ -111,7 +111,7 @@ def usage(accounts: Accounts, query: Query) -> UsageReport:
     return UsageReport(
         by=query.by,
         since=moment_text(query.since),
-        until=moment_text(query.until),
+        until=moment_text(min(query.until, accounts.now)),
         namespace=accounts.namespace,
         rows=rows,
         total=total,

@@ -13,8 +13,9 @@ from gpuallot.accounting.folding import (
     Folding,
     Sighting,
     is_closed,
+    is_nearly_all,
 )
-from gpuallot.accounting.head import Head
+from gpuallot.accounting.head import Head, StoredPeriod
 from gpuallot.accounting.packing import pack, unpack
 from gpuallot.model.tally import CardSeconds, PodTally
 from gpuallot.model.usage import CARD
@@ -139,3 +140,12 @@ def test_absurd_figures_can_still_be_stored():
     book.commit(10, (absurd, HOLDING))
     assert book.granted["pod/a"] < 2**44
     assert not book.busy["pod/a"]
+
+
+def test_the_unstored_time_is_passed_over_only_beside_a_thousand_times_as_much():
+    day = 24 * 3600
+    head = Head(generation=1, began=0, through=day, periods=(StoredPeriod("p", 0, day),))
+    assert is_nearly_all(head, since=-6 * day, now=day + 60)
+    assert not is_nearly_all(head, since=-6 * day, now=day + 100)
+    assert not is_nearly_all(head, since=day - 3600, now=day + 60)
+    assert not is_nearly_all(Head(generation=0, began=0, through=day), since=0, now=day)
