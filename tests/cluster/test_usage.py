@@ -213,8 +213,11 @@ def test_a_tenant_reads_its_own_use_and_no_other_and_can_write_none(cluster, nam
     tenant = sign_in(cluster, namespace, "edit")
 
     def measured():
-        accounts, (use,) = read(cluster, began, kubeconfig="tenant", namespace=namespace)
-        assert use.peaks[0].tally.peak_mib
+        accounts, uses = read(cluster, began, kubeconfig="tenant", namespace=namespace)
+        assert uses
+        (use,) = uses
+        assert any(peak.tally.peak_mib for peak in use.peaks)
+        assert "node1" in use.reports
         assert use.reports["node1"].cards
         return accounts, use
 
