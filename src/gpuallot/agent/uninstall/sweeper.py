@@ -26,7 +26,8 @@ from gpuallot.model.claims import ResourceClaim
 from gpuallot.model.node_condition import UNHEALTHY, ConditionedNode
 from gpuallot.model.objects import Metadata, Object, Value
 from gpuallot.model.pod import Pod
-from gpuallot.model.tickets import TICKET_DRIVER, TICKET_GATE
+from gpuallot.model.quantity import parse_quantity
+from gpuallot.model.tickets import TICKET_DRIVER, TICKET_GATE, is_counted
 
 _log = logging.getLogger("gpuallot.agent.uninstall.sweeper")
 _O = TypeVar("_O", bound=Object)
@@ -54,11 +55,19 @@ class _Node(ConditionedNode, frozen=True, kw_only=True):
     metadata: _Metadata = _Metadata()
 
     def own_counts(self) -> set[str]:
-        """Those that an agent set last. A device plugin's are set by the kubelet."""
+        """Those that an agent set last, or kept as a plugin had left them.
+
+        A plugin's are set by the kubelet. Where tickets are on offer, no other manager has one.
+        """
+        has_tickets = parse_quantity(self.status.allocatable.get(names.TICKET, "0")) > 0
+        kept = filter(is_counted, self._set_by("kubelet")) if has_tickets else ()
+        return {*self._set_by(_MANAGER), *kept}
+
+    def _set_by(self, manager: str) -> set[str]:
         return {
             field.removeprefix("f:")
             for each in self.metadata.managed_fields
-            if each.manager == _MANAGER
+            if each.manager == manager
             for side in ("f:capacity", "f:allocatable")
             for field in each.fields_v1.get("f:status", {}).get(side, {})
             if field.startswith("f:")
