@@ -115,6 +115,7 @@ def test_pods_outlast_an_outage_of_the_agent_a_restart_of_the_kubelet_and_a_rebo
     assert not cluster.known_plugins()
 
 
+@pytest.mark.long
 def test_the_plugin_serves_only_while_a_pod_needs_it(cluster):
     cluster.use_cards(*[16384] * 4, claims={"pluginLingerSeconds": 0})
     first = cluster.run(pod("first", {GPU: 1}))
@@ -167,6 +168,7 @@ def test_the_plugin_serves_only_while_a_pod_needs_it(cluster):
     assert not cluster.known_plugins()
 
 
+@pytest.mark.long
 def test_a_ticket_serves_one_container_and_one_that_cannot_be_served_is_given_up(cluster):
     cluster.use_cards(16384, 16384, agent={"evictAfterSeconds": 1})
     lent = {"cdi-devices.nri.io/container.side": "- nvidia.com/gpu=all"}

@@ -102,6 +102,7 @@ def test_another_scheduler_keeps_its_gangs_without_gpus_until_it_is_gone(cluster
     assert not is_taken(cluster, member("single", CARD, schedulerName="kai-scheduler"))
 
 
+@pytest.mark.long
 def test_each_operators_gang_is_bound_once_its_object_exists(cluster, store, add_node):
     def create(manifest, objects):
         # The garbage collector would take a pod whose owner isn't stored.

@@ -148,6 +148,7 @@ def test_an_xid_closes_its_card_until_a_reset_unless_only_the_program_failed(fou
     assert cluster.container_id(cluster.running("tenant")) == cluster.container_id(tenant)
 
 
+@pytest.mark.long
 def test_a_cordon_outlives_the_agents_writes_and_labels_are_written_once(four):
     cluster = four
     labels = {

@@ -30,6 +30,7 @@ def tally(cluster, uid):
     return found[0]
 
 
+@pytest.mark.long
 def test_memory_that_a_host_process_holds_is_not_granted(cluster):
     cluster.use_cards(16384, 16384)
     holder = cluster.sh(

@@ -88,6 +88,7 @@ def test_pods_that_bypass_our_scheduler_get_their_grants_on_the_node(cluster):
     cluster.held("late", "needs 12000 MiB on 1 card, and 0 of 2 cards fit")
 
 
+@pytest.mark.long
 def test_a_force_deleted_pods_card_is_not_handed_out_while_its_process_lives(cluster):
     cluster.use_cards(16384)
     # As process 1, sleep ignores SIGTERM, and so lives out its grace period.

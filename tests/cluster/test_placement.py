@@ -152,6 +152,7 @@ def test_the_kubelets_list_does_not_grow_with_memory(cluster):
     assert checkpoint.stat().st_size < 65536
 
 
+@pytest.mark.long
 def test_sibling_containers_are_placed_together_or_not_at_all(cluster):
     def siblings(name, *sizes):
         return pod(name, containers=[container(f"c{mib}", share(mib)) for mib in sizes])

@@ -4,6 +4,8 @@ import json
 import threading
 import time
 
+import pytest
+
 from builders import GPU, container, pod, share
 from claiming import use_plugin
 from extending import relayed
@@ -69,6 +71,7 @@ def test_killing_one_part_disturbs_no_pod_and_loses_no_grant(cluster):
         assert sorted(cluster.audit().values()) == [1, 1, 2 + n]
 
 
+@pytest.mark.long
 def test_an_outage_of_the_api_server_stops_no_restart_and_hides_no_deletion(cluster):
     before = residents(cluster)
     phoenix = cluster.run(pod("phoenix", share(1000)))
@@ -118,6 +121,7 @@ def restarted_unseen(cluster, running):
     return {"status": {"containerStatuses": [new]}}
 
 
+@pytest.mark.long
 def test_a_planned_stop_closes_the_node_first_and_fails_no_pod(cluster):
     cluster.use_cards(*[16384] * 3)
     use_plugin(cluster)
