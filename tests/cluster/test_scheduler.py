@@ -112,7 +112,9 @@ def test_a_long_line_waits_behind_a_gate_is_told_why_and_moves_up(cluster, add_n
 
     add_node("a", 10000, closed="maintenance")
     cluster.create(*(pod(f"head{n}", share(90000), **OTHERS) for n in range(head_of_line(2))))
-    cluster.unbound(f"head{head_of_line(2) - 1}")
+    # Some of a quick burst are gated for a moment, and those come out in any order.
+    for n in range(head_of_line(2)):
+        cluster.unbound(f"head{n}")
     cluster.create(pod("fits-later", share(8000), **OTHERS), pod("never", share(90000), **OTHERS))
     assert ROOM in gates("fits-later")
     (told,) = eventually(lambda: cluster.events("fits-later", "GPUWaiting"))

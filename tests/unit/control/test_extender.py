@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from builders import GRANT, gpu_node, grant_text, pod, share
 from gpuallot.control.main import Control
 from gpuallot.control.scheduler.extender import _Candidates
+from gpuallot.kube.client import Client
+from gpuallot.kube.login import Login
 from gpuallot.model.cards import GPUNode
 from gpuallot.model.config import Config
 from gpuallot.model.node import Node
@@ -24,7 +26,7 @@ def typed(manifest):
 
 
 def control_of(used, shunned=()):
-    control = Control(Config(), None)
+    control = Control(Config(), Client(Login("http://unused")))
     for name in NAMES:
         control._on_gpu_node(None, msgspec.convert(gpu_node(10000, name=name), GPUNode))
         control._cache.on_agent(name, alive=True)

@@ -13,6 +13,8 @@ from builders import GPU, GRANT, gpu_node, grant_text, pod, quota, share
 from gpuallot.control.main import Control
 from gpuallot.control.metrics.wait_reasons import Reasons
 from gpuallot.dialects import read_demand
+from gpuallot.kube.client import Client
+from gpuallot.kube.login import Login
 from gpuallot.model.cards import GPUNode
 from gpuallot.model.config import Config
 from gpuallot.model.demand import Policy
@@ -355,7 +357,10 @@ def test_a_pod_that_others_draw_is_offered_every_node_until_the_last_of_them_goe
 
 
 def test_a_pod_that_loses_its_grant_and_has_no_demand_leaves_the_cache():
-    control, granted = Control(Config(), None), {GRANT: grant_text(main=[(0, 100, 0)])}
+    control, granted = (
+        Control(Config(), Client(Login("http://unused"))),
+        {GRANT: grant_text(main=[(0, 100, 0)])},
+    )
     before, after = (
         typed(with_uid(pod("p", annotations=each, nodeName="node1"), "1")) for each in (granted, {})
     )
