@@ -67,7 +67,8 @@ class Client:
         # Made at the first request, since it belongs to an event loop.
         self._session: aiohttp.ClientSession | None = None
         self._poster: Poster | None = None
-        if not login.proxy and login.server.startswith(("https://", "http://")):
+        is_plain = not (login.proxy or login.impersonation)
+        if is_plain and login.server.startswith(("https://", "http://")):
             self._poster = Poster(login, user_agent=_USER_AGENT, idle_seconds=_KEEP_ALIVE_SECONDS)
 
     @classmethod
@@ -259,7 +260,7 @@ def _new_session(login: Login) -> aiohttp.ClientSession:
             limit=_MAX_CONNECTIONS,
             keepalive_timeout=_KEEP_ALIVE_SECONDS,
         ),
-        headers={"User-Agent": _USER_AGENT},
+        headers=[("User-Agent", _USER_AGENT), *login.impersonation],
         max_headers=_MAX_HEADERS,
         proxy=login.proxy,
         cookie_jar=aiohttp.DummyCookieJar(),

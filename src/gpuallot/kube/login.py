@@ -3,12 +3,12 @@
 import asyncio
 import os
 import ssl
-from collections.abc import Mapping
 from contextlib import suppress
 from http import HTTPStatus
 from ipaddress import ip_address, ip_network
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+from urllib.parse import quote
 from urllib.request import getproxies
 
 import httpx2
@@ -18,7 +18,7 @@ from lightkube.config.kubeconfig import DEFAULT_KUBECONFIG, KubeConfig, SingleCo
 from lightkube.config.models import Cluster, Context, User
 from lightkube.core.exceptions import ConfigError
 
-from gpuallot.files.kubeconfig import read_kubeconfig
+from gpuallot.files.kubeconfig import Access, read_kubeconfig
 from gpuallot.files.text import InputError
 
 
@@ -74,6 +74,24 @@ class Login(NamedTuple):
     server_name: str | None = None
     proxy: str | None = None
     credentials: Credentials | None = None
+    # The headers by which a kubeconfig acts as someone else, who may have fewer rights.
+    impersonation: tuple[tuple[str, str], ...] = ()
+
+
+class _ActingAs(msgspec.Struct, rename="kebab"):
+    user: str = msgspec.field(default="", name="as")
+    as_uid: str = ""
+    as_groups: tuple[str, ...] = ()
+    as_user_extra: dict[str, tuple[str, ...]] = {}
+
+    def headers(self) -> tuple[tuple[str, str], ...]:
+        pairs = [("User", self.user), ("Uid", self.as_uid)]
+        pairs += [("Group", group) for group in self.as_groups]
+        for key, values in self.as_user_extra.items():
+            pairs += [(f"Extra-{quote(key, safe='')}", value) for value in values]
+        if not all(value.isprintable() for _, value in pairs):
+            raise ConfigError("whom it acts as has a control character")
+        return tuple((f"Impersonate-{name}", value) for name, value in pairs if value)
 
 
 def read_login(kubeconfig: Path | None, context: str | None = None) -> Login:
@@ -91,12 +109,12 @@ def read_login(kubeconfig: Path | None, context: str | None = None) -> Login:
         raise LoginError(f"can't use {place}: {problem}") from error
 
 
-def _settings(files: list[Path], context: str | None) -> tuple[SingleConfig, dict[str, Any]]:
-    """What lightkube needs, and the cluster's keys, some of which it doesn't know."""
+def _settings(files: list[Path], context: str | None) -> tuple[SingleConfig, Access]:
+    """What lightkube needs, and all of the context's keys, some of which it doesn't know."""
     if not files and not context:
         with suppress(ConfigError, KeyError):
             if in_pod := KubeConfig.from_service_account().get():
-                return in_pod, {}
+                return in_pod, Access({}, {}, in_pod.namespace)
     files = [file.expanduser() for file in files or [Path(DEFAULT_KUBECONFIG)]]
     access = read_kubeconfig(files, context)
     for key in ("certificate-authority", "client-certificate", "client-key"):
@@ -105,10 +123,10 @@ def _settings(files: list[Path], context: str | None) -> tuple[SingleConfig, dic
         if path and not Path(path).is_file():
             raise ConfigError(f"its {key}, {path}, doesn't exist")
     cluster, user = msgspec.convert(access.cluster, Cluster), msgspec.convert(access.user, User)
-    return SingleConfig("", Context("", None, access.namespace), cluster, user), access.cluster
+    return SingleConfig("", Context("", None, access.namespace), cluster, user), access
 
 
-def _login(config: SingleConfig, cluster: Mapping[str, Any]) -> Login:
+def _login(config: SingleConfig, access: Access) -> Login:
     address, user = httpx2.URL(config.cluster.server), config.user or User()
     if address.port is not None and not 0 < address.port < 2**16:
         raise ConfigError(f"its server's port, {address.port}, is out of range")
@@ -119,9 +137,10 @@ def _login(config: SingleConfig, cluster: Mapping[str, Any]) -> Login:
         server=str(address.copy_with(userinfo=b"")).rstrip("/"),
         namespace=config.namespace,
         tls=client_adapter.verify_cluster(config.cluster, user, config.abs_file),
-        server_name=msgspec.convert(cluster.get("tls-server-name"), str | None),
-        proxy=_proxy(address, cluster.get("proxy-url")),
+        server_name=msgspec.convert(access.cluster.get("tls-server-name"), str | None),
+        proxy=_proxy(address, access.cluster.get("proxy-url")),
         credentials=Credentials(source) if source else None,
+        impersonation=msgspec.convert(access.user, _ActingAs).headers(),
     )
 
 

@@ -69,6 +69,8 @@ class Cluster(AsyncExitStack):
             return web.json_response({"message": "Unauthorized"}, status=401)
         if request.path == "/moved":
             return web.Response(status=302, headers={"Location": "/"})
+        if request.path == "/who":
+            return web.json_response([h for h in request.headers.items() if "Imperson" in h[0]])
         if request.path == "/ahead":
             ahead = time.time() + int(request.query["seconds"])
             return web.Response(headers={"Date": formatdate(ahead, usegmt=True)})
@@ -154,6 +156,20 @@ def test_the_time_is_the_servers_where_this_machines_clock_disagrees(play):
             await client.get("/ahead", {"seconds": str(seconds)})
             assert client.now() - time.time() == pytest.approx(seconds, abs=30)
         assert time.time() <= client.now() <= time.time()
+
+    play(scenario)
+
+
+@pytest.mark.parametrize("post", POSTS)
+def test_a_kubeconfig_that_acts_as_someone_else_does_so_in_every_request(play, post):
+    async def scenario(cluster):
+        user = {"as": "tenant", "as-groups": ["a", "b"], "as-user-extra": {"x/y": ["z"]}}
+        assert json.loads(await post(cluster.client({"token": "good"} | user), "/who", 1)) == [
+            ["Impersonate-User", "tenant"],
+            ["Impersonate-Group", "a"],
+            ["Impersonate-Group", "b"],
+            ["Impersonate-Extra-x%2Fy", "z"],
+        ]
 
     play(scenario)
 
