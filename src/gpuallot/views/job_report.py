@@ -93,7 +93,7 @@ def _stopped_by(report: JobReport, obstacle: Obstacle) -> JobReport:
 def _in_line(report: JobReport, job: Job, lineup: Lineup) -> JobReport:
     if eviction := lineup.evictions.get(job.key):
         victims = _occupants(lineup.victims_of(eviction), lineup)
-        reason = f"it has room, and starts once {counted(len(victims), 'evicted pod')} there end"
+        reason = f"it has room, and starts after the end of {counted(len(victims), 'evicted pod')}"
         return replace(report, state="evicts", reason=reason, in_the_way=victims)
     if start := lineup.starts.get(job.key):
         plan = start.room.plan
@@ -101,7 +101,9 @@ def _in_line(report: JobReport, job: Job, lineup: Lineup) -> JobReport:
         leavers = _occupants(leavers_of(plan), lineup)
         if not leavers:
             return replace(report, state="starts", reason=f"it has its turn, and room {where}")
-        reason = f"it has its turn, and room {where} once {counted(len(leavers), 'pod')} end"
+        reason = (
+            f"it has its turn, and room {where} after the end of {counted(len(leavers), 'pod')}"
+        )
         return replace(report, state="evicts", reason=reason, in_the_way=leavers)
     place = lineup.places.get(job.key)
     if place is None:
