@@ -63,7 +63,9 @@ def test_several_share_idle_time_whatever_their_kernels(container):
 
 
 def test_its_cap_holds_on_an_idle_card(container):
-    assert percents(container(background=True, burst=30)) == pytest.approx([30], abs=10)
+    # It begins with a tenth of a second of the card in hand, which adds 3 points here.
+    (rate,) = rates((container(background=True, burst=30), busy(3)))
+    assert rate * 0.4 == pytest.approx(33, abs=10)
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
