@@ -139,7 +139,7 @@ async def fill_history(client, *, nodes, days, reports=()):
         cursors=(cursors,),
     )
     await store.commit(head)
-    await store.delete(before.parts)
+    await store.tidy(head, before.parts)
 
 
 async def fill():
@@ -245,7 +245,9 @@ def main():
         for by in WAYS:
             seconds = command(f"usage --since {DAYS}d --by {by}")
             targets.check(f"  --by {by}, s", seconds, most=TARGET_SECONDS)
-        command(f"usage --since {DAYS}d --by workload -o json", runs=1)
+        for form in ("json", "csv"):
+            seconds = command(f"usage --since {DAYS}d --by workload -o {form}")
+            targets.check(f"  --by workload -o {form}, s", seconds, most=TARGET_SECONDS)
         subprocess.run([f"{cluster}/start", "control"], check=True)
         pause = asyncio.run(watch_control())
         status = Path(f"/proc/{Path(cluster, 'control.pid').read_text().strip()}/status")

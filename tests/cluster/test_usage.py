@@ -175,6 +175,8 @@ def test_time_is_counted_once_through_kills_and_a_change_of_leader(cluster, name
             name = "gpuallot_account_granted_card_seconds_total"
             eventually(lambda: samples_of(metrics(), name, namespace=namespace, model=LOST_MODEL))
     cluster.start("control")
+    # The API server gives a binding's time in whole seconds, which must be under 1% of the count.
+    eventually(lambda: head_of(cluster).through > max(starts.values()) + 16)
 
     accounts, _ = read(cluster, began)
     assert not accounts.gaps
@@ -186,7 +188,6 @@ def test_time_is_counted_once_through_kills_and_a_change_of_leader(cluster, name
     granted = {name: found[f"{namespace}/pod/{name}"].granted for name in cards}
     assert sum(granted.values()) == pytest.approx(sum(counted.values()), rel=0.01)
     for name in cards:
-        # The API server gives a binding's time in whole seconds.
         slack = cards[name] * (1 + (name in ends)) + 0.01
         assert granted[name] == pytest.approx(counted[name], abs=slack)
     assert found[f"{namespace}/pod/quarter"].busy > 0
@@ -271,3 +272,29 @@ def test_a_later_format_is_left_alone_and_periods_outlive_a_deleted_head(cluster
     row = {"name": namespace, "granted_card_hours": 2, "busy_card_hours": 1}
     assert row in json.loads(cluster.sh("gpuallot usage -o json"))["rows"]
     assert json.loads(cluster.sh(f"{tenant} gpuallot usage -o json"))["rows"] == [row]
+
+
+@pytest.mark.long
+def test_no_part_outlives_a_head_that_got_no_answer(cluster):
+    hooks = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations"
+    rule = {"apiGroups": ["gpuallot.io"], "apiVersions": ["*"], "resources": ["gpuaccounts"]}
+    nobody = {
+        "name": "nobody.example.com",
+        "clientConfig": {"url": "https://127.0.0.1:1/"},
+        "rules": [rule | {"operations": ["UPDATE"]}],
+        "sideEffects": "None",
+        "admissionReviewVersions": ["v1"],
+    }
+
+    def strays():
+        names = {each["metadata"]["name"] for each in cluster.get(f"{API}/gpuaccounts")["items"]}
+        return names - {"head", *head_of(cluster).parts}
+
+    await_commit(cluster)
+    cluster.request("POST", hooks, {"metadata": {"name": "nobody"}, "webhooks": [nobody]})
+    try:
+        eventually(lambda: len(strays()) > 1 and "accounts not stored" in cluster.log("control"))
+    finally:
+        cluster.request("DELETE", f"{hooks}/nobody")
+    await_commit(cluster)
+    eventually(lambda: not strays())

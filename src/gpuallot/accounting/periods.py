@@ -107,6 +107,20 @@ def merged(periods: Sequence[Period]) -> Period:
     return period_of(rows, start=periods[0].start, end=periods[-1].end, capacity=capacity)
 
 
+def summary_of(period: Period) -> Period:
+    """The same sums by namespace, queue and model, with no workloads or labels."""
+    kinds = zip(*map(period.names, ("namespace", "queue", "model")), strict=True)
+    granted, busy = Counter[tuple[str, ...]](), Counter[tuple[str, ...]]()
+    for kind, own_granted, own_busy in zip(kinds, period.granted, period.busy, strict=True):
+        granted[kind] += own_granted
+        busy[kind] += own_busy
+    rows = {
+        Key(namespace, queue, OTHER, model, OTHER): (ms, busy[namespace, queue, model])
+        for (namespace, queue, model), ms in granted.items()
+    }
+    return period_of(rows, start=period.start, end=period.end, capacity=period.capacity)
+
+
 def by_namespace(period: Period) -> dict[str, Period]:
     """Each namespace's own rows, with nothing of the cluster's."""
     split = _split(dict(period.rows()))
@@ -140,6 +154,11 @@ def bounded(period: Period, max_rows: int) -> Period:
         return period
     rows = _folded(dict(period.rows()), max_rows)
     return period_of(rows, start=period.start, end=period.end, capacity=period.capacity)
+
+
+def bounded_rows(rows: Rows) -> Rows:
+    """As `bounded`, for rows that are yet to be packed."""
+    return rows if len(rows) <= MAX_ROWS else _folded(rows, MAX_ROWS)
 
 
 def _folded(rows: Rows, max_rows: int) -> Rows:

@@ -24,6 +24,7 @@ from gpuallot.control.leader import Leadership
 from gpuallot.control.memory import keep_trimming
 from gpuallot.control.metrics.collector import ControlMetrics, Decisions
 from gpuallot.control.metrics.wait_reasons import Reasons
+from gpuallot.control.pauses import shorten_pauses
 from gpuallot.control.queues import QueueWatch, StatusKeeper
 from gpuallot.control.scheduler.annotation_checks import AnnotationChecks
 from gpuallot.control.scheduler.binder import Binder
@@ -413,6 +414,7 @@ class Control:
         await self._groups.synced.wait()
         # Otherwise the first pod would wait for this.
         self._cache.placer().prices()
+        shorten_pauses()
         if self._config.control.leader_lease:
             # A follower is ready too: it serves the webhook.
             self._ready.set()
@@ -532,6 +534,7 @@ class Control:
         self._cache.opt_ins.on_namespace(old, new)
         self._annotation_checks.on_namespace(old, new)
         self._idle_watch.on_namespace(old, new)
+        self._accounts.on_namespace(old, new)
 
     def _on_quota(self, old: ResourceQuota | None, new: ResourceQuota | None) -> None:
         self._cache.on_quota(old, new)

@@ -1,5 +1,6 @@
 """Read the accounts and the namespaces' use, as fresh as the user's rights allow."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Final, Generic, TypeVar
@@ -11,7 +12,7 @@ from gpuallot.accounting import tenants
 from gpuallot.accounting.folding import TRUSTED_SECONDS, Cursors, Folding, is_nearly_all
 from gpuallot.accounting.head import KEPT_SECONDS, Head
 from gpuallot.accounting.packing import UnreadableError, check_version, unpack
-from gpuallot.accounting.periods import Period, by_namespace, period_of
+from gpuallot.accounting.periods import Period, by_namespace, period_of, summary_of
 from gpuallot.accounting.query import Accounts
 from gpuallot.accounting.queues import queue_by_labels
 from gpuallot.accounting.tenants import NamespaceUse, periods_of, use_of
@@ -33,6 +34,8 @@ _T = TypeVar("_T")
 HEAD: Final = "head"
 # The last second for which a reader needs the GPUAccount.
 NEEDED_UNTIL: Final = f"{names.GROUP}/needed-until"
+# Its name again, since only a label can be selected against a list.
+PART: Final = f"{names.GROUP}/part"
 CURRENT: Final = {"fieldSelector": f"metadata.name={tenants.CURRENT}"}
 _NO_CONTROL: Final = (
     "Control keeps the accounts, and has stored none. "
@@ -52,6 +55,27 @@ class _Report(Value, frozen=True):
     spec: _Tallies = _Tallies()
 
 
+class Summaries:
+    """The stored periods that a reader has met, without their workloads and labels.
+
+    A stored period never changes, so one who asks again and again fetches each only once.
+    """
+
+    def __init__(self) -> None:
+        # By the GPUAccount's name. It is replaced and never changed, since readings overlap.
+        self.periods: Mapping[str, Period] = {}
+
+    async def learn(self, head: Head, periods: Mapping[str, Period]) -> list[Period]:
+        """The summaries of these periods. It forgets those that the head no longer names."""
+        known = self.periods
+        found = await asyncio.to_thread(
+            lambda: {name: known.get(name) or summary_of(each) for name, each in periods.items()}
+        )
+        parts = head.parts
+        self.periods = {name: each for name, each in self.periods.items() if name in parts} | found
+        return list(found.values())
+
+
 def opened(stored: GPUAccount | None, name: str, form: type[_T]) -> _T:
     """What the GPUAccount of this name holds. Raises UnreadableError."""
     try:
@@ -64,14 +88,20 @@ def opened(stored: GPUAccount | None, name: str, form: type[_T]) -> _T:
 
 
 async def read_accounts(
-    client: Client, *, since: float, now: float, namespace: str | None = None
+    client: Client,
+    *,
+    since: float,
+    now: float,
+    namespace: str | None = None,
+    summaries: Summaries | None = None,
 ) -> Accounts:
     """The accounts from `since` on, of the cluster or of one namespace. Raises KubeError.
 
-    Someone who may not read the cluster's gets those of `namespace`, or else of their own.
+    Someone who may not read the cluster's gets those of `namespace`, or else of their own. With
+    `summaries`, they are right only by namespace, queue and model.
     """
     try:
-        accounts = await _read_cluster(client, since, now)
+        accounts = await _read_cluster(client, since, now, summaries)
     except KubeError as error:
         if error.status != 403:
             raise
@@ -97,10 +127,15 @@ async def _list(client: Client, path: str, form: type[_T], **params: str) -> lis
         raise KubeError(0, f"the answer from {path} can't be read: {error}") from error
 
 
-async def _read_cluster(client: Client, since: float, now: float) -> Accounts:
+async def _read_cluster(
+    client: Client, since: float, now: float, summaries: Summaries | None
+) -> Accounts:
+    known = summaries.periods if summaries else {}
     needed = f"{NEEDED_UNTIL}>{max(0, int(since))}"
+    needed += f",{PART} notin ({','.join(known)})" if known else ""
     found = await _list(client, paths.GPU_ACCOUNTS, GPUAccount, labelSelector=needed)
-    head, cursors, periods, gaps = _open_all({each.name: each for each in found}, since)
+    head, cursors, named, gaps = _open_all({each.name: each for each in found}, known, since)
+    periods = await summaries.learn(head, named) if summaries and head else list(named.values())
     # In a large cluster the reports take as long as all the rest.
     if head and is_nearly_all(head, since=since, now=now):
         return Accounts(tuple(periods), head.periods[0].start, head.through, gaps=tuple(gaps))
@@ -123,21 +158,22 @@ async def _read_cluster(client: Client, since: float, now: float) -> Accounts:
 
 
 def _open_all(
-    stored: Mapping[str, GPUAccount], since: float
-) -> tuple[Head | None, Cursors, list[Period], list[str]]:
+    stored: Mapping[str, GPUAccount], known: Mapping[str, Period], since: float
+) -> tuple[Head | None, Cursors, dict[str, Period], list[str]]:
     """The head, its cursors and its periods, with a sentence for each that can't be read."""
     if HEAD not in stored:
-        return None, {}, [], [_NO_CONTROL]
+        return None, {}, {}, [_NO_CONTROL]
     try:
         head = opened(stored[HEAD], HEAD, Head)
     except UnreadableError as error:
-        return None, {}, [], [f"{error}. Only pods that run now or ended lately are counted."]
+        return None, {}, {}, [f"{error}. Only pods that run now or ended lately are counted."]
     cursors: Cursors = {}
-    periods, gaps = [], []
+    periods, gaps = {}, []
     for period in head.periods:
+        name = period.name
         try:
             if period.end > since:
-                periods.append(opened(stored.get(period.name), period.name, Period))
+                periods[name] = known.get(name) or opened(stored.get(name), name, Period)
         except UnreadableError as error:
             gaps.append(f"{error}. Its {(period.end - period.start) / 3600:.1f} hours are missing.")
     try:

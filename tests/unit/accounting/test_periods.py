@@ -20,6 +20,7 @@ from gpuallot.accounting.periods import (
     merged,
     packed,
     period_of,
+    summary_of,
 )
 from gpuallot.accounting.query import Accounts, CardTime
 
@@ -51,6 +52,15 @@ def test_merging_changes_no_total(seed):
     assert (whole.start, whole.end, whole.capacity) == (0, 4, {"A": 5 * 10**9})
     for by in EVERY_WAY:
         assert totals(by, whole) == totals(by, *periods, periods[-1])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_summary_has_the_same_totals_in_few_rows(seed):
+    period = any_period(random.Random(seed), 0, 1, 100)
+    summary = summary_of(period)
+    assert (summary.size, summary.capacity) == (10, period.capacity)
+    for by in ("namespace", "queue", "model"):
+        assert totals(by, summary) == totals(by, period)
 
 
 @pytest.mark.parametrize("most", [1, 2, 7, 20, 40, 100, 299])

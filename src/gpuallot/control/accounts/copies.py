@@ -30,10 +30,9 @@ from gpuallot.control.accounts.witness import Witness
 from gpuallot.daemon import Retry, reconcile
 from gpuallot.kube import paths
 from gpuallot.kube.client import Client, KubeError
-from gpuallot.kube.informer import Informer
 from gpuallot.kube.pods import timestamp
 from gpuallot.model import names
-from gpuallot.model.objects import Metadata, Object
+from gpuallot.model.objects import Object
 from gpuallot.model.stored_use import GPUUsage, GPUUsageSpec
 from gpuallot.model.timestamps import epoch_seconds
 
@@ -80,6 +79,24 @@ class Schedule:
         self._due[namespace] = min(due, self._due.get(namespace, due))
 
 
+class Tenants:
+    """The namespaces that can have copies."""
+
+    def __init__(self) -> None:
+        # When each was made. One of the same name may have been someone else's before.
+        self.created: dict[str, float] = {}
+        # By namespace and name, the resourceVersion that we last wrote.
+        self.versions: dict[tuple[str, str], str] = {}
+
+    def on_namespace(self, old: Object | None, new: Object | None) -> None:
+        if old:
+            self.created.pop(old.name, None)
+            for name in (CURRENT, HISTORY):
+                self.versions.pop((old.name, name), None)
+        if new and not new.metadata.deletion_timestamp:
+            self.created[new.name] = epoch_seconds(new.metadata.creation_timestamp) or 0
+
+
 class Copies:
     """Writes the GPUUsages for one term of leadership. They are made from the accounts alone."""
 
@@ -91,6 +108,7 @@ class Copies:
         reports: Reports,
         witness: Witness,
         schedule: Schedule,
+        tenants: Tenants,
         may_write: Callable[[], bool],
     ) -> None:
         self._client = client
@@ -99,30 +117,17 @@ class Copies:
         self._witness = witness
         self._schedule = schedule
         self._may_write = may_write
-        # When each namespace was made. One of the same name may have been someone else's before.
-        self._created: dict[str, float] = {}
-        # By namespace and name, the resourceVersion that we last wrote.
-        self._versions: dict[tuple[str, str], str] = {}
-        self._namespaces = Informer(
-            client, paths.NAMESPACES, Object, self._on_namespace, slim=_slim
-        )
+        self._created = tenants.created
+        self._versions = tenants.versions
 
     async def run(self) -> None:
         errors = KubeError, msgspec.DecodeError
         retry = Retry(errors=errors, log=_log, message="use not copied: %s", seconds=5)
+        # Another leader may have written since.
+        self._versions.clear()
         async with asyncio.TaskGroup() as group:
-            group.create_task(self._namespaces.run())
-            await self._namespaces.synced.wait()
             group.create_task(reconcile(self._write_due, every=_ROUND_SECONDS, retry=retry))
             await reconcile(self._write_histories, every=_HISTORY_ROUND_SECONDS, retry=retry)
-
-    def _on_namespace(self, old: Object | None, new: Object | None) -> None:
-        if old:
-            self._created.pop(old.name, None)
-            for name in (CURRENT, HISTORY):
-                self._versions.pop((old.name, name), None)
-        if new and not new.metadata.deletion_timestamp:
-            self._created[new.name] = epoch_seconds(new.metadata.creation_timestamp) or 0
 
     async def _write_due(self) -> None:
         while self._may_write() and (books := self._keeper.books):
@@ -218,15 +223,3 @@ class Copies:
                 answer = await self._client.post(path, body | {"metadata": {"name": name}})
         written = msgspec.json.decode(answer, type=Object)
         self._versions[namespace, name] = written.metadata.resource_version
-
-
-def _slim(namespace: Object) -> Object:
-    metadata = namespace.metadata
-    return Object(
-        metadata=Metadata(
-            metadata.name,
-            uid=metadata.uid,
-            creation_timestamp=metadata.creation_timestamp,
-            deletion_timestamp=metadata.deletion_timestamp,
-        )
-    )

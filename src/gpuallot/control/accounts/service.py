@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Mapping
 
-from gpuallot.control.accounts.copies import Copies, Schedule
+from gpuallot.control.accounts.copies import Copies, Schedule, Tenants
 from gpuallot.control.accounts.keeper import Keeper
 from gpuallot.control.accounts.reports import Reports
 from gpuallot.control.accounts.store import Store
@@ -11,6 +11,7 @@ from gpuallot.control.accounts.witness import Witness
 from gpuallot.control.metrics.accounts import AccountCounters
 from gpuallot.kube.client import Client
 from gpuallot.model.cards import GPUNode
+from gpuallot.model.opt_ins import Namespace
 from gpuallot.model.pod import Pod
 from gpuallot.scheduling.cache import Cache
 
@@ -34,6 +35,7 @@ class AccountService:
         self._may_write = may_write
         self._witness = Witness(cache, pods, client.now)
         self._schedule = Schedule()
+        self._tenants = Tenants()
 
     def on_pod(self, old: Pod | None, new: Pod | None) -> None:
         """Call it before the cache hears, which then forgets what an ended pod held."""
@@ -42,6 +44,9 @@ class AccountService:
 
     def on_gpu_node(self, old: GPUNode | None, new: GPUNode | None) -> None:
         self._witness.on_gpu_node(old, new)
+
+    def on_namespace(self, old: Namespace | None, new: Namespace | None) -> None:
+        self._tenants.on_namespace(old, new)
 
     async def run(self) -> None:
         """For one term of leadership."""
@@ -59,6 +64,7 @@ class AccountService:
             reports=self._reports,
             witness=self._witness,
             schedule=self._schedule,
+            tenants=self._tenants,
             may_write=self._may_write,
         )
         async with asyncio.TaskGroup() as group:

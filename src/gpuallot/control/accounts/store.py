@@ -7,9 +7,10 @@ and then deletes the parts that the head no longer names. So only the head's one
 import asyncio
 import logging
 import secrets
+import time
 from collections.abc import Iterable
 from contextlib import suppress
-from math import ceil
+from math import ceil, inf
 from typing import Any, Final, TypeVar
 
 import msgspec
@@ -18,7 +19,7 @@ from gpuallot.accounting.head import Head, StoredPeriod
 from gpuallot.accounting.packing import VERSION, pack
 from gpuallot.accounting.periods import Period
 from gpuallot.kube import paths
-from gpuallot.kube.accounts import HEAD, NEEDED_UNTIL, opened
+from gpuallot.kube.accounts import HEAD, NEEDED_UNTIL, PART, opened
 from gpuallot.kube.client import Client, KubeError
 from gpuallot.kube.kinds import listed
 from gpuallot.model import names
@@ -33,7 +34,8 @@ ALWAYS: Final = 10**11
 _PERIOD: Final = "period"
 _FORMAT: Final = f"{names.GROUP}/format"
 _GENERATION: Final = f"{names.GROUP}/generation"
-_PART: Final = f"{names.GROUP}/part"
+# The API server gives up on a write long before this.
+_LANDS_WITHIN_SECONDS: Final = 120
 
 
 class Store:
@@ -45,14 +47,16 @@ class Store:
         self._version = ""
         # The parts made here that no head can come to name, unless `commit` sends one.
         self._unnamed: set[str] = set()
+        # Those of heads that got no answer and may still land, with when each was sent.
+        self._in_doubt: dict[str, float] = {}
 
     async def load(self, now: float) -> Head:
         """The head to go on from, which is a new one in a cluster that has none."""
+        self._end_doubt(sent_before=time.monotonic() - _LANDS_WITHIN_SECONDS)
         stored = await self._find(HEAD)
         head = opened(stored, HEAD, Head) if stored else None
         # Or else a commit that keeps failing would fill etcd.
-        await self.delete(self._unnamed - (head.parts if head else set()))
-        self._unnamed.clear()
+        await self.tidy(head)
         if stored is None or head is None:
             self._version = ""
             return await self._new_head(now)
@@ -60,7 +64,7 @@ class Store:
         # What a killed leader left. No later head can name a part that this one doesn't.
         strays = (
             f"{_FORMAT}={VERSION},{_GENERATION}<{head.generation + 1},"
-            f"{_PART} notin ({','.join(sorted({HEAD, *head.parts}))})"
+            f"{PART} notin ({','.join(sorted({HEAD, *head.parts}))})"
         )
         await self._client.send("DELETE", paths.GPU_ACCOUNTS, params={"labelSelector": strays})
         return head
@@ -85,7 +89,6 @@ class Store:
     async def commit(self, head: Head) -> None:
         """Replace the head. The status is 409 if someone else has since it was read."""
         body = _body(HEAD, pack(head), generation=head.generation, needed_until=ALWAYS)
-        # A head that gets no answer may still land, and needs its parts then.
         parts, self._unnamed = self._unnamed, set()
         try:
             if self._version:
@@ -96,17 +99,28 @@ class Store:
         except KubeError as error:
             if error.refused:
                 self._unnamed = parts
+            else:
+                self._in_doubt |= dict.fromkeys(parts, time.monotonic())
             raise
+        # They were to replace the head that this one has replaced.
+        self._end_doubt(sent_before=inf)
         self._version = msgspec.json.decode(answer, type=Object).metadata.resource_version
 
-    async def delete(self, parts: Iterable[str]) -> None:
-        """Delete parts that the head no longer names."""
-        for name in parts:
+    async def tidy(self, head: Head | None, earlier: Iterable[str] = ()) -> None:
+        """Delete the `earlier` parts, and those made here, that the head doesn't name."""
+        self._unnamed = self._unnamed.union(earlier) - (head.parts if head else set())
+        for name in list(self._unnamed):
             try:
                 await self._client.delete(f"{paths.GPU_ACCOUNTS}/{name}")
             except KubeError as error:
                 if error.status != 404:
                     raise
+            self._unnamed.remove(name)
+
+    def _end_doubt(self, *, sent_before: float) -> None:
+        for name in [name for name, at in self._in_doubt.items() if at < sent_before]:
+            self._unnamed.add(name)
+            del self._in_doubt[name]
 
     async def _find(self, name: str) -> GPUAccount | None:
         body = await self._client.find(f"{paths.GPU_ACCOUNTS}/{name}")
@@ -135,7 +149,7 @@ def _body(name: str, data: bytes, *, generation: int, needed_until: float) -> di
     labels = {
         _FORMAT: VERSION,
         _GENERATION: generation,
-        _PART: name,
+        PART: name,
         NEEDED_UNTIL: ceil(needed_until),
     }
     return {

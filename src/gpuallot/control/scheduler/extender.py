@@ -166,9 +166,7 @@ class Extender:
         """Answer with the best node alone, unless the scheduler's scores might favour another."""
         pod = candidates.pod
         self._launcher.asked_at = time.monotonic()
-        if self._barrier.holds_back(pod):
-            return await self._pin(candidates)
-        if self._places and (answer := self._to_its_place(candidates)):
+        if answer := await self._as_planned(candidates):
             return answer
         shut = await self._singles.shut_to(pod)
         if node := self._best_of_fleet(pod, bytes(candidates.nodes), shut):
@@ -177,12 +175,16 @@ class Extender:
 
     async def _filter(self, candidates: _Candidates, *, narrow: bool = False) -> dict[str, Any]:
         """Answer with the nodes that fit, or why none does, and hold room on the best."""
-        if self._barrier.holds_back(candidates.pod):
-            return await self._pin(candidates)
-        if self._places and (answer := self._to_its_place(candidates)):
+        if answer := await self._as_planned(candidates):
             return answer
         shut = await self._singles.shut_to(candidates.pod)
         return await self._filter_single(candidates, shut, narrow=narrow)
+
+    async def _as_planned(self, candidates: _Candidates) -> dict[str, Any] | None:
+        """Answer for a pod whose node has been chosen already. None for any other."""
+        if self._barrier.holds_back(candidates.pod):
+            return await self._pin(candidates)
+        return self._to_its_place(candidates) if self._places else None
 
     def _to_its_place(self, candidates: _Candidates) -> dict[str, Any] | None:
         """Answer for the replacement of a moved pod with the place that is held for it."""
@@ -194,9 +196,7 @@ class Extender:
         steer = self._places.steer(pod, [node for node in nodes if node not in too_old])
         if steer is None:
             return None
-        if steer.node:
-            return {"NodeNames": [steer.node]}
-        return {"NodeNames": [], "FailedAndUnresolvableNodes": dict.fromkeys(nodes, steer.why)}
+        return {"NodeNames": [steer.node]} if steer.node else _refusal(nodes, steer.why)
 
     async def _pin(self, candidates: _Candidates) -> dict[str, Any]:
         """Answer for a member of a gang with the node of its plan."""
@@ -209,11 +209,11 @@ class Extender:
                 nodes = [node for node in nodes if node not in too_old]
             return {"NodeNames": [self._barrier.pin(pod, nodes)]}
         except NoSeatError as error:
-            reasons = dict.fromkeys(_NAMES.decode(listed), str(error))
+            nodes, why = _NAMES.decode(listed), str(error)
         # A bind that never reached us leaves the pod's claims on one node.
-        if len(reasons) == 1:
+        if len(nodes) == 1:
             await self._binder.give_claims_back(pod)
-        return {"NodeNames": [], "FailedAndUnresolvableNodes": reasons}
+        return _refusal(nodes, why)
 
     def _best_of_fleet(self, pod: Pod, listed: bytes, shut: Shut | None) -> str | None:
         """Hold the best of the `listed` nodes without decoding them, or leave that to `_filter`.
@@ -265,7 +265,7 @@ class Extender:
         pod, nodes = candidates.pod, _NAMES.decode(candidates.nodes)
         if closed := await self._claim_checker.closed_to(pod, nodes):
             self._filtered = "", candidates.nodes, []
-            return {"NodeNames": [], "FailedAndUnresolvableNodes": dict.fromkeys(nodes, closed)}
+            return _refusal(nodes, closed)
         too_small = await self._claim_checker.too_small(pod, nodes)
         try:
             fitting, scores, reasons = self._shortlist(pod, nodes, too_small, shut, narrow=narrow)
@@ -394,6 +394,10 @@ class Extender:
             if hold.until < now and self._cache.held(uid):
                 self._cache.release(uid)
                 self._changes.notify()
+
+
+def _refusal(nodes: list[str], why: str) -> dict[str, Any]:
+    return {"NodeNames": [], "FailedAndUnresolvableNodes": dict.fromkeys(nodes, why)}
 
 
 def _all_that_fit(
