@@ -9,6 +9,7 @@ from uuid import uuid4
 import msgspec
 from msgspec import Raw, Struct
 
+from gpuallot.kube.accounts import Summaries
 from gpuallot.kube.client import Client, KubeError
 from gpuallot.model.config import Config
 from gpuallot.views.history import read_history
@@ -101,6 +102,7 @@ class Feed:
         self._silence_seconds = 0.0
         self._overview = _Recent(self._encode_overview, seconds=_OVERVIEW_SECONDS)
         self._histories: dict[tuple[int, str], _Recent] = {}
+        self._summaries = Summaries()
 
     async def run(self) -> None:
         """Read the cluster and follow it, and start again whenever that fails."""
@@ -163,7 +165,13 @@ class Feed:
         """Use over time, as JSON. Raises KubeError."""
 
         async def read() -> bytes:
-            history = await read_history(self._client, self._namespace, since_seconds, by)
+            history = await read_history(
+                self._client,
+                self._summaries,
+                namespace=self._namespace,
+                since_seconds=since_seconds,
+                by=by,
+            )
             return msgspec.json.encode(history)
 
         recent = _Recent(read, seconds=_HISTORY_SECONDS)

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from gpuallot.accounting.periods import OTHER
 from gpuallot.accounting.query import Accounts
-from gpuallot.kube.accounts import read_accounts
+from gpuallot.kube.accounts import Summaries, read_accounts
 from gpuallot.kube.client import Client
 from gpuallot.views.usage import Query, UsageRow, usage
 
@@ -38,12 +38,14 @@ class History(Struct, frozen=True, rename="camel", kw_only=True):
 
 
 async def read_history(
-    client: Client, namespace: str | None, since_seconds: float, by: str
+    client: Client, summaries: Summaries, *, namespace: str | None, since_seconds: float, by: str
 ) -> History:
-    """The use of the last so many seconds. Raises KubeError."""
+    """The use of the last so many seconds, by namespace, queue or model. Raises KubeError."""
     now = await client.server_time()
     since = now - since_seconds
-    accounts = await read_accounts(client, since=since, now=now, namespace=namespace)
+    accounts = await read_accounts(
+        client, since=since, now=now, namespace=namespace, summaries=summaries
+    )
     return history(accounts, Query(since, now, by))
 
 
