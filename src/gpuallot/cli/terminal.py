@@ -26,10 +26,13 @@ def connected(target: Connection, work: Callable[[Client], Awaitable[_T]]) -> _T
     if target.namespace is not None:
         checked_name(target.namespace, "namespace")
 
-    async def run() -> _T:
+    # Not returned by the task, since `asyncio.run` takes the `repr` of that, however large.
+    results: list[_T] = []
+
+    async def run() -> None:
         client = Client.connect(target.kubeconfig, target.context)
         try:
-            return await work(client)
+            results.append(await work(client))
         except KubeError as error:
             raise KubeError(error.status, f"{client.server}: {error}") from None
         except msgspec.DecodeError as error:
@@ -41,9 +44,10 @@ def connected(target: Connection, work: Callable[[Client], Awaitable[_T]]) -> _T
     # them would double the time of a command that is about to exit.
     gc.disable()
     try:
-        return asyncio.run(run())
+        asyncio.run(run())
     except KubeError as error:
         raise InputError(printable(str(error))) from None
+    return results[0]
 
 
 def checked_name(name: str, kind: str) -> str:

@@ -19,7 +19,7 @@ _GROUPINGS: Final = ("namespace", "queue", "workload", "model")
 _HOUR: Final = 3600
 _DEFAULT_SECONDS: Final = 7 * 24 * _HOUR
 # A minute of a small share still has three digits.
-_PLACES: Final = 7
+_STEPS_AN_HOUR: Final = 10**7
 _GRANTED: Final = attrgetter("granted")
 _BUSY: Final = attrgetter("busy")
 
@@ -98,8 +98,10 @@ def read_span(since: str | None, until: str | None, *, now: float) -> tuple[floa
 
 def usage(accounts: Accounts, query: Query) -> UsageReport:
     """Sum the accounts. Raises InputError for prices that contradict each other."""
-    times = accounts.totals(query.by, query.since, query.until)
-    prices, bills = _bills(accounts, query) if query.prices else ({}, None)
+    if query.prices:
+        times, bills, prices = _bills(accounts, query)
+    else:
+        times, bills, prices = accounts.totals(query.by, query.since, query.until), None, {}
     listed = _largest(times, query.most_rows)
     total = _sum("total", times, bills)
     granted = sum(map(_GRANTED, times.values()))
@@ -122,15 +124,22 @@ def usage(accounts: Accounts, query: Query) -> UsageReport:
 
 
 def _hours(seconds: float) -> float:
-    return round(seconds / _HOUR, _PLACES)
+    # Rounding to places goes through text, which tells with a quarter's workloads.
+    return round(seconds / _HOUR * _STEPS_AN_HOUR) / _STEPS_AN_HOUR
 
 
-def _bills(accounts: Accounts, query: Query) -> tuple[dict[str, Price | None], dict[str, _Bill]]:
-    """Each model's price, and each name's bill."""
-    prices: dict[str, Price | None] = {}
+def _bills(
+    accounts: Accounts, query: Query
+) -> tuple[dict[str, CardTime], dict[str, _Bill], dict[str, Price | None]]:
+    """Each name's time and bill, and each model's price."""
+    times: dict[str, CardTime] = {}
     bills: defaultdict[str, _Bill] = defaultdict(_Bill)
+    prices: dict[str, Price | None] = {}
     for (name, model), time in accounts.totals_by_model(query.by, query.since, query.until).items():
-        bill = bills[name]
+        bill, other = bills[name], times.get(name)
+        times[name] = (
+            CardTime(other.granted + time.granted, other.busy + time.busy) if other else time
+        )
         if not (time.granted or time.busy):
             continue
         if model not in prices:
@@ -139,7 +148,7 @@ def _bills(accounts: Accounts, query: Query) -> tuple[dict[str, Price | None], d
             bill.cost = (bill.cost or 0) + time.granted * price.per_hour
         else:
             bill.unpriced_seconds += time.granted
-    return dict(sorted(prices.items())), bills
+    return times, bills, dict(sorted(prices.items()))
 
 
 def _row(name: str, time: CardTime, bill: _Bill | None) -> UsageRow:

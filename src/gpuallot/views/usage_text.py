@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Final
 
 from msgspec import UNSET
@@ -86,8 +87,9 @@ def usage_csv(report: UsageReport) -> bytes:
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(["name", *columns])
-    for row in report.rows:
-        writer.writerow([_as_text(row.name), *(_number(getattr(row, each)) for each in columns)])
+    names = [_as_text(row.name) for row in report.rows]
+    figures = [map(_number, map(attrgetter(each), report.rows)) for each in columns]
+    writer.writerows(zip(names, *figures, strict=True))
     written = text.getvalue()
     # Excel needs the mark to see UTF-8, and scripts are better off without it.
     return written.encode("utf-8" if written.isascii() else "utf-8-sig")
