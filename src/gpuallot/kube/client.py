@@ -89,15 +89,14 @@ class Client:
 
     async def server_time(self) -> float:
         """By the API server's clock, which a laptop's needn't agree with. Also tries the login."""
-        timeout = aiohttp.ClientTimeout(total=TIMEOUT_SECONDS)
+        timeout, sent = aiohttp.ClientTimeout(total=TIMEOUT_SECONDS), time.monotonic()
         with _as_kube_error():
             async with await self._open("GET", "/version", timeout=timeout) as response:
+                self._set_clock(response, sent)
                 await response.read()
         if response.status == HTTPStatus.UNAUTHORIZED:
             raise KubeError(401, "the API server doesn't accept the kubeconfig's credentials")
-        with suppress(KeyError, ValueError):
-            return parsedate_to_datetime(response.headers["Date"]).timestamp()
-        return time.time()
+        return self.now()
 
     async def get(self, path: str, params: Mapping[str, str] | None = None) -> bytes:
         return await self.send("GET", path, params=params, seconds=6 * TIMEOUT_SECONDS)

@@ -15,9 +15,7 @@ from gpuallot.agent.dra.wake import Waker
 from gpuallot.agent.prepare.eviction import Evictor
 from gpuallot.cri import CriError
 from gpuallot.daemon import Retry, reconcile
-from gpuallot.kube import paths
-from gpuallot.kube.client import KubeError
-from gpuallot.kube.pods import evict, warn
+from gpuallot.kube.pods import warn
 from gpuallot.model.health import REMEDIES
 from gpuallot.model.restarts import NodePod, Stall, stall_of
 from gpuallot.model.text import quoted
@@ -144,24 +142,10 @@ class FaultHold:
         if now < self._retry_at.get(pod.uid, 0):
             return
         self._retry_at[pod.uid] = now + _RETRY_SECONDS
-        try:
-            await self._remove(pod)
-        except KubeError as error:
-            _log.warning("not evicted pod=%s: %s", pod.full_name, error)
-            return
         message = (
             f"Evicted by gpuallot's agent, so that a new pod gets another card: {cause}. To move "
             f"pods before they fail, run `gpuallot drain {self._node} CARD`."
         )
-        await warn(self._client, pod, self._node, "GPUEvicted", message)
-
-    async def _remove(self, pod: NodePod) -> None:
-        try:
-            await evict(self._client, pod)
-        except KubeError as error:
-            if "disruptionbudget" not in str(error).lower().replace(" ", ""):
-                raise
-            # A budget that is short shields even a pod that isn't ready, in the hope that it will
-            # be. This one can't, so only its replacement can bring the budget back.
-            options = {"preconditions": {"uid": pod.uid}}
-            await self._client.send("DELETE", paths.pod(pod), options)
+        # A budget that is short shields even a pod that isn't ready, in the hope that it will be.
+        # This one can't, so only its replacement can bring the budget back.
+        await self._evictor.evict(pod, message, past_budget=True)

@@ -5,6 +5,7 @@ import logging
 import time
 
 from gpuallot.agent.context import AgentContext
+from gpuallot.kube import paths
 from gpuallot.kube.client import KubeError
 from gpuallot.kube.pods import evict, warn
 from gpuallot.model.pod import Pod
@@ -38,10 +39,22 @@ class Evictor:
     async def run(self) -> None:
         while True:
             pod, reason = await self._due.get()
-            try:
-                await evict(self._client, pod)
-            except KubeError as error:
-                _log.warning("not evicted pod=%s: %s", pod.full_name, error)
-            else:
-                message = f"Evicted so that a new pod can be placed: {reason}"
-                await warn(self._client, pod, self._node, "GPUEvicted", message)
+            await self.evict(pod, f"Evicted so that a new pod can be placed: {reason}")
+
+    async def evict(self, pod: Pod, message: str, *, past_budget: bool = False) -> None:
+        """Evict the pod now, with an event. A failure is only logged."""
+        try:
+            await self._remove(pod, past_budget=past_budget)
+        except KubeError as error:
+            _log.warning("not evicted pod=%s: %s", pod.full_name, error)
+        else:
+            await warn(self._client, pod, self._node, "GPUEvicted", message)
+
+    async def _remove(self, pod: Pod, *, past_budget: bool) -> None:
+        try:
+            await evict(self._client, pod)
+        except KubeError as error:
+            if not (past_budget and "disruptionbudget" in str(error).lower().replace(" ", "")):
+                raise
+            options = {"preconditions": {"uid": pod.uid}}
+            await self._client.send("DELETE", paths.pod(pod), options)
