@@ -84,6 +84,8 @@ class Harm:
         self.struck = Counter()
         # The pods with a controller whose programs a card's fault has ended.
         self.crashed = []
+        # Those of them that were seen running on the card again before it was sound.
+        self.restarted = []
         self._cluster = cluster
         self._relays = relays
         self._checker = checker
@@ -280,11 +282,17 @@ class Harm:
         # Long enough for the agent to look at its cards.
         time.sleep(self._health.scan_seconds)
         # Only now, or the kubelet would start them again before a fault with no Xid is known.
-        for pod, container in self._controlled_on(fault.card):
+        ended = self._controlled_on(fault.card)
+        for pod, container in ended:
             self._checker.pods.dismiss(pod.name)
             self._cluster.sh(f"kill -s KILL {container.pid}", check=False)
             self.crashed.append(pod)
         time.sleep(fault.seconds)
+        pids = {container.pid for _, container in ended}
+        for pod, container in self._controlled_on(fault.card):
+            if container.pid not in pids and any(pod is each for each, _ in ended):
+                self._note(f"{pod.name} has started again on card {fault.card}")
+                self.restarted.append(pod)
         root, card = self._cluster.path(DRIVER_ROOT), uuid(fault.card)
         deadline = time.monotonic() + _RESET_SECONDS
         # The agent never lets go of a lost card, which would take a reboot.

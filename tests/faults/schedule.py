@@ -26,6 +26,13 @@ FAULTS = {
     ("truncate", "shares"): (0, 0),
     ("fail", "card"): (2, 6),
 }
+# Each of these strikes once more at the end of the long form, in the middle of a move.
+IN_MID_MOVE = [
+    ("kill", "control"),
+    ("cut", "control"),
+    ("kill", "gpuallot-scheduler"),
+    ("kill", "agent"),
+]
 # The daemons are not killed in this last part of a run, so that a leak has time to show.
 SPARED = 0.4
 

@@ -18,7 +18,7 @@ from faults.checker import Checker
 from faults.checker.jobs import GANG, GANG_SIZE
 from faults.footprint import Footprint
 from faults.harm import Harm, exposed
-from faults.schedule import DAEMONS, Arrival, Fault
+from faults.schedule import DAEMONS, FAULTS, IN_MID_MOVE, Arrival, Fault
 from gpuallot.watchdog import ENDING
 from harness import PATHS, RefusedError, eventually, is_running, sandbox
 
@@ -31,6 +31,7 @@ _HURRIED_SECONDS = 10
 # The checker's own times are late by as long as the API server is away.
 _ACCOUNTS_ERROR = 0.05
 _CLAIMS = "/apis/resource.k8s.io/v1/resourceclaims"
+_DEPLOYMENTS = PATHS["Deployment"].format("default")
 AWAY = (RefusedError, httpx2.HTTPError, json.JSONDecodeError)
 
 
@@ -68,6 +69,10 @@ def report_crashes(cluster, checker):
         log = cluster.log(daemon)
         if found := re.search(rf"^ *(\+ .*)?Traceback|{ENDING}", log, re.MULTILINE):
             checker.report("crash", f"{daemon}'s log", log[found.start() :][:3000])
+
+
+def _name_of(body):
+    return body["metadata"]["name"]
 
 
 class Storm:
@@ -273,14 +278,46 @@ class Storm:
     def _end_deployments(self):
         pods, crashed = self._checker.pods, self._harm.crashed
         self._until("the Deployments run again", self._deployments_run)
+        replaced = sum(pod.gone_at < inf for pod in crashed)
+        self._strike_moves()
         self._of_long_form |= {
             "pods moved by their own leave": Counter(p.name.split("-")[0] for p in pods.moved),
             "pods that a card's fault ended": len(crashed),
-            "of those, replaced": sum(pod.gone_at < inf for pod in crashed),
+            "of those, replaced": replaced,
+            "of those, started again before the reset": len(self._harm.restarted),
         }
         pods.dismiss_controlled()
-        self._cluster.request("DELETE", PATHS["Deployment"].format("default"))
+        self._cluster.request("DELETE", _DEPLOYMENTS)
         self._until("the Deployments' pods are gone", lambda: not self._controlled())
+
+    def _strike_moves(self):
+        """Among the other pods no move would free a card, so here only a move can."""
+        spare = [each for each in self._deployments if _name_of(each) in ("idle", "background")]
+        for each in spare:
+            self._deployments.remove(each)
+            self._cluster.request("DELETE", f"{_DEPLOYMENTS}/{_name_of(each)}")
+        for number, (verb, target) in enumerate(IN_MID_MOVE):
+            self._strike_a_move(Fault(verb, target, FAULTS[verb, target][1], 0, number))
+
+    def _strike_a_move(self, fault):
+        moved = self._checker.pods.moved
+        # New ones spread over the empty cards, and have not been moved yet.
+        leaving = [pod for pod in self._controlled() if not pod.name.startswith("fixed")]
+        for pod in leaving:
+            self._delete(pod.name, forced=False)
+        self._until("they are gone", lambda: all(pod.gone_at < inf for pod in leaving))
+        self._until("the Deployments run again", self._deployments_run)
+        fixed = [pod for pod in self._controlled() if pod.name.startswith("fixed")]
+        kept = {part["uuid"] for pod in fixed for part in pod.grant["main"]}
+        cards = len(self._cluster.node["spec"]["cards"]) - len(kept)
+        crowd = [Arrival(p, inf, False, False) for p in workload.crowd(f"c{fault.seed}", cards)]
+        before = len(moved)
+        self._play(crowd)
+        self._until("a pod is being moved", lambda: len(moved) > before)
+        self._play([fault])
+        self._until("the crowd runs", lambda: all(each.name in self._due for each in crowd))
+        self._until("the moved pods run", self._deployments_run)
+        self._clear()
 
     def _accounts_agree(self):
         rows = json.loads(self._cluster.sh("gpuallot usage -o json"))["rows"]

@@ -58,8 +58,12 @@ def _of_long_form(figures, kinds):
         counts = (str(moved.get(name, 0)) for name in ("movable", "idle", "background"))
         rows["Pods moved from a sound card that had not opted in"] = kinds.pop("moved unasked", 0)
         rows["Pods moved that had opted in: movable; idle; background"] = "; ".join(counts)
-        rows["Deployments' pods that a card's fault ended; those replaced"] = _in_turn(
-            figures, "pods that a card's fault ended", "of those, replaced"
+        ended = "Deployments' pods that a card's fault ended"
+        rows[f"{ended}; those replaced; those that started on it before its reset"] = _in_turn(
+            figures,
+            "pods that a card's fault ended",
+            "of those, replaced",
+            "of those, started again before the reset",
         )
     if hours := figures.get("card-hours granted"):
         both = "; ".join(f"{hours[side]:.3f}" for side in ("accounts", "checker"))

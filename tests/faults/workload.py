@@ -90,6 +90,11 @@ def deployments(cards):
     ]
 
 
+def crowd(name, cards):
+    """A pod for each of so many whole cards."""
+    return [make_pod(f"{name}-{number}", whole(1)) for number in range(cards)]
+
+
 def _kai(name, rng):
     _, asked = _share(rng, "memory")
     return make_pod(name, ({}, asked), annotations={"gpu-memory": str(asked[1])})
