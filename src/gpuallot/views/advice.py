@@ -13,9 +13,9 @@ from gpuallot.accounting.workloads import workload_of_pod
 from gpuallot.model.pod import Pod
 from gpuallot.model.tally import ContainerTally, PodTally
 from gpuallot.model.usage import CARD
+from gpuallot.views.pod_rows import PodRow
 from gpuallot.views.sizing import ENOUGH_SECONDS, Sizing, size
 from gpuallot.views.state import ClusterState
-from gpuallot.views.top import PodRow
 
 _MOST_WASTEFUL: Final = 100
 # A workload within this part of its right size, and within a card of it, is not called wasteful.

@@ -9,12 +9,14 @@ from rich.text import Text
 
 from gpuallot.model.text import counted, printable
 from gpuallot.scheduling.census import State
+from gpuallot.views.amounts import Amounts, Row
 from gpuallot.views.gangs import GangRow
+from gpuallot.views.pod_rows import PodRow
 from gpuallot.views.queue_row import QueueRow
 from gpuallot.views.quotas import QuotaRow
 from gpuallot.views.selection import Order, ranked
 from gpuallot.views.times import age_text
-from gpuallot.views.top import Amounts, CardRow, GroupRow, PodRow, Row, Top
+from gpuallot.views.top import CardRow, GroupRow, Top
 from gpuallot.views.wrapping import wrapped
 
 View: TypeAlias = Literal["all", "nodes", "cards", "pods", "quotas", "gangs", "queues"]

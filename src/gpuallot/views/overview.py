@@ -8,9 +8,11 @@ from msgspec import Struct, field
 
 from gpuallot.model.report import ContainerUse
 from gpuallot.views.advice import WasteRow, waste_rows
+from gpuallot.views.amounts import Amounts, amounts_used
+from gpuallot.views.pod_rows import PodRow
 from gpuallot.views.reading import Extra
 from gpuallot.views.state import ClusterState
-from gpuallot.views.top import Amounts, PodRow, Top, amounts_used, top
+from gpuallot.views.top import Top, top
 from gpuallot.views.waits import WaitRow, waiting_rows
 
 # What `overview` needs a Reader to read.

@@ -18,11 +18,11 @@ from gpuallot.placement.links import links_of
 from gpuallot.placement.refusal import Refusal
 from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.census import free_mib
+from gpuallot.views.amounts import amounts_used
 from gpuallot.views.explanation import Explanation, HeldCard, Obstacle
 from gpuallot.views.filters import hosts_refusing
 from gpuallot.views.fit_report import choices
 from gpuallot.views.state import ClusterState
-from gpuallot.views.top import amounts_used
 
 _POLICIES: Final = {
     Policy.FIT: "the cards where it leaves the least room that other pods can't use",

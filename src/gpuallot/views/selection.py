@@ -9,9 +9,11 @@ from msgspec.structs import replace
 from gpuallot.files.text import InputError
 from gpuallot.model.objects import LABEL_KEY, LABEL_WORD, LabelSelector, Requirement
 from gpuallot.model.text import counted, quoted
+from gpuallot.views.amounts import Row
+from gpuallot.views.pod_rows import PodRow
 from gpuallot.views.state import ClusterState
 from gpuallot.views.times import read_duration
-from gpuallot.views.top import PodRow, Row, Top
+from gpuallot.views.top import Top
 
 Order: TypeAlias = Literal["name", "granted", "used", "compute", "idle"]
 _R = TypeVar("_R", bound=Row)
