@@ -293,6 +293,9 @@ class Storm:
     def _strike_moves(self):
         """Among the other pods no move would free a card, so here only a move can."""
         spare = [each for each in self._deployments if _name_of(each) in ("idle", "background")]
+        for pod in self._controlled():
+            if pod.name.startswith(tuple(map(_name_of, spare))):
+                self._checker.pods.dismiss(pod.name)
         for each in spare:
             self._deployments.remove(each)
             self._cluster.request("DELETE", f"{_DEPLOYMENTS}/{_name_of(each)}")
