@@ -20,7 +20,8 @@ def rates(*entrants):
 
 
 def percents(*containers):
-    return [rate * 0.4 for rate in rates(*((env, busy(1)) for env in containers))]
+    """A capped share begins with a tenth of a second of the card in hand, which adds 3 points."""
+    return [rate * 0.4 for rate in rates(*((env, busy(3)) for env in containers))]
 
 
 @contextmanager
@@ -52,20 +53,18 @@ def test_it_waits_at_first_for_its_neighbours_to_notice_it(container):
 
 def test_it_runs_while_a_capped_neighbour_is_held(container):
     capped, behind = percents(container(compute=30), container(background=True))
-    assert (capped, behind) == (pytest.approx(30, abs=10), pytest.approx(55, abs=20))
+    assert (capped, behind) == (pytest.approx(33, abs=10), pytest.approx(55, abs=20))
 
 
 def test_several_share_idle_time_whatever_their_kernels(container):
     lengths = 200_000, 2_000_000, 20_000_000
-    found = rates(*((container(background=True), f"0 1 {ns} 0") for ns in lengths))
+    found = rates(*((container(background=True), f"0 2 {ns} 0") for ns in lengths))
     parts = [rate * ns / 1e7 for rate, ns in zip(found, lengths, strict=True)]
     assert parts == pytest.approx([33] * 3, abs=15)
 
 
 def test_its_cap_holds_on_an_idle_card(container):
-    # It begins with a tenth of a second of the card in hand, which adds 3 points here.
-    (rate,) = rates((container(background=True, burst=30), busy(3)))
-    assert rate * 0.4 == pytest.approx(33, abs=10)
+    assert percents(container(background=True, burst=30)) == pytest.approx([33], abs=10)
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
