@@ -72,6 +72,14 @@ class Planner:
         """Equal for jobs that fit in the same places, their queues aside."""
         return self._request(job).key
 
+    def keep_only(self, waits: Callable[[str], bool]) -> None:
+        """Let go of each job, with all its pods, unless `waits` is true of one of their UIDs."""
+        self._requests = {
+            key: request
+            for key, request in self._requests.items()
+            if any(waits(info.pod.uid) for info in request.job.waiting)
+        }
+
     def never_fits(self, job: Job) -> NoRoom | None:
         """What the job would lack even in an empty cluster, with all of its quota free."""
         if not job.waiting:

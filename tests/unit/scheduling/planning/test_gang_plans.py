@@ -1,5 +1,6 @@
 """Where a gang's members go, what a gang that waits is told, and which nodes are kept for it."""
 
+import sys
 from collections import Counter
 from dataclasses import replace
 
@@ -292,3 +293,15 @@ def test_nothing_is_kept_for_what_can_never_fit_until_the_cluster_grows():
     assert (kept(cluster, job), cluster.planner.never_fits(job).cause) == ((), Cause.HOST)
     cluster.node("b", cpu=8)
     assert (kept(cluster, job), cluster.planner.never_fits(job)) == (("b",), None)
+
+
+def test_a_job_that_no_longer_waits_is_let_go():
+    cluster = Cluster()
+    cluster.node("a")
+    job = cluster.gang({GPU: 1}, {GPU: 1})
+    alone = sys.getrefcount(job)
+    cluster.plan(job)
+    cluster.planner.keep_only(lambda uid: uid == job.waiting[1].pod.uid)
+    assert sys.getrefcount(job) > alone
+    cluster.planner.keep_only(lambda _: False)
+    assert sys.getrefcount(job) == alone
