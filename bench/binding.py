@@ -89,15 +89,27 @@ async def watching(session, selector, event_type):
     """Yields a function that gives the next event of that type."""
     params = {"watch": "true", "fieldSelector": selector}
     start = f'{{"type":"{event_type}"'.encode()
-    async with session.get(hollow.PODS, params=params) as response:
+    response, last = await session.get(hollow.PODS, params=params), None
 
-        async def next_event():
+    async def next_event():
+        nonlocal response, last
+        while True:
             while line := await response.content.readline():
+                last = line
                 if line.startswith(start):
                     return line
-            raise ConnectionError("the API server ended the watch")
+            # The API server ends a watch that has fallen behind in a burst.
+            version = last and json.loads(last)["object"]["metadata"].get("resourceVersion")
+            if not version:
+                raise ConnectionError("the API server ended the watch")
+            response.close()
+            response = await session.get(hollow.PODS, params=params | {"resourceVersion": version})
+            last = None
 
+    try:
         yield next_event
+    finally:
+        response.close()
 
 
 @asynccontextmanager
