@@ -73,6 +73,17 @@ def eventually(check, seconds=PATIENCE, what=None):
         time.sleep(0.1)
 
 
+def becomes(read, expected):
+    """Wait until a reading has that value, for what a daemon publishes in its own time."""
+
+    def check():
+        found = read()
+        assert found == expected, f"{found!r} is not {expected!r}"
+        return True
+
+    eventually(check, what=read)
+
+
 def first_child(pid):
     tasks = Path("/proc").glob("[0-9]*/stat")
     return next(int(t.parent.name) for t in tasks if _parent(t) == pid)
@@ -325,9 +336,28 @@ class Cluster:
     def pods(self):
         return self.get("/api/v1/pods")["items"]
 
+    def only(self, *names):
+        """Wait until these are all the pods. An evicted one is listed past its container's end."""
+
+        def check():
+            assert sorted(each["metadata"]["name"] for each in self.pods()) == sorted(names)
+            return True
+
+        eventually(check, what="the other pods are gone")
+
     def events(self, name, reason):
         selector = f"involvedObject.name={name},reason={reason}"
         return [e["message"] for e in self.get("/api/v1/events", fieldSelector=selector)["items"]]
+
+    def told(self, name, reason, words=""):
+        """The first such event with those words. Events are written after what they tell of."""
+
+        def check():
+            messages = self.events(name, reason)
+            assert any(words in each for each in messages), messages
+            return next(each for each in messages if words in each)
+
+        return eventually(check, what=f"{name} has the event {reason}")
 
     def nudge(self, name, namespace="default"):
         """After a failure the kubelet waits 10 s or more, unless the pod changes."""
@@ -431,10 +461,10 @@ class Cluster:
         return self.sh(f"kubectl exec {target} -- sh -c {shlex.quote(script)}")
 
     def audit(self):
-        pods = self.pods()
+        # A deleted pod is Failed from its container's end until the kubelet removes it.
+        pods = [pod for pod in self.pods() if "deletionTimestamp" not in pod["metadata"]]
         assert not [pod["status"] for pod in pods if pod["status"]["phase"] == "Failed"]
-        live = (p for p in pods if is_running(p) and "deletionTimestamp" not in p["metadata"])
-        return audit(self, [(pod, grant_of(pod)) for pod in live])
+        return audit(self, [(pod, grant_of(pod)) for pod in pods if is_running(pod)])
 
     def clear(self):
         """Remove what a test made, and see that the node keeps nothing of it."""

@@ -16,7 +16,7 @@ from claiming import (
 )
 from gpuallot.files.manifests import read_objects
 from gpuallot.sandbox import examples
-from harness import PATHS, PODS, RefusedError, eventually, grant_of, is_running
+from harness import PATHS, PODS, RefusedError, becomes, eventually, grant_of, is_running
 from machines import instance, mig_uuid
 
 H100 = {"model": "NVIDIA H100 80GB HBM3", "memoryMiB": 81000}
@@ -182,8 +182,8 @@ def test_quota_holds_for_claims_however_their_pods_arrive(cluster):
     cluster.running(first)
     for other in {"greedy", *names} - {first}:
         cluster.unbound(other, 'quota "gpus" allows 1 with 1 used')
-    assert allocated(cluster) == the_one_bound() == {first}
+    becomes(lambda: (allocated(cluster), the_one_bound()), ({first}, {first}))
     cluster.end(first)
     (second,) = eventually(lambda: the_one_bound() - {first})
     cluster.running(second)
-    assert allocated(cluster) == the_one_bound() == {second}
+    becomes(lambda: (allocated(cluster), the_one_bound()), ({second}, {second}))

@@ -134,7 +134,7 @@ def test_the_plugin_serves_only_while_a_pod_needs_it(cluster):
 
     mirror = eventually(has_its_cards)
     assert cluster.cards_seen(mirror) == card_indices(grant_of(mirror))
-    assert "it was stopped" in cluster.events("static-node1", "GPUNotGranted")[0]
+    cluster.told("static-node1", "GPUNotGranted", "it was stopped")
     eventually(lambda: cluster.gpu_node().get("pluginResources") == [TICKET, GPU])
     assert "still serves" in cluster.sh("gpuallot doctor", check=False).stdout
     # It has its claim and a device of the plugin's too.

@@ -65,8 +65,7 @@ def test_defrag_gathers_spread_shares_on_one_card(cluster):
     after = eventually(running)
     assert set(after.values()) == {plan["moves"][0]["target"][0]["index"]}
     assert before.keys() - after.keys() == {move["pod"] for move in plan["moves"]}
-    (told,) = cluster.events(plan["moves"][0]["pod"], "Moved")
-    assert "`gpuallot defrag`" in told
+    told = cluster.told(plan["moves"][0]["pod"], "Moved", "`gpuallot defrag`")
     assert "gpuallot.io/movable" in told
     assert "gpuallot.io/defrag" not in cluster.get(LEASE)["metadata"]["annotations"]
     eventually(lambda: len(cluster.pods()) == count)
@@ -124,7 +123,7 @@ def test_a_node_is_emptied_for_an_autoscaler(cluster, add_node):
     finally:
         cluster.http.delete(f"{CONFIG_MAPS}/{STATUS}")
     assert "autoscaler" in told
-    (new,) = (p["metadata"]["name"] for p in eventually(lambda: replicas(cluster, "serve")))
+    (new,) = eventually(lambda: {p["metadata"]["name"] for p in replicas(cluster, "serve")} - {old})
     assert place_of(cluster, new) == beside
 
 

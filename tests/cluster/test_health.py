@@ -10,7 +10,7 @@ from claiming import claim, claiming, use_claims, use_plugin
 from gpuallot.model.nvidia import DECIDER_LABEL
 from gpuallot.sandbox.bare import CUDA_TRY
 from gpuallot.sandbox.settings import DRIVER_ROOT
-from harness import GPU_NODES, PODS, eventually, grant_of, is_running
+from harness import GPU_NODES, PODS, becomes, eventually, grant_of, is_running
 from manual import blocks
 
 NODE = "/api/v1/nodes/node1"
@@ -88,7 +88,7 @@ def test_a_lost_card_and_a_hung_one_cost_only_themselves(four):
     cluster.inject(2, "hung")
     eventually(lambda: faults(cluster).get(2) == "the driver's calls about it don't return")
     assert "closed" not in cluster.gpu_node()
-    assert [labels["gpu"] for labels, _ in cluster.series("DCGM_FI_DEV_GPU_TEMP")] == ["0", "1"]
+    becomes(lambda: [each["gpu"] for each, _ in cluster.series("DCGM_FI_DEV_GPU_TEMP")], ["0", "1"])
     # It returns only once the agent has exited, with that call still hanging.
     cluster.stop("agent", "TERM")
     cluster.inject(2, "answers")
@@ -100,7 +100,7 @@ def test_a_lost_card_and_a_hung_one_cost_only_themselves(four):
         "Pending",
         *["Running"] * 3,
     ]
-    assert [value for _, value in cluster.series("DCGM_FI_DEV_XID_ERRORS")] == [0, 0, 0, 79]
+    becomes(lambda: [value for _, value in cluster.series("DCGM_FI_DEV_XID_ERRORS")], [0, 0, 0, 79])
 
 
 def test_an_xid_closes_its_card_until_a_reset_unless_only_the_program_failed(four):
@@ -119,10 +119,11 @@ def test_an_xid_closes_its_card_until_a_reset_unless_only_the_program_failed(fou
     crash(cluster, web)
     # Its budget is short, and so refuses to evict even a pod that is dead.
     eventually(lambda: words in "".join(cluster.events(web["metadata"]["name"], "GPUEvicted")))
-    assert cluster.cards_seen(*serving(cluster, "web")) == [3]
-    assert "gpuallot drain node1 1" in "".join(cluster.events("node1", "GPUNeedsDrain"))
+    assert cluster.cards_seen(*replaced(cluster, "web", [web])) == [3]
+    cluster.told("node1", "GPUNeedsDrain", "gpuallot drain node1 1")
+    becomes(lambda: condition(cluster).get("reason"), "GPUNeedsReset")
     unhealthy = condition(cluster)
-    assert (unhealthy["status"], unhealthy["reason"]) == ("True", "GPUNeedsReset")
+    assert unhealthy["status"] == "True"
     cluster.inject(1, "wants-reset")
     eventually(lambda: "Xid 94" in "".join(cluster.events("node1", "GPUFault")))
     cluster.stop("agent")
@@ -137,7 +138,8 @@ def test_an_xid_closes_its_card_until_a_reset_unless_only_the_program_failed(fou
     cluster.unbound("second", f"card 1: unhealthy ({words})")
     eventually(lambda: cluster.events("node1", "GPUUnhealthy").count(*told) == 1)
     eventually(lambda: words in cluster.sh("kubectl describe node node1"))
-    assert cluster.series("gpuallot_card_fault", uuid=uuid(1), fault="xid-95", recovery="reset")
+    labels = {"uuid": uuid(1), "fault": "xid-95", "recovery": "reset"}
+    eventually(lambda: cluster.series("gpuallot_card_fault", **labels))
     assert cluster.pod("bare")["status"]["containerStatuses"][0]["restartCount"] == 0
     assert condition(cluster)["lastTransitionTime"] == unhealthy["lastTransitionTime"]
     # This fails while any process has the card open, and the agent is still running.
@@ -234,9 +236,10 @@ def test_a_drain_takes_a_gang_whole_within_its_budget_and_ends_when_the_card_is_
     assert (drain.returncode, result["free"], result["remaining"]) == (0, True, [])
     names = {"bare", *(each["metadata"]["name"] for each in members)}
     assert set(result["evicted"]) == {f"default/{name}" for name in names}
-    assert all("gpuallot drain" in "".join(cluster.events(name, "Drained")) for name in names)
+    for name in names:
+        cluster.told(name, "Drained", "gpuallot drain")
     assert index not in cluster.audit()
-    assert all([index] != cluster.cards_seen(each) for each in serving(cluster, "train", 2))
+    assert all([index] != cluster.cards_seen(each) for each in replaced(cluster, "train", members))
     assert "failed" not in cluster.get(f"{JOBS}/train")["status"]
     for each in stayers:
         assert cluster.container_id(cluster.pod(each["metadata"]["name"])) == cluster.container_id(
@@ -310,7 +313,7 @@ def test_a_drain_needs_no_control_and_waits_for_a_host_process_and_for_the_agent
     process = four.sh(f"{start} & echo $!")
     try:
         eventually(lambda: f"card 0 ({uuid(0)}): a process uses it" in drain(5).stdout)
-        assert four.pods() == []
+        four.only()
         stopped = four.sh("timeout -s TERM 4 gpuallot drain node1", check=False)
         assert "run it again to go on" in stopped.stdout
     finally:

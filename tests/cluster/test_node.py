@@ -20,7 +20,7 @@ from builders import (
     share,
 )
 from claiming import use_plugin
-from harness import CHECKPOINT, PODS, RefusedError, eventually, grant_of
+from harness import CHECKPOINT, PODS, RefusedError, becomes, eventually, grant_of
 
 NODE = "/api/v1/nodes/node1"
 UNSCHEDULED = {"schedulerName": "nobody"}
@@ -116,7 +116,7 @@ def test_a_failed_card_withdraws_only_a_free_ticket(cluster, tickets):
     faults = {held: {"healthy": False}, lost: {"healthy": False, "fault": "lost"}}
     cluster.change_cards(gpu_node(*({"memoryMiB": 16384} | faults.get(n, {}) for n in range(4))))
     eventually(lambda: cluster.get(NODE)["status"]["capacity"][GPU] == "3")
-    assert {c["minor"] for c in cluster.gpu_node()["cards"] if "fault" in c} == {held, lost}
+    becomes(lambda: {c["minor"] for c in cluster.gpu_node()["cards"] if "fault" in c}, {held, lost})
     cluster.run(pod("two", {GPU: 2}))
     cluster.create(pod("sharer", share(100)))
     cluster.unbound("sharer", f"card {lost}: unhealthy (it doesn't answer the driver)")

@@ -33,6 +33,10 @@ def test_shares_pass_the_taints_that_whole_cards_do_and_plan_agrees(cluster):
     cluster.use_cards(16384)
     try:
         taint({"key": GPU, "value": "present", "effect": "NoSchedule"})
+        # Once it says so of this pod, the stock scheduler has seen the taint.
+        cluster.create(pod("scout", nodeSelector={"no": "node"}))
+        cluster.unbound("scout", "taint")
+        cluster.delete("scout")
         cluster.create(pod("plain"), pod("kai", annotations={"gpu-fraction": "0.25"}))
         cluster.run(pod("ours", share(1000)))
         cluster.running("kai")

@@ -85,11 +85,9 @@ def test_an_urgent_pod_evicts_the_two_shares_of_one_card_that_no_budget_guards(c
 
     assert card_indices(grant_of(cluster.run(pod("high", share(16384), **HIGH)))) != cards[3]
     spared = [f"low{n}" for n in range(4) if cards[n] == cards[3]]
-    assert sorted(each["metadata"]["name"] for each in cluster.pods()) == ["high", *spared]
+    cluster.only("high", *spared)
     victim = next(f"low{n}" for n in range(4) if cards[n] != cards[3])
-    told = eventually(lambda: cluster.events(victim, "Preempted"))[0]
-    assert "for pod default/" in told
-    assert "whose priority is 9" in told
+    assert "whose priority is 9" in cluster.told(victim, "Preempted", "for pod default/")
     cluster.audit()
 
     cluster.create(pod("second", share(16384), **HIGH))
@@ -202,7 +200,7 @@ def test_idle_pods_and_background_shares_give_their_room_to_those_that_wait(
     for name, mib in (("small", 2000), ("large", 6000)):
         bound(cluster, pod(name, share(mib), **background, **OTHERS))
     cluster.create(pod("foreground", share(7000), **OTHERS))
-    assert "background share" in eventually(lambda: cluster.events("large", "Preempted"))[0]
+    cluster.told("large", "Preempted", "background share")
     cluster.delete("large", gracePeriodSeconds=0)
     eventually(lambda: grant_of(cluster.pod("foreground")))
     assert "small" not in terminating(cluster)
@@ -210,9 +208,11 @@ def test_idle_pods_and_background_shares_give_their_room_to_those_that_wait(
     for name in ("first", "second"):
         cluster.running(name)
     for name in ("bare", served):
-        assert cluster.events(name, "GPUIdle")
-        assert "its idle timeout of 10s" in cluster.events(name, "IdleEvicted")[0]
+        cluster.told(name, "GPUIdle")
+        cluster.told(name, "IdleEvicted", "its idle timeout of 10s")
+    (heir,) = eventually(lambda: [p for p in replicas() if p["metadata"]["name"] != served])
     # For all its priority, the replacement takes nobody's room.
-    (heir,) = replicas()
+    cluster.unbound(heir["metadata"]["name"])
+    cluster.only("first", "second", "small", "foreground", heir["metadata"]["name"])
     assert heir["metadata"]["annotations"]["gpuallot.io/replaces-idle-pod"] == served
-    assert (heir["spec"].get("nodeName"), terminating(cluster)) == (None, [])
+    assert terminating(cluster) == []

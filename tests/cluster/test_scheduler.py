@@ -5,7 +5,7 @@ import pytest
 from builders import GPU, grant_text, pod, share
 from extending import extender, relayed
 from gpuallot.scheduling.overflow import head_of_line
-from harness import GPU_NODES, PATHS, PODS, eventually, grant_of, samples_of
+from harness import GPU_NODES, PATHS, PODS, becomes, eventually, grant_of, samples_of
 
 WOKEN = "gpuallot.io/woken-at"
 ROOM = "gpuallot.io/room"
@@ -193,8 +193,8 @@ def test_a_binding_of_unknown_fate_and_a_missed_deletion_are_both_settled(cluste
 def test_a_pod_deleted_before_its_binding_leaves_nothing_booked(cluster):
     cluster.use_cards(16384)
     doomed = cluster.create(pod("doomed", share(16384), schedulerName="nobody"))
-    filtered = extender(cluster, "filter", {"Pod": doomed, "NodeNames": ["node1"]})
-    assert filtered["NodeNames"] == ["node1"]
+    probe = {"Pod": doomed, "NodeNames": ["node1"]}
+    becomes(lambda: extender(cluster, "filter", probe)["NodeNames"], ["node1"])
     # A finalizer keeps it in control's view, so the cards are booked and the Binding then fails.
     cluster.request("PATCH", f"{PODS}/doomed", {"metadata": {"finalizers": ["example.com/hold"]}})
     cluster.delete("doomed")
@@ -218,9 +218,13 @@ def test_an_idle_agent_writes_no_node_and_no_gpunode(cluster):
     def renewal():
         return cluster.get(f"{PATHS['Lease']}/node1")["spec"]["renewTime"]
 
-    before, last = versions(), renewal()
-    eventually(lambda: renewal() != last)
-    assert versions() == before
+    def is_still_through_a_renewal():
+        before, last = versions(), renewal()
+        eventually(lambda: renewal() != last)
+        return versions() == before
+
+    # Control may still be relabelling the node for an earlier test's pods, but only once.
+    assert is_still_through_a_renewal() or is_still_through_a_renewal()
 
 
 def test_stock_preemption_evicts_only_where_that_frees_a_usable_card(cluster):

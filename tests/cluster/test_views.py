@@ -16,7 +16,7 @@ from builders import GPU, pod, share, uuid
 from extending import extender
 from gpuallot.sandbox.driver import STANDARD_LAYOUT
 from gpuallot.sandbox.settings import DRIVER_ROOT
-from harness import EVENTS, GPUALLOT, eventually, grant_of
+from harness import EVENTS, GPUALLOT, PODS, becomes, eventually, grant_of
 from manual import ROOT, run_by
 from queueing import QUEUES, queue
 
@@ -173,6 +173,7 @@ def test_a_gang_is_explained_to_an_operator_and_to_its_tenant(cluster):
         kubectl create -f {ROOT}/examples/gang.yaml
     """)
     try:
+        eventually(lambda: len(cluster.get(PODS, labelSelector="job-name=ddp")["items"]) == 2)
         eventually(lambda: cluster.get(EVENTS, fieldSelector="reason=JobWaiting")["items"])
         command, _, shown = run_by(__file__, "docs/training.md").partition("\n")
         printed = cluster.sh(f"COLUMNS=100 {command.removeprefix('$ ')}")
@@ -218,6 +219,9 @@ def test_every_panel_and_rule_works_in_a_real_prometheus(cluster, prometheus):
     def values(expression):
         return [float(r["value"][1]) for r in prometheus("query", query=expression)["result"]]
 
+    def rules():
+        return [rule for group in prometheus("rules")["groups"] for rule in group["rules"]]
+
     main = {
         "image": "localhost/glibc:1",
         "command": ["cuda-try", "take", "plain", "100", "sleep"],
@@ -237,19 +241,18 @@ def test_every_panel_and_rule_works_in_a_real_prometheus(cluster, prometheus):
         for panel in dashboard["panels"]:
             for target in panel.get("targets", ()):
                 query = re.sub(r"\$[a-z]+", ".*", target["expr"].replace("$__rate_interval", "1m"))
-                eventually(lambda query=query: values(query), 20, query)
+                eventually(lambda query=query: values(query), what=query)
         eventually(lambda: values("sum(gpuallot_waiting_pods)") == [2])
-        assert values('gpuallot_waiting_pods{reason="memory"}') == [1]
+        becomes(lambda: values('gpuallot_waiting_pods{reason="memory"}'), [1])
         assert 0 < values("gpuallot_stranded_memory_bytes")[0] <= 4384 * 2**20
         assert values('gpuallot_decision_duration_seconds_count{step="bind"}')[0] >= 2
         alerts = {"GPUAllotCardUnhealthy", "GPUAllotUseWithoutGrant"}
         eventually(
             lambda: alerts <= {a["labels"]["alertname"] for a in prometheus("alerts")["alerts"]}
         )
-        rules = [rule for group in prometheus("rules")["groups"] for rule in group["rules"]]
-        assert {rule["health"] for rule in rules} == {"ok"}
-        for name in {n for rule in rules for n in re.findall(r"gpuallot_\w+", rule["query"])}:
-            assert values(name), name
+        becomes(lambda: {rule["health"] for rule in rules()}, {"ok"})
+        for name in {n for rule in rules() for n in re.findall(r"gpuallot_\w+", rule["query"])}:
+            eventually(lambda name=name: values(name), what=name)
     finally:
         cluster.request("DELETE", QUEUES)
         cluster.end("whole")

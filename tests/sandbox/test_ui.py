@@ -18,6 +18,12 @@ from manual import ROOT, run_by
 VIEWS = ("overview", "cards", "pods", "teams", "waiting", "waste")
 HOSTILE = "<img src=x onerror=alert(1)></script>&lt\"'"
 SPARE_NODES = 60
+# In one call, so that no refresh comes between two widths.
+FILL = """(bar) => {
+    const width = (box) => box.getBoundingClientRect().width;
+    const shares = [...bar.querySelectorAll(".share")];
+    return shares.reduce((sum, each) => sum + width(each), 0) / width(bar);
+}"""
 TENANT = """
 kubectl -n speech create serviceaccount ada
 kubectl -n speech create rolebinding ada --clusterrole view --serviceaccount speech:ada
@@ -130,12 +136,15 @@ def test_it_draws_what_the_commands_say(visit, scene):
 
     expect(panel(page, "Waiting")).to_contain_text("gang of 3 pods")
     eventually(same_reason)
-    top = json.loads(scene.sh("gpuallot top -o json"))
-    for row in top["cards"]:
-        bar = card(page, row["index"]).locator(".bar[data-resource=memoryMiB]")
-        drawn = sum(each.bounding_box()["width"] for each in bar.locator(".share").all())
-        granted = row["memoryMiB"]["granted"] / row["memoryMiB"]["total"]
-        assert drawn / bar.bounding_box()["width"] == pytest.approx(granted, abs=0.03)
+
+    def same_shares():
+        for row in json.loads(scene.sh("gpuallot top -o json"))["cards"]:
+            drawn = card(page, row["index"]).locator(".bar[data-resource=memoryMiB]").evaluate(FILL)
+            granted = row["memoryMiB"]["granted"] / row["memoryMiB"]["total"]
+            assert drawn == pytest.approx(granted, abs=0.03)
+        return True
+
+    eventually(same_shares)
 
 
 def test_the_keyboard_reaches_a_card_and_a_refresh_keeps_the_place(visit, scene):
