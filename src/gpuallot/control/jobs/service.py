@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Coroutine, Mapping
-from typing import Any, Final
+from typing import Any
 
 from gpuallot.control.jobs.announcer import Announcer
 from gpuallot.control.jobs.attempts import Attempts
@@ -17,7 +17,7 @@ from gpuallot.control.jobs.singles import Singles
 from gpuallot.control.metrics.collector import Decisions
 from gpuallot.control.scheduler.binder import Binder
 from gpuallot.control.scheduler.claim_checks import ClaimChecker
-from gpuallot.daemon import Changes, reconcile
+from gpuallot.daemon import Changes
 from gpuallot.kube.client import Client
 from gpuallot.kube.eviction import Evictor, Notice
 from gpuallot.model import names
@@ -33,8 +33,6 @@ from gpuallot.scheduling.planning.plan import JobPlan, Victim
 from gpuallot.scheduling.planning.planner import Planner
 from gpuallot.scheduling.preemption import Preemption
 from gpuallot.scheduling.waiting import Waiting
-
-_FORGET_SECONDS: Final = 10.0
 
 
 class JobService:
@@ -59,7 +57,7 @@ class JobService:
         has_woken: Callable[[Pod], bool],
         changes: Changes,
     ) -> None:
-        settings, self._pods = config.control, pods
+        settings = config.control
         self.line = line = Line(hold_after_seconds=settings.hold_after_seconds)
         self.planner = planner = Planner(cache, preemption)
         failures = Failures(lambda: cache.version)
@@ -186,9 +184,4 @@ class JobService:
                 self._enlister.enlist(waiter.pod)
         self._dispatcher.resume()
         parts = self._dispatcher, self._clearer, self.launcher, self._own_claims, self._announcer
-        forgetting = reconcile(self._forget_past_jobs, every=_FORGET_SECONDS)
-        return [*(part.run() for part in parts), self.record.run(), forgetting]
-
-    async def _forget_past_jobs(self) -> None:
-        pods = self._pods
-        self.planner.keep_only(lambda uid: uid in pods and not pods[uid].spec.node_name)
+        return [*(part.run() for part in parts), self.record.run()]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Final
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -40,8 +41,8 @@ class Planner:
         self.channels = Channels()
         self._cache = cache
         self._preemption = preemption
-        # By the job's key, for as long as it is the same object.
-        self._requests: dict[str, Request] = {}
+        # An entry goes with its job, which is a new object after each change.
+        self._requests: WeakKeyDictionary[Job, Request] = WeakKeyDictionary()
         self._channels_at = 0
         self._sites = Sites({}, ())
         self._sites_at = -1, -1
@@ -71,14 +72,6 @@ class Planner:
     def shape(self, job: Job) -> Hashable:
         """Equal for jobs that fit in the same places, their queues aside."""
         return self._request(job).key
-
-    def keep_only(self, waits: Callable[[str], bool]) -> None:
-        """Let go of each job, with all its pods, unless `waits` is true of one of their UIDs."""
-        self._requests = {
-            key: request
-            for key, request in self._requests.items()
-            if any(waits(info.pod.uid) for info in request.job.waiting)
-        }
 
     def never_fits(self, job: Job) -> NoRoom | None:
         """What the job would lack even in an empty cluster, with all of its quota free."""
@@ -192,12 +185,10 @@ class Planner:
         if self._channels_at != self.channels.version:
             self._channels_at = self.channels.version
             self._requests.clear()
-        known = self._requests.pop(job.key, None)
-        if known is None or known.job is not job:
-            known = Request(job, self.channels)
-        self._requests[job.key] = known
-        if len(self._requests) > _REMEMBERED:
-            del self._requests[next(iter(self._requests))]
+        known = self._requests.get(job)
+        if known is None:
+            # Of a copy, or the entry would keep its own key alive.
+            known = self._requests[job] = Request(replace(job), self.channels)
         return known
 
     def setting(self) -> Setting:

@@ -295,13 +295,14 @@ def test_nothing_is_kept_for_what_can_never_fit_until_the_cluster_grows():
     assert (kept(cluster, job), cluster.planner.never_fits(job)) == (("b",), None)
 
 
-def test_a_job_that_no_longer_waits_is_let_go():
+def test_a_job_that_nobody_holds_is_let_go_with_its_pods():
     cluster = Cluster()
     cluster.node("a")
     job = cluster.gang({GPU: 1}, {GPU: 1})
-    alone = sys.getrefcount(job)
-    cluster.plan(job)
-    cluster.planner.keep_only(lambda uid: uid == job.waiting[1].pod.uid)
-    assert sys.getrefcount(job) > alone
-    cluster.planner.keep_only(lambda _: False)
-    assert sys.getrefcount(job) == alone
+    member = job.waiting[0]
+    alone = sys.getrefcount(job.waiting), sys.getrefcount(member)
+    changed = replace(job, priority=1)
+    cluster.plan(changed)
+    assert cluster.planner.shape(changed) is cluster.planner.shape(changed)
+    del changed
+    assert (sys.getrefcount(job.waiting), sys.getrefcount(member)) == alone
