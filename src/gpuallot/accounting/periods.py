@@ -67,6 +67,9 @@ class Period(Value, frozen=True):
         keys = map(Key, *map(self.names, Key._fields))
         return zip(keys, zip(self.granted, self.busy, strict=True), strict=True)
 
+    def with_rows(self, rows: Rows) -> "Period":
+        return period_of(rows, start=self.start, end=self.end, capacity=self.capacity)
+
 
 def label_text(labels: Mapping[str, str]) -> str:
     """Labels as one string. Kubernetes allows neither `,` nor `=` in them."""
@@ -118,7 +121,7 @@ def summary_of(period: Period) -> Period:
         Key(namespace, queue, OTHER, model, OTHER): (ms, busy[namespace, queue, model])
         for (namespace, queue, model), ms in granted.items()
     }
-    return period_of(rows, start=period.start, end=period.end, capacity=period.capacity)
+    return period.with_rows(rows)
 
 
 def by_namespace(period: Period) -> dict[str, Period]:
@@ -133,35 +136,26 @@ def by_namespace(period: Period) -> dict[str, Period]:
 
 def packed(period: Period, *, max_rows: int = MAX_ROWS, max_bytes: int = MAX_BYTES) -> bytes:
     """The period as it is stored, with its smallest rows folded together until it fits."""
-    period = bounded(period, max_rows)
+    if period.size > max_rows:
+        period = period.with_rows(bounded(dict(period.rows()), max_rows))
     while len(data := pack(period)) > max_bytes and period.size > 1:
         rows, part = dict(period.rows()), 0.9 * max_bytes / len(data)
         fewer = _lighter(rows, part)
         if fewer == rows:
-            fewer = _folded(rows, max(1, int(len(rows) * part)))
-        period = period_of(fewer, start=period.start, end=period.end, capacity=period.capacity)
+            fewer = bounded(rows, max(1, int(len(rows) * part)))
+        period = period.with_rows(fewer)
     return data
 
 
-def bounded(period: Period, max_rows: int) -> Period:
+def bounded(rows: Rows, max_rows: int = MAX_ROWS) -> Rows:
     """At most so many rows with the same sums. The smallest lose as few of their names as can be.
 
     Labels that vary within a workload go first, then the workload, then labels that vary within
     a namespace, then all labels. Only the namespaces with the most rows lose those. Namespace,
     queue and model, by which bills are split, go last.
     """
-    if period.size <= max_rows:
-        return period
-    rows = _folded(dict(period.rows()), max_rows)
-    return period_of(rows, start=period.start, end=period.end, capacity=period.capacity)
-
-
-def bounded_rows(rows: Rows) -> Rows:
-    """As `bounded`, for rows that are yet to be packed."""
-    return rows if len(rows) <= MAX_ROWS else _folded(rows, MAX_ROWS)
-
-
-def _folded(rows: Rows, max_rows: int) -> Rows:
+    if len(rows) <= max_rows:
+        return rows
     ranked = sorted(rows.items(), key=lambda row: row[1], reverse=True)
     kept = max_rows * 3 // 4
     rest, room = dict(ranked[kept:]), max_rows - kept
@@ -208,7 +202,7 @@ def _lighter(rows: Rows, part: float) -> Rows:
         if size <= most:
             lighter |= own
         elif len(own) > least:
-            lighter |= _folded(own, max(least, int(len(own) * most / size)))
+            lighter |= bounded(own, max(least, int(len(own) * most / size)))
         else:
             lighter |= _without(own, workload=OTHER, labels=OTHER)
     return lighter

@@ -66,7 +66,7 @@ def test_a_summary_has_the_same_totals_in_few_rows(seed):
 @pytest.mark.parametrize("most", [1, 2, 7, 20, 40, 100, 299])
 def test_past_the_bound_small_rows_fold_and_no_time_is_lost(most):
     period = any_period(random.Random(most), 0, 1, 300)
-    small = bounded(period, most)
+    small = period.with_rows(bounded(dict(period.rows()), most))
     assert len(small.granted) <= most
     assert (sum(small.granted), sum(small.busy)) == (sum(period.granted), sum(period.busy))
     largest = sorted(period.rows(), key=lambda row: row[1], reverse=True)[: most * 3 // 4]

@@ -5,6 +5,7 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from math import inf
 from typing import Any, Final
 
 import msgspec
@@ -80,21 +81,34 @@ class Schedule:
 
 
 class Tenants:
-    """The namespaces that can have copies."""
+    """The namespaces that can have copies, and the copies that this leader has written there."""
 
     def __init__(self) -> None:
-        # When each was made. One of the same name may have been someone else's before.
-        self.created: dict[str, float] = {}
+        self._created: dict[str, float] = {}
         # By namespace and name, the resourceVersion that we last wrote.
-        self.versions: dict[tuple[str, str], str] = {}
+        self._versions: dict[tuple[str, str], str] = {}
 
     def on_namespace(self, old: Object | None, new: Object | None) -> None:
         if old:
-            self.created.pop(old.name, None)
+            self._created.pop(old.name, None)
             for name in (CURRENT, HISTORY):
-                self.versions.pop((old.name, name), None)
+                self._versions.pop((old.name, name), None)
         if new and not new.metadata.deletion_timestamp:
-            self.created[new.name] = epoch_seconds(new.metadata.creation_timestamp) or 0
+            self._created[new.name] = epoch_seconds(new.metadata.creation_timestamp) or 0
+
+    def created(self, namespace: str) -> float:
+        """Use from before then may be someone else's. Infinite for one that takes no copies."""
+        return self._created.get(namespace, inf)
+
+    def note_version(self, namespace: str, name: str, version: str) -> None:
+        self._versions[namespace, name] = version
+
+    def take_version(self, namespace: str, name: str) -> str | None:
+        """It is good for one write, since that may land and give no answer."""
+        return self._versions.pop((namespace, name), None)
+
+    def forget_versions(self) -> None:
+        self._versions.clear()
 
 
 class Copies:
@@ -117,14 +131,13 @@ class Copies:
         self._witness = witness
         self._schedule = schedule
         self._may_write = may_write
-        self._created = tenants.created
-        self._versions = tenants.versions
+        self._tenants = tenants
 
     async def run(self) -> None:
         errors = KubeError, msgspec.DecodeError
         retry = Retry(errors=errors, log=_log, message="use not copied: %s", seconds=5)
         # Another leader may have written since.
-        self._versions.clear()
+        self._tenants.forget_versions()
         async with asyncio.TaskGroup() as group:
             group.create_task(reconcile(self._write_due, every=_ROUND_SECONDS, retry=retry))
             await reconcile(self._write_histories, every=_HISTORY_ROUND_SECONDS, retry=retry)
@@ -134,7 +147,7 @@ class Copies:
             namespace = self._schedule.take()
             if namespace is None:
                 return
-            if namespace not in self._created:
+            if self._tenants.created(namespace) == inf:
                 continue
             try:
                 await self._write(namespace, CURRENT, await self._current(namespace, books))
@@ -143,7 +156,8 @@ class Copies:
                 raise
 
     async def _current(self, namespace: str, books: Books) -> GPUUsageSpec:
-        created, now = self._created[namespace], max(self._client.now(), books.head.through)
+        created = self._tenants.created(namespace)
+        now = max(self._client.now(), books.head.through)
         folding, reports, unclosed = Folding(books.head, books.cursors, now), {}, []
         for node, part in self._reports.of_namespace(namespace):
             own = [tally for tally in part.pods if tally.counted_at >= created or not tally.ended]
@@ -181,7 +195,7 @@ class Copies:
             period = await self._keeper.read(each.name, Period) if each.end <= until else None
             copies = await asyncio.to_thread(packed_copies, period) if period else {}
             for namespace, data in copies.items():
-                if each.end > self._created.get(namespace, each.end):
+                if each.end > self._tenants.created(namespace):
                     histories[namespace].append(data)
         for namespace, periods in histories.items():
             await self._write(
@@ -205,7 +219,7 @@ class Copies:
         path = paths.gpu_usages(namespace)
         metadata = {"name": name}
         body: dict[str, Any] = {"apiVersion": names.API_VERSION, "kind": "GPUUsage", "spec": spec}
-        version = self._versions.pop((namespace, name), None)
+        version = self._tenants.take_version(namespace, name)
         if version is None and (found := await self._client.find(f"{path}/{name}")):
             stored = msgspec.json.decode(found, type=GPUUsage)
             if stored.spec.version > VERSION:
@@ -222,4 +236,4 @@ class Copies:
                     raise
                 answer = await self._client.post(path, body | {"metadata": {"name": name}})
         written = msgspec.json.decode(answer, type=Object)
-        self._versions[namespace, name] = written.metadata.resource_version
+        self._tenants.note_version(namespace, name, written.metadata.resource_version)

@@ -12,7 +12,7 @@ from gpuallot.accounting.folding import Cursors, Folding
 from gpuallot.accounting.head import HOUR, Head, StoredPeriod, regrouped
 from gpuallot.accounting.packing import UnreadableError, pack, pack_in_parts, unpack
 from gpuallot.accounting.peaks import Peak, peaks_of, worth_keeping
-from gpuallot.accounting.periods import Period, Rows, bounded_rows, merged, packed, period_of
+from gpuallot.accounting.periods import Period, Rows, bounded, merged, packed, period_of
 from gpuallot.accounting.tenants import packed_copies
 from gpuallot.control.accounts.reports import Reports
 from gpuallot.control.accounts.store import ALWAYS, Store
@@ -233,7 +233,7 @@ class Keeper:
 
 def _period(rows: Rows, start: float, end: float, capacity: dict[str, int]) -> tuple[Period, bytes]:
     """The period as it is stored, both unpacked and packed."""
-    data = packed(period_of(bounded_rows(rows), start=start, end=end, capacity=capacity))
+    data = packed(period_of(bounded(rows), start=start, end=end, capacity=capacity))
     return unpack(data, Period), data
 
 
