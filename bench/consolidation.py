@@ -39,7 +39,8 @@ from gpuallot.scheduling.consolidation.for_jobs import make_room
 from gpuallot.scheduling.consolidation.for_nodes import empty_a_node
 from gpuallot.scheduling.consolidation.moves import Scope
 from gpuallot.scheduling.consolidation.rules import Rules
-from gpuallot.scheduling.jobs import Job, Jobs
+from gpuallot.scheduling.job import Job
+from gpuallot.scheduling.jobs import Jobs
 from gpuallot.scheduling.planning.planner import Planner
 from gpuallot.scheduling.planning.trial import settled
 from gpuallot.scheduling.preemption import Preemption

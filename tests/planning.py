@@ -14,7 +14,8 @@ from gpuallot.model.gang import Gang, GangKey
 from gpuallot.model.node import Node
 from gpuallot.model.pod import Pod
 from gpuallot.scheduling.cache import Cache
-from gpuallot.scheduling.jobs import Job, Jobs
+from gpuallot.scheduling.job import Job
+from gpuallot.scheduling.jobs import Jobs
 from gpuallot.scheduling.planning.plan import JobPlan
 from gpuallot.scheduling.planning.planner import Planner
 from gpuallot.scheduling.preemption import Preemption

@@ -25,7 +25,8 @@ from gpuallot.plan.operators import marked
 from gpuallot.plan.requests import Wanted
 from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.holdings import PodInfo
-from gpuallot.scheduling.jobs import Job, Jobs, key_of_gang
+from gpuallot.scheduling.job import Job
+from gpuallot.scheduling.jobs import Jobs, key_of_gang
 from gpuallot.scheduling.planning.channels import CHANNEL_CLASS
 from gpuallot.scheduling.planning.plan import JobPlan, NoRoom, Placed
 from gpuallot.scheduling.planning.planner import Planner

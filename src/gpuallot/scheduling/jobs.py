@@ -1,7 +1,7 @@
-"""Pods as jobs: each gang, and each single pod that stands in the line. No I/O and no clock."""
+"""Index pods as jobs: each gang, and each single pod in the line. No I/O and no clock."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Final
 
@@ -14,95 +14,11 @@ from gpuallot.model.demand import PodDemand
 from gpuallot.model.gang import BadGang, Gang, GangKey, Groups, Member
 from gpuallot.model.pod import Pod
 from gpuallot.model.text import quoted
-from gpuallot.model.timestamps import epoch_seconds
 from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.holdings import PodInfo
-
-# How long a gang that `is_torn` has to be completed, before its bound members are evicted.
-TORN_SECONDS: Final = 60.0
+from gpuallot.scheduling.job import Job, created, plans_of, roles_of
 
 _REMEMBERED_AGES: Final = 4096
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Job:
-    """A gang or a single pod. It is the same object until something about it changes."""
-
-    # For a single pod, its UID.
-    key: str
-    namespace: str
-    name: str
-    # None for a single pod. Its minimums are less by its outsiders and those that succeeded.
-    gang: Gang | None = None
-    # The unbound members that can be planned, neighbours in turn. One with no demand has no GPU.
-    waiting: tuple[PodInfo, ...] = ()
-    # The unbound members that can't yet, as for another program's gate.
-    gated: tuple[PodInfo, ...] = ()
-    # Those that are on a node, and not on their way out.
-    bound: tuple[PodInfo, ...] = ()
-    succeeded: int = 0
-    # How many of `waiting` must be placed together. The rest may follow.
-    needed: int = 1
-    priority: int = 0
-    # When it began to wait, in seconds of the epoch. An eviction doesn't change that.
-    since: float = 0.0
-    # Why it waits whatever room there is, as a clause. Empty if it can be planned.
-    problem: str = ""
-    # By a member's UID: the nodes that the stock filters have refused it.
-    refused: Mapping[str, frozenset[str]] = field(default_factory=dict)
-
-    @classmethod
-    def of_one(
-        cls, info: PodInfo, *, since: float | None = None, refused: frozenset[str] = frozenset()
-    ) -> "Job":
-        """A single pod, waiting or bound."""
-        pod = info.pod
-        return cls(
-            key=pod.uid,
-            namespace=pod.namespace,
-            name=pod.name,
-            waiting=() if info.node else (info,),
-            bound=(info,) if info.node else (),
-            priority=pod.spec.priority,
-            since=created(pod) if since is None else since,
-            refused={pod.uid: refused} if refused else {},
-        )
-
-    @property
-    def pod(self) -> Pod:
-        """The member that stands for all."""
-        return (self.waiting or self.gated or self.bound)[0].pod
-
-    @property
-    def started(self) -> float:
-        """When its first member that is still bound came to its node. 0 if there is none."""
-        return min((bound_at(info.pod) for info in self.bound), default=0.0)
-
-    @property
-    def title(self) -> str:
-        return f"{'gang' if self.gang else 'pod'} {self.namespace}/{self.name}"
-
-    @property
-    def runs_in_part(self) -> bool:
-        """Whether some members are bound, but fewer than it needs."""
-        return bool(self.bound) and not self.suffices(())
-
-    @property
-    def is_torn(self) -> bool:
-        """Whether it runs in part because only some of its first Bindings landed."""
-        if not self.runs_in_part:
-            return False
-        return not _plans(self.waiting).isdisjoint(_plans(self.bound))
-
-    def suffices(self, pods: Collection[Pod]) -> bool:
-        """Whether it has its minimums with these members beside the bound ones."""
-        gang = self.gang
-        if len(self.bound) + len(pods) < (gang.minimum if gang else 1):
-            return False
-        if not (gang and gang.roles):
-            return True
-        roles = _roles([*pods, *(info.pod for info in self.bound)])
-        return all(roles[role.name] >= role.minimum for role in gang.roles)
 
 
 @dataclass(slots=True)
@@ -354,7 +270,7 @@ class Jobs:
         else:
             gang = _without(found, others)
             problem = _missing(found, [*pods, *others], gated) if unbound else ""
-        have = _roles(info.pod for info in bound) if gang.roles else Counter()
+        have = roles_of(info.pod for info in bound) if gang.roles else Counter()
         by_roles = sum(max(role.minimum - have[role.name], 0) for role in gang.roles)
         return Job(
             key=key,
@@ -377,22 +293,6 @@ class Jobs:
 def key_of_gang(key: GangKey) -> str:
     """The `Job.key` of that gang."""
     return f"{key.namespace}/{key.name}/{key.dialect}"
-
-
-def created(pod: Pod) -> float:
-    """In seconds of the epoch. 0 for a manifest that doesn't say."""
-    return epoch_seconds(pod.metadata.creation_timestamp) or 0.0
-
-
-def bound_at(pod: Pod) -> float:
-    """When a pod came to its node, in seconds of the epoch."""
-    return epoch_seconds(pod.scheduled.last_transition_time) or created(pod)
-
-
-def checkpointed_at(pod: Pod) -> float | None:
-    """When it has said that it last saved its work. None if it hasn't, or that can't be read."""
-    text = pod.metadata.annotations.get(names.CHECKPOINTED_AT)
-    return epoch_seconds(text.replace("+00:00", "Z")) if text else None
 
 
 def _neighbourhood(entry: tuple[PodInfo, Member]) -> tuple[str, bool, int, str]:
@@ -418,20 +318,12 @@ def _run(pod: Pod) -> str:
     return _controller(pod)
 
 
-def _plans(infos: Iterable[PodInfo]) -> set[str]:
-    return {info.pod.metadata.annotations.get(names.PLANNED, "") for info in infos} - {""}
-
-
-def _roles(pods: Iterable[Pod]) -> Counter[str]:
-    return Counter(member.role for member in map(member_of, pods) if member)
-
-
 def _of_this_run(succeeded: Collection[Pod], members: Collection[PodInfo]) -> list[Pod]:
     """An earlier run with the same name may have left pods, beside which this would start short."""
     if not succeeded:
         return []
     runs = {_run(info.pod) for info in members} - {""}
-    plans, live = _plans(members), {info.pod.uid for info in members}
+    plans, live = plans_of(members), {info.pod.uid for info in members}
     return [
         pod
         for pod in succeeded
@@ -443,7 +335,7 @@ def _of_this_run(succeeded: Collection[Pod], members: Collection[PodInfo]) -> li
 def _without(gang: Gang, others: Collection[Pod]) -> Gang:
     if not others:
         return gang
-    done = _roles(others)
+    done = roles_of(others)
     roles = tuple(replace(r, minimum=max(r.minimum - done[r.name], 0)) for r in gang.roles)
     minimum = max(gang.minimum - len(others), sum(role.minimum for role in roles), 1)
     return replace(gang, minimum=minimum, roles=roles)
@@ -453,12 +345,12 @@ def _missing(gang: Gang, pods: Collection[Pod], gated: Collection[PodInfo]) -> s
     """Why these members, of which some are gated, are too few."""
     if len(pods) < gang.minimum:
         return f"{len(pods)} of {gang.minimum} members exist"
-    roles = _roles(pods) if gang.roles else Counter()
+    roles = roles_of(pods) if gang.roles else Counter()
     for role in gang.roles:
         if roles[role.name] < role.minimum:
             return f"{roles[role.name]} of {role.minimum} members of role {quoted(role.name)} exist"
     if gang.roles:
-        roles.subtract(_roles(info.pod for info in gated))
+        roles.subtract(roles_of(info.pod for info in gated))
     lacks_role = any(roles[role.name] < role.minimum for role in gang.roles)
     return _held_back(gated) if lacks_role or len(pods) - len(gated) < gang.minimum else ""
 

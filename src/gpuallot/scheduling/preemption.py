@@ -14,7 +14,8 @@ from gpuallot.placement.victims import Candidate, choose_victims, harm
 from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.disruptions import Disruptions
 from gpuallot.scheduling.holdings import PodInfo
-from gpuallot.scheduling.jobs import Job, Jobs
+from gpuallot.scheduling.job import Job
+from gpuallot.scheduling.jobs import Jobs
 from gpuallot.scheduling.planning.channels import Channels
 from gpuallot.scheduling.planning.losses import Losses
 from gpuallot.scheduling.planning.plan import Candidate as RunningJob

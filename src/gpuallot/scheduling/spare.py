@@ -10,7 +10,8 @@ from gpuallot.model.pod import Pod
 from gpuallot.placement.hosts import host_of
 from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.holdings import PodInfo
-from gpuallot.scheduling.jobs import Job, Jobs
+from gpuallot.scheduling.job import Job
+from gpuallot.scheduling.jobs import Jobs
 from gpuallot.scheduling.preemption import Preemption
 
 

@@ -8,7 +8,7 @@ from gpuallot.dialects.gangs import member_of, resolve
 from gpuallot.model.gang import BadGang
 from gpuallot.model.usage import in_cards
 from gpuallot.scheduling.cache import Cache
-from gpuallot.scheduling.jobs import Job
+from gpuallot.scheduling.job import Job
 from gpuallot.views.state import ClusterState
 
 GangState: TypeAlias = Literal["runs", "waits", "partial", "bad"]

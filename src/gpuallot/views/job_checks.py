@@ -7,7 +7,7 @@ from gpuallot.dialects import demand_or_none
 from gpuallot.model import names
 from gpuallot.model.finding import Finding, Level
 from gpuallot.model.pod import Pod
-from gpuallot.scheduling.jobs import TORN_SECONDS, Job
+from gpuallot.scheduling.job import TORN_SECONDS, Job
 from gpuallot.views.filters import hosts_refusing
 from gpuallot.views.gangs import gang_row
 from gpuallot.views.job_report import own_obstacle

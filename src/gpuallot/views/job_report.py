@@ -9,7 +9,7 @@ from gpuallot.model.text import counted
 from gpuallot.model.usage import in_cards
 from gpuallot.placement.refusal import Cause
 from gpuallot.scheduling.holdings import PodInfo
-from gpuallot.scheduling.jobs import Job
+from gpuallot.scheduling.job import Job
 from gpuallot.scheduling.line.types import Why
 from gpuallot.scheduling.planning.plan import NoRoom
 from gpuallot.views.explanation import InLine, JobReport, Members, Obstacle, Occupant

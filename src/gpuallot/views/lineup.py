@@ -15,7 +15,8 @@ from gpuallot.model.pod import Pod
 from gpuallot.placement.hosts import refuse_node
 from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.holdings import PodInfo
-from gpuallot.scheduling.jobs import Job, Jobs
+from gpuallot.scheduling.job import Job
+from gpuallot.scheduling.jobs import Jobs
 from gpuallot.scheduling.line.cluster import ViewCluster
 from gpuallot.scheduling.line.enlisting import joins_line
 from gpuallot.scheduling.line.order import Line

@@ -12,7 +12,7 @@ from gpuallot.dialects import demand_or_none
 from gpuallot.model.pod import Pod
 from gpuallot.placement.hosts import host_of
 from gpuallot.scheduling.cache import Cache
-from gpuallot.scheduling.jobs import Job
+from gpuallot.scheduling.job import Job
 from gpuallot.views.explain import explain_on, with_job
 from gpuallot.views.job_report import report_job
 from gpuallot.views.lineup import Lineup

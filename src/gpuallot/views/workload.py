@@ -21,7 +21,7 @@ from gpuallot.model import names
 from gpuallot.model.pod import Pod
 from gpuallot.model.text import counted, quoted
 from gpuallot.placement.hosts import host_of
-from gpuallot.scheduling.jobs import Job
+from gpuallot.scheduling.job import Job
 from gpuallot.unstartable import refuse_unstartable
 from gpuallot.views.explain import explain_alone, with_job
 from gpuallot.views.explanation import Explanation, JobReport, Obstacle, Outcome

@@ -10,7 +10,7 @@ from builders import GPU, share, typed_node
 from gpuallot.control.scheduler.extender import _Preemption
 from gpuallot.model import names
 from gpuallot.model.node import Node
-from gpuallot.scheduling.jobs import TORN_SECONDS
+from gpuallot.scheduling.job import TORN_SECONDS
 from gpuallot.scheduling.reservations import State
 from job_scenes import LEASE, MIB, REFUSED, Jobs, scene_test, until
 from queueing import typed_queue

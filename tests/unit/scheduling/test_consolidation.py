@@ -15,7 +15,7 @@ from gpuallot.placement.hosts import refuse_node
 from gpuallot.scheduling.consolidation.for_nodes import nodes_that_stay
 from gpuallot.scheduling.consolidation.moves import finish, still_possible
 from gpuallot.scheduling.consolidation.rules import Allowance
-from gpuallot.scheduling.jobs import Job
+from gpuallot.scheduling.job import Job
 from moving import OPTED_IN, Scattered, card_of
 from planning import MIB, cards, member
 

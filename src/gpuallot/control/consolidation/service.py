@@ -36,7 +36,8 @@ from gpuallot.scheduling.consolidation.for_nodes import empty_a_node, nodes_that
 from gpuallot.scheduling.consolidation.moves import Scope, Steps, still_possible
 from gpuallot.scheduling.consolidation.rules import HOUR
 from gpuallot.scheduling.disruptions import Disruptions
-from gpuallot.scheduling.jobs import Job, Jobs
+from gpuallot.scheduling.job import Job
+from gpuallot.scheduling.jobs import Jobs
 from gpuallot.scheduling.line.types import Why
 from gpuallot.scheduling.planning.plan import Victim
 from gpuallot.scheduling.waiting import Waiting

@@ -14,7 +14,8 @@ from gpuallot.kube.client import Client
 from gpuallot.kube.pods import CONTROL, tell
 from gpuallot.model.text import counted
 from gpuallot.scheduling.cache import Cache
-from gpuallot.scheduling.jobs import Job, Jobs
+from gpuallot.scheduling.job import Job
+from gpuallot.scheduling.jobs import Jobs
 from gpuallot.scheduling.line.order import Line
 from gpuallot.scheduling.line.types import Why
 from gpuallot.scheduling.planning.plan import NoRoom

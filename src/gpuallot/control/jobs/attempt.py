@@ -11,7 +11,7 @@ from gpuallot.kube.eviction import Notice
 from gpuallot.model.demand import PodDemand
 from gpuallot.model.pod import Pod
 from gpuallot.scheduling.holdings import PodInfo
-from gpuallot.scheduling.jobs import Job
+from gpuallot.scheduling.job import Job
 from gpuallot.scheduling.planning.request import role_of
 
 

@@ -11,7 +11,8 @@ from gpuallot.kube.eviction import Notice
 from gpuallot.model import names
 from gpuallot.model.pod import Pod
 from gpuallot.scheduling.cache import Cache
-from gpuallot.scheduling.jobs import Job, Jobs
+from gpuallot.scheduling.job import Job
+from gpuallot.scheduling.jobs import Jobs
 from gpuallot.scheduling.planning.plan import JobPlan, Placed
 from gpuallot.scheduling.reservations import WITH_ITS_JOB
 

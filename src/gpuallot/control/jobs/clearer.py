@@ -21,7 +21,8 @@ from gpuallot.model.line_record import Eviction
 from gpuallot.model.pod import Pod
 from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.disruptions import Disruptions
-from gpuallot.scheduling.jobs import Job, Jobs
+from gpuallot.scheduling.job import Job
+from gpuallot.scheduling.jobs import Jobs
 from gpuallot.scheduling.line.types import Cause
 from gpuallot.scheduling.planning.affinities import check_affinities
 from gpuallot.scheduling.planning.neighbours import check_ports, check_spread

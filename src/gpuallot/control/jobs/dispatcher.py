@@ -15,7 +15,8 @@ from gpuallot.daemon import Changes, reconcile, wait_for
 from gpuallot.model import names
 from gpuallot.placement.hosts import host_of
 from gpuallot.scheduling.cache import Cache
-from gpuallot.scheduling.jobs import TORN_SECONDS, Job, Jobs
+from gpuallot.scheduling.job import TORN_SECONDS, Job
+from gpuallot.scheduling.jobs import Jobs
 from gpuallot.scheduling.line.cluster import ViewCluster
 from gpuallot.scheduling.line.enlisting import Enlister
 from gpuallot.scheduling.line.order import Line

@@ -12,7 +12,8 @@ from gpuallot.model.claims import has_own_claims, lacks_claim_names, own_claims
 from gpuallot.model.demand import PodDemand
 from gpuallot.model.pod import Pod
 from gpuallot.scheduling.cache import Cache
-from gpuallot.scheduling.jobs import Job, Jobs
+from gpuallot.scheduling.job import Job
+from gpuallot.scheduling.jobs import Jobs
 from gpuallot.scheduling.planning.channels import Channels
 
 _log = logging.getLogger(__name__)

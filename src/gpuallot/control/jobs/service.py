@@ -25,7 +25,8 @@ from gpuallot.model.claims import has_own_claims
 from gpuallot.model.config import Config
 from gpuallot.model.pod import Pod
 from gpuallot.scheduling.cache import Cache
-from gpuallot.scheduling.jobs import Job, Jobs
+from gpuallot.scheduling.job import Job
+from gpuallot.scheduling.jobs import Jobs
 from gpuallot.scheduling.line.cluster import ViewCluster
 from gpuallot.scheduling.line.enlisting import Enlister
 from gpuallot.scheduling.line.order import Line

@@ -10,7 +10,7 @@ from prometheus_client.core import GaugeMetricFamily
 
 from gpuallot.model.queue import VALID
 from gpuallot.model.usage import CARD
-from gpuallot.scheduling.jobs import Job
+from gpuallot.scheduling.job import Job
 from gpuallot.scheduling.queues.standings import Standing
 
 _BY_QUEUE: Final = {

@@ -15,7 +15,7 @@ from gpuallot.model import names
 from gpuallot.model.opt_ins import KEYS, BadOptInError, Namespace, check_opt_ins
 from gpuallot.model.pod import Pod
 from gpuallot.model.text import quoted
-from gpuallot.scheduling.jobs import checkpointed_at
+from gpuallot.scheduling.job import checkpointed_at
 
 _REASON: Final = "BadAnnotation"
 _ROUND_SECONDS: Final = 1.0

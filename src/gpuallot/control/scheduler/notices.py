@@ -7,7 +7,7 @@ from gpuallot.model import names
 from gpuallot.model.opt_ins import NEVER
 from gpuallot.model.pod import Pod
 from gpuallot.scheduling.cache import Cache
-from gpuallot.scheduling.jobs import TORN_SECONDS, Job
+from gpuallot.scheduling.job import TORN_SECONDS, Job
 from gpuallot.scheduling.line.types import Cause
 from gpuallot.scheduling.planning.plan import Victim
 

@@ -19,7 +19,7 @@ from gpuallot.placement.hosts import Host, refuse_node
 from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.consolidation.moves import offer_on
 from gpuallot.scheduling.holdings import PodInfo
-from gpuallot.scheduling.jobs import created
+from gpuallot.scheduling.job import created
 from gpuallot.scheduling.reservations import WITH_ITS_JOB
 
 _log = logging.getLogger(__name__)

@@ -33,7 +33,8 @@ from gpuallot.scheduling.consolidation.moves import Scope, finish, has_host_room
 from gpuallot.scheduling.consolidation.rules import HOUR, Allowance, Rules
 from gpuallot.scheduling.headroom import Headroom
 from gpuallot.scheduling.holdings import PodInfo
-from gpuallot.scheduling.jobs import Job, Jobs
+from gpuallot.scheduling.job import Job
+from gpuallot.scheduling.jobs import Jobs
 from gpuallot.scheduling.line.cluster import ViewCluster
 from gpuallot.scheduling.line.order import Line
 from gpuallot.scheduling.line.types import Start

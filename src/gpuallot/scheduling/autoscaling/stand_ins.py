@@ -34,7 +34,8 @@ from gpuallot.scheduling.autoscaling.growth import Growth, NoSeat, Seat, Wanted,
 from gpuallot.scheduling.autoscaling.pools import Pool, card_kind
 from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.holdings import PodInfo
-from gpuallot.scheduling.jobs import Job, Jobs
+from gpuallot.scheduling.job import Job
+from gpuallot.scheduling.jobs import Jobs
 from gpuallot.scheduling.waiting import Waiting
 
 MAX_STAND_INS: Final = 1000

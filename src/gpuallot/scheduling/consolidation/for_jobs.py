@@ -17,7 +17,7 @@ from gpuallot.placement.mix import running_together
 from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.consolidation.moves import Move, Rehoming, Scope, Steps, largest_first
 from gpuallot.scheduling.holdings import PodInfo
-from gpuallot.scheduling.jobs import Job, bound_at
+from gpuallot.scheduling.job import Job, bound_at
 from gpuallot.scheduling.line.cluster import is_large
 from gpuallot.scheduling.line.types import Kept
 from gpuallot.scheduling.planning.plan import Candidate, JobPlan

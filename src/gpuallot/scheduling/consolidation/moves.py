@@ -19,7 +19,7 @@ from gpuallot.placement.quota import Allowance
 from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.consolidation.rules import Rules
 from gpuallot.scheduling.holdings import PodInfo
-from gpuallot.scheduling.jobs import Job
+from gpuallot.scheduling.job import Job
 from gpuallot.scheduling.planning.planner import Planner
 from gpuallot.scheduling.planning.request import Request
 from gpuallot.scheduling.planning.trial import Setting, Trial, settled

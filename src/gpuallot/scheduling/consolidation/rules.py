@@ -11,7 +11,7 @@ from gpuallot.model.config import ConsolidationConfig
 from gpuallot.model.pod import Pod
 from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.disruptions import Disruptions
-from gpuallot.scheduling.jobs import bound_at
+from gpuallot.scheduling.job import bound_at
 
 HOUR: Final = 3600.0
 

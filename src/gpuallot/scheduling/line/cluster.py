@@ -14,7 +14,8 @@ from gpuallot.model.usage import CARD, NO_USAGE, Usage
 from gpuallot.placement.hosts import NO_HOST
 from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.holdings import PodInfo
-from gpuallot.scheduling.jobs import Job, Jobs, bound_at, checkpointed_at
+from gpuallot.scheduling.job import Job, bound_at, checkpointed_at
+from gpuallot.scheduling.jobs import Jobs
 from gpuallot.scheduling.line.types import (
     Emptying,
     Offered,

@@ -5,7 +5,8 @@ from typing import Final
 from gpuallot.model import names
 from gpuallot.model.pod import Pod
 from gpuallot.scheduling.cache import Cache
-from gpuallot.scheduling.jobs import Jobs, created
+from gpuallot.scheduling.job import created
+from gpuallot.scheduling.jobs import Jobs
 from gpuallot.scheduling.line.cluster import is_large
 from gpuallot.scheduling.waiting import Waiting
 

@@ -13,7 +13,7 @@ from gpuallot.placement.hosts import NO_HOST
 from gpuallot.scheduling.cache import Cache
 from gpuallot.scheduling.disruptions import Disruptions
 from gpuallot.scheduling.holdings import PodInfo
-from gpuallot.scheduling.jobs import Job
+from gpuallot.scheduling.job import Job
 from gpuallot.scheduling.planning.plan import Candidate, Victim
 from gpuallot.scheduling.snapshot import Snapshot, View
 

@@ -7,7 +7,7 @@ from gpuallot.model.text import counted
 from gpuallot.placement.nodes import Offer
 from gpuallot.placement.refusal import Cause
 from gpuallot.scheduling.holdings import PodInfo
-from gpuallot.scheduling.jobs import Job
+from gpuallot.scheduling.job import Job
 
 
 class Placed(NamedTuple):

@@ -18,7 +18,7 @@ from gpuallot.model.pod import Pod
 from gpuallot.placement.fleet import Flags
 from gpuallot.placement.refusal import Cause
 from gpuallot.scheduling.cache import Cache
-from gpuallot.scheduling.jobs import Job
+from gpuallot.scheduling.job import Job
 from gpuallot.scheduling.planning.channels import Channels
 from gpuallot.scheduling.planning.losses import Losses, Permits, any_victims
 from gpuallot.scheduling.planning.plan import Candidate, JobPlan, NoRoom

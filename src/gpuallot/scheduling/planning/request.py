@@ -22,7 +22,7 @@ from gpuallot.placement.domains import CLIQUE, HOSTNAME
 from gpuallot.placement.hosts import Host
 from gpuallot.placement.mix import running_together
 from gpuallot.scheduling.holdings import PodInfo
-from gpuallot.scheduling.jobs import Job
+from gpuallot.scheduling.job import Job
 from gpuallot.scheduling.planning.channels import Channels
 
 # How many members of each shape to place.
