@@ -139,5 +139,5 @@ monitoring:
 # whatever this says.
 criticalPodsQuota: false
 
-# Leave the CRDs at an uninstall, and with them the cards' cordons.
+# Leave all CRDs at an uninstall, and with them cordons and Queues. The accounts always stay.
 keepCRDs: false

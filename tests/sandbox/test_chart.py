@@ -1,6 +1,7 @@
 """One release's life, in order, on a cluster that gpuallot as installed from git starts."""
 
 import base64
+import json
 import re
 import signal
 import time
@@ -192,12 +193,12 @@ def test_control_renews_its_certificate_and_can_change_nothing_else(release, clu
 def test_an_upgrade_fails_no_pod_and_disturbs_no_job(release, cluster):
     before = cluster.container_id(cluster.pod("job"))
     old = [name_of(each) for each in release.pods("agent") + release.pods("control")]
-    crd = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/gpureports.gpuallot.io"
     with arrivals(cluster, "upgrade", per_second=5, mib=1000):
         release.helm("upgrade", *VALUES, "--set=config.logFormat=json,keepCRDs=true")
         assert authorities(cluster) == 2
         release.settle(replaced=old)
-    assert cluster.get(crd)["metadata"]["annotations"]["helm.sh/resource-policy"] == "keep"
+    notes = cluster.get(f"{operators.CRDS}/gpureports.gpuallot.io")["metadata"]["annotations"]
+    assert notes["helm.sh/resource-policy"] == "keep"
     job = cluster.running("job")
     assert cluster.container_id(job) == before
     assert "3000 MiB: out of memory" in cluster.exec(job, "cuda-try take plain 3000 2>&1")
@@ -314,6 +315,12 @@ def give_classes_to(cluster, release):
         cluster.request("POST", CLASSES, {"metadata": metadata, "spec": {}})
 
 
+def billed(cluster):
+    """By workload, the card-hours that have been granted."""
+    rows = json.loads(cluster.sh("gpuallot usage --by workload -o json"))["rows"]
+    return {row["name"]: row["granted_card_hours"] for row in rows}
+
+
 def test_an_uninstall_leaves_nothing_that_blocks_a_pod(release, cluster):
     cluster.request("DELETE", PODS, params={"gracePeriodSeconds": 1})
     job = cluster.run(pod("survivor", share(2000)))
@@ -422,3 +429,8 @@ def test_after_an_uninstall_no_pod_is_stranded_and_no_count_attracts_more(dra, r
     eventually(lambda: "simulated" not in map(name_of, cluster.pods()))
     eventually(lambda: not list(registry.glob("*.sock")))
     assert owners_of_classes(cluster) == dict.fromkeys(NVIDIAS, "nvidia")
+
+
+def test_the_accounts_outlive_uninstalls_that_take_the_other_crds(dra, release, cluster):
+    eventually(lambda: cluster.http.get(GPU_NODES).status_code == 404)
+    assert {"default/pod/job", "default/pod/simulated"} <= billed(cluster).keys()

@@ -41,6 +41,7 @@ _NO_CONTROL: Final = (
     "Control keeps the accounts, and has stored none. "
     "These figures are only of the pods that run now or ended lately."
 )
+_UNINSTALLED: Final = "gpuallot has been uninstalled, so the accounts end there."
 
 
 class _List(Value, Generic[_T], frozen=True):
@@ -138,9 +139,14 @@ async def _read_cluster(
     periods = await summaries.learn(head, named) if summaries and head else list(named.values())
     # In a large cluster the reports take as long as all the rest.
     if head and is_nearly_all(head, since=since, now=now):
-        return Accounts(tuple(periods), head.periods[0].start, head.through, gaps=tuple(gaps))
+        return _as_stored(head, periods, gaps)
     # The reports may be ahead of the head or behind it. The cursors keep time from counting twice.
-    reports = await _list(client, paths.GPU_REPORTS, _Report)
+    try:
+        reports = await _list(client, paths.GPU_REPORTS, _Report)
+    except KubeError as error:
+        if error.status != 404 or head is None:
+            raise
+        return _as_stored(head, periods, [*gaps, _UNINSTALLED])
     tallies = [tally for report in reports for tally in report.spec.pods]
     if head is None:
         head = await _head_without_control(client, tallies, since, now)
@@ -153,8 +159,12 @@ async def _read_cluster(
         folding.add(tally, queue=queue_by_labels(tally, tree), seen=None)
     capacity = {model: round(n * (end - head.through) * 1000) for model, n in head.cards.items()}
     periods.append(period_of(folding.rows, start=head.through, end=end, capacity=capacity))
+    return replace(_as_stored(head, periods, gaps), now=now)
+
+
+def _as_stored(head: Head, periods: Iterable[Period], gaps: Iterable[str]) -> Accounts:
     began = head.periods[0].start if head.periods else head.began
-    return Accounts(tuple(periods), began, now, gaps=tuple(gaps))
+    return Accounts(tuple(periods), began, head.through, gaps=tuple(gaps))
 
 
 def _open_all(
