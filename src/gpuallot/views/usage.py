@@ -22,6 +22,10 @@ _DEFAULT_SECONDS: Final = 7 * 24 * _HOUR
 _STEPS_AN_HOUR: Final = 10**7
 _GRANTED: Final = attrgetter("granted")
 _BUSY: Final = attrgetter("busy")
+_OVER_CAPACITY: Final = (
+    "More was granted than the cards had. A share counts as the larger of its memory and its "
+    "compute, so the shares of one card can add up to over 1, as they can with overcommit."
+)
 
 
 class Query(NamedTuple):
@@ -110,6 +114,10 @@ def usage(accounts: Accounts, query: Query) -> UsageReport:
         rows.append(_sum(f"({len(times)} more)", times, bills))
     capacity = accounts.capacity(query.since, query.until)
     seconds = None if capacity is None else sum(capacity.values())
+    notes = [*accounts.gaps, *_of_span(accounts, query), *_of_prices(prices, query.prices)]
+    # A full cluster's sums differ by their rounding.
+    if seconds is not None and granted > seconds * 1.001:
+        notes.append(_OVER_CAPACITY)
     return UsageReport(
         by=query.by,
         since=moment_text(query.since),
@@ -119,7 +127,7 @@ def usage(accounts: Accounts, query: Query) -> UsageReport:
         total=total,
         capacity_card_hours=None if seconds is None else _hours(seconds),
         free_card_hours=None if seconds is None else _hours(seconds - granted),
-        notes=[*accounts.gaps, *_of_span(accounts, query), *_of_prices(prices, query.prices)],
+        notes=notes,
     )
 
 

@@ -52,6 +52,13 @@ def test_granted_and_free_are_the_cards_time():
     assert text.endswith("total 46.00 18.00 39% 92.00 free 26.00 all cards 72.00")
 
 
+@pytest.mark.parametrize(("granted", "notes"), [(72, 0), (80, 1)])
+def test_free_hours_below_zero_are_explained(granted, notes):
+    report = yesterday(hours={("vision", A100): (granted, 0)})
+    assert report.free_card_hours == 72 - granted
+    assert ["More was granted" in note for note in report.notes] == [True] * notes
+
+
 def test_rows_past_the_most_that_are_wanted_are_summed_into_one():
     hours = HOURS | {("web", A100): (2, 1)}
     query = Query(END - DAY, END, "namespace", read_prices(["A100=2"], None), most_rows=1)
