@@ -5,6 +5,7 @@ it is set to at the upgrade: `plugin`, or `dra`.
 """
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -12,7 +13,8 @@ from audit import audit
 from builders import GPU, gpu_node, pod, share, uuid
 from charted import SYSFS, arrivals, build, name_of, uninstalled
 from claiming import GLIBC, SLICES, memory_seen, successor
-from gpuallot.model.names import GPU_MARK
+from gpuallot.model.names import BACKGROUND, GPU_MARK
+from gpuallot.sandbox.bare import kernel_rates
 from harness import GPU_NODES, PODS, eventually, grant_of, is_running
 
 EARLIER = os.environ["FROM"]
@@ -70,6 +72,7 @@ def release(root, unavailable, tmp_path_factory):
         install_earlier(release, earlier, FIRST)
         install_earlier(release, earlier, LAST)
         release.jobs = {name: release.cluster.running(name) for name in JOBS}
+        release.capped = release.cluster.run(pod("capped", share(1000, 30), main=GLIBC))
         replaced = daemons(release)
         with arrivals(release.cluster, "meanwhile", per_second=0.5, mib=500):
             release.helm("upgrade", *VALUES)
@@ -119,6 +122,24 @@ def test_pods_that_waited_through_it_start(cluster):
     for name in WAITERS:
         running = cluster.running(name)
         assert name.endswith("whole") or memory_seen(cluster, running) == 2000
+
+
+def test_an_earlier_limiter_and_todays_share_a_card(release, cluster):
+    def percent(running):
+        said = cluster.exec(running, "cuda-try busy 0 0.001 4000000 0 busy 0 4 4000000 0")
+        return kernel_rates(said)[1] * 0.4
+
+    earlier = release.capped
+    (part,) = grant_of(earlier)["containers"]["main"]
+    beside = {"nvidia.com/use-gpuuuid": part["uuid"]}
+    later = cluster.run(pod("later", share(1000, 70), annotations=beside, main=GLIBC))
+    behind = pod("behind", share(1000), annotations=beside | {BACKGROUND: "true"}, main=GLIBC)
+    behind = cluster.run(behind)
+    with ThreadPoolExecutor() as threads:
+        assert list(threads.map(percent, (earlier, later))) == pytest.approx([30, 70], abs=8)
+        kept, filled = threads.map(percent, (earlier, behind))
+    assert kept == pytest.approx(30, abs=8)
+    assert filled > 20
 
 
 def test_the_jobs_containers_restart_with_their_cards_and_limits(release, cluster):

@@ -2,12 +2,18 @@
 
 import json
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
+from allocations import allocated, device
 from builders import GPU, GRANT, share, typed_node, typed_pod, uuid
+from claiming import claiming
 from gpuallot.accounting.tenants import NamespaceUse, as_of, split_report
 from gpuallot.files.text import InputError
+from gpuallot.model.claims import Consumer
+from gpuallot.model.names import BACKGROUND
+from gpuallot.model.pod import Pod
 from gpuallot.views.bars import Drawing
 from gpuallot.views.explain import explain
 from gpuallot.views.overview import overview
@@ -127,6 +133,17 @@ def test_a_background_share_is_marked():
     figures = top(cluster(NODES, [spare], reports=[REPORT]), None, None)
     assert figures.pods[0].background
     assert text_of(Drawing("pods").lines(figures)).endswith(" 82/bg 0s")
+
+
+@pytest.mark.parametrize("is_marked", [True, False])
+def test_so_is_a_background_pods_claim(is_marked):
+    claim = allocated("part", device("card", 0, 4096))
+    claim = replace(claim, status=replace(claim.status, reserved_for=(Consumer(uid="p"),)))
+    user = claiming("p", "part", nodeName="node1", annotations={BACKGROUND: json.dumps(is_marked)})
+    user["metadata"]["uid"] = "p"
+    state = cluster([typed_node(16384)], [msgspec.convert(user, Pod)], claims=[claim])
+    (row,) = top(state, None, None).pods
+    assert (row.memory.granted, row.background) == (4096, is_marked)
 
 
 def test_the_overview_has_shares_waste_and_a_reason_for_each_waiter():
