@@ -12,12 +12,12 @@ from gpuallot.model.grant import GrantedCard
 from gpuallot.sandbox.bare import simulated_driver, with_share
 
 
-@pytest.fixture(scope="package", autouse=True)
+@pytest.fixture
 def ahead_of_other_work():
     """A program that waits for a processor leaves its card idle, which would read as throttling."""
     before = os.getpriority(os.PRIO_PROCESS, 0)
     with suppress(PermissionError):
-        os.setpriority(os.PRIO_PROCESS, 0, -15)
+        os.setpriority(os.PRIO_PROCESS, 0, -10)
     yield
     os.setpriority(os.PRIO_PROCESS, 0, before)
 

@@ -9,6 +9,8 @@ import pytest
 from gpuallot.sandbox.bare import ARRIVAL_SECONDS, kernel_rates, start_try, together
 from limiter.stopping import stop
 
+pytestmark = pytest.mark.usefixtures("ahead_of_other_work")
+
 
 def busy(seconds):
     return f"0 {seconds} 4000000 0"

@@ -11,6 +11,8 @@ from gpuallot.sandbox.bare import race, start_try
 from limiter.collective import WORKLOADS, useful_percent
 from limiter.stopping import stop
 
+pytestmark = pytest.mark.usefixtures("ahead_of_other_work")
+
 # Wide enough for a busy machine, and far from what any of these would read with no limit.
 ROUGHLY = 10
 WAYS = (
