@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -58,33 +59,54 @@ def load(page, address):
     return usable, charted, seconds_until(page, "[data-size=large] .card", began)
 
 
+@contextmanager
+def serving():
+    """A new server, and its address."""
+    command = [GPUALLOT, "ui", "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            yield server, server.stdout.readline().split()[-1]
+        finally:
+            server.terminate()
+
+
+def start(browser):
+    """Seconds from the command to its address, and from there to the map and to every list."""
+    with browser.new_page(viewport=WIDE) as page:
+        began = time.monotonic()
+        with serving() as (_, address):
+            printed = time.monotonic()
+            page.goto(address)
+            usable = seconds_until(page, ".line a", printed)
+            return printed - began, usable, seconds_until(page, ".reason", printed)
+
+
 def main():
     asyncio.run(fill_all())
     print(f"With {NODES} nodes, {NODES * PODS_A_NODE} pods and {DAYS} days:")
-    command = [GPUALLOT, "ui", "--port", "0"]
     with chromium() as browser:
-        page, began = browser.new_page(viewport=WIDE), time.monotonic()
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-            try:
-                address = server.stdout.readline().split()[-1]
-                page.goto(address)
-                print(f"from the command to the map: {seconds_until(page, '.line a', began):.2f} s")
-                for folder in sys.argv[1:]:
-                    page.locator(".plot").wait_for()
-                    page.screenshot(path=Path(folder, "ui.png"))
-                runs = []
-                for _ in range(RUNS):
-                    page.close()
-                    time.sleep(REST_SECONDS)
-                    page = browser.new_page(viewport=WIDE)
-                    runs.append(load(page, address))
-                print(f"its memory: {psutil.Process(server.pid).memory_info().rss >> 20} MiB")
-            finally:
-                server.terminate()
+        starts = [start(browser) for _ in range(RUNS)]
+        with serving() as (server, address):
+            page, runs = browser.new_page(viewport=WIDE), []
+            page.goto(address)
+            for selector in (".plot", ".reason"):
+                page.locator(selector).first.wait_for()
+            for folder in sys.argv[1:]:
+                page.screenshot(path=Path(folder, "ui.png"))
+            for _ in range(RUNS):
+                page.close()
+                time.sleep(REST_SECONDS)
+                page = browser.new_page(viewport=WIDE)
+                runs.append(load(page, address))
+            print(f"its memory: {psutil.Process(server.pid).memory_info().rss >> 20} MiB")
+    printed, first, whole = map(statistics.median, zip(*starts, strict=True))
+    print(f"a new server: its address in {printed:.2f} s, and every list {whole:.2f} s later")
+    print(f"its map in each start, s: {', '.join(f'{each[1]:.2f}' for each in starts)}")
     usable, charted, searched = map(statistics.median, zip(*runs, strict=True))
     print(f"a search: {searched:.2f} s; from opening the page to its chart: {charted:.2f} s")
     targets = Targets()
     targets.check("from opening the page to the map, s", usable, most=USABLE_TARGET)
+    targets.check("the same, opened as a new server prints it", first, most=USABLE_TARGET)
     return targets.missed
 
 

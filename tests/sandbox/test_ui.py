@@ -147,6 +147,27 @@ def test_it_draws_what_the_commands_say(visit, scene):
     eventually(same_shares)
 
 
+def test_an_outline_has_the_map_and_never_says_that_nobody_waits(visit, scene):
+    """Only a large cluster's new server sends one for long enough, so the rest is held back."""
+
+    def hold_back(route):
+        update = route.fetch().json()
+        if update["overview"]:
+            update["overview"] |= {"waiting": None, "waste": None}
+        route.fulfill(json=update | {"revision": "outline"})
+
+    page = visit()
+    page.route("**/api/overview?*", hold_back)
+    for name in ("Waiting", "Largest waste", "Summary"):
+        expect(panel(page, name)).to_contain_text("Working it out")
+    expect(card(page, 7)).to_be_visible()
+    assert not re.search("Nobody waits|Nothing is waiting|No waste", page.inner_text("body"))
+    each_view_fits(page)
+    page.keyboard.press("1")
+    page.unroute_all(behavior="wait")
+    expect(panel(page, "Waiting")).to_contain_text("gang of 3 pods")
+
+
 def test_the_keyboard_reaches_a_card_and_a_refresh_keeps_the_place(visit, scene):
     page = visit("view=cards")
     page.get_by_role("button", name="dense").focus()

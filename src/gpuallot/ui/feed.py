@@ -13,7 +13,7 @@ from gpuallot.kube.accounts import Summaries
 from gpuallot.kube.client import Client, KubeError
 from gpuallot.model.config import Config
 from gpuallot.views.history import read_history
-from gpuallot.views.overview import EXTRAS, overview
+from gpuallot.views.overview import EXTRAS, outline, with_advice
 from gpuallot.views.reading import NOT_INSTALLED, Reader
 
 _PROBE_SECONDS: Final = 2
@@ -61,6 +61,10 @@ class _Recent:
         self._last: _Result | None = None
         self._ended = self._cost = 0.0
 
+    @property
+    def has_run(self) -> bool:
+        return self._ended > 0
+
     def refresh(self, rest: float) -> asyncio.Task[_Result]:
         """Start the work again, if it has rested `rest` times as long as it took."""
         is_due = time.monotonic() >= self._ended + max(self._seconds, rest * self._cost)
@@ -101,6 +105,8 @@ class Feed:
         self._heard_at = time.monotonic()
         self._silence_seconds = 0.0
         self._overview = _Recent(self._encode_overview, seconds=_OVERVIEW_SECONDS)
+        # Stands in until the first overview is whole.
+        self._outline: _Result | None = None
         self._histories: dict[tuple[int, str], _Recent] = {}
         self._summaries = Summaries()
 
@@ -142,7 +148,7 @@ class Feed:
 
     async def update(self, known: str | None) -> Update:
         """The present figures, unless they are of the revision `known`."""
-        result = await self._overview.soon() if self._reader else None
+        result = await self._overview.soon() if self._overview.has_run else self._outline
         is_news = result and result.revision != known
         as_of = min(self._heard_at, result.began) if result else self._heard_at
         return Update(
@@ -156,10 +162,15 @@ class Feed:
 
     async def _encode_overview(self) -> bytes:
         assert self._reader
-        cluster = self._reader.snapshot()
+        began, cluster = time.monotonic(), self._reader.snapshot()
         self._silence_seconds = cluster.silence_seconds
         # In a thread, so that the watches go on and the page's files are served meanwhile.
-        return msgspec.json.encode(await asyncio.to_thread(overview, cluster, self._namespace))
+        outlined = await asyncio.to_thread(outline, cluster, self._namespace)
+        if not self._overview.has_run:
+            self._outline = _Result(msgspec.json.encode(outlined), uuid4().hex, began)
+        whole = await asyncio.to_thread(with_advice, outlined, cluster, self._namespace)
+        self._outline = None
+        return msgspec.json.encode(whole)
 
     async def history(self, *, since_seconds: int, by: str) -> bytes:
         """Use over time, as JSON. Raises KubeError."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Final
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from gpuallot.model.report import ContainerUse
 from gpuallot.views.advice import WasteRow, waste_rows
@@ -15,7 +16,7 @@ from gpuallot.views.state import ClusterState
 from gpuallot.views.top import Top, top
 from gpuallot.views.waits import WaitRow, waiting_rows
 
-# What `overview` needs a Reader to read.
+# What an Overview needs a Reader to read.
 EXTRAS: Final = (
     Extra.REPORTS,
     Extra.PEAKS,
@@ -49,19 +50,21 @@ class Overview(Struct, frozen=True):
 
     top: Top
     shares: list[ShareRow]
-    waiting: list[WaitRow]
-    waste: list[WasteRow]
+    # Both are None in an outline.
+    waiting: list[WaitRow] | None = None
+    waste: list[WasteRow] | None = None
 
 
-def overview(cluster: ClusterState, namespace: str | None) -> Overview:
-    """Work out every value, for one namespace's pods or for all."""
+def outline(cluster: ClusterState, namespace: str | None) -> Overview:
+    """What the map and the tables need, for one namespace's pods or for all."""
     figures = top(cluster, namespace, None)
-    return Overview(
-        top=figures,
-        shares=list(share_rows(cluster, figures.pods)),
-        waiting=waiting_rows(cluster, namespace),
-        waste=waste_rows(cluster, figures.pods),
-    )
+    return Overview(figures, list(share_rows(cluster, figures.pods)))
+
+
+def with_advice(outlined: Overview, cluster: ClusterState, namespace: str | None) -> Overview:
+    """Add the reasons for waiting and the waste, which take three times as long as the rest."""
+    waste = waste_rows(cluster, outlined.top.pods)
+    return replace(outlined, waiting=waiting_rows(cluster, namespace), waste=waste)
 
 
 def share_rows(cluster: ClusterState, rows: Sequence[PodRow]) -> Iterator[ShareRow]:

@@ -16,7 +16,7 @@ from gpuallot.model.names import BACKGROUND
 from gpuallot.model.pod import Pod
 from gpuallot.views.bars import Drawing
 from gpuallot.views.explain import explain
-from gpuallot.views.overview import overview
+from gpuallot.views.overview import outline, with_advice
 from gpuallot.views.own_use import reports_of
 from gpuallot.views.pages import explanation_lines
 from gpuallot.views.selection import in_order, narrowed, read_selection
@@ -150,7 +150,8 @@ def test_the_overview_has_shares_waste_and_a_reason_for_each_waiter():
     waiters = [typed_pod(f"large-{n}", share(15000), schedulerName="gpuallot") for n in range(60)]
     waiters.append(typed_pod("huge", {GPU: 3}, schedulerName="gpuallot"))
     waiters = [replace(pod, metadata=replace(pod.metadata, uid=pod.name)) for pod in waiters]
-    found = overview(cluster(NODES, [*PODS, *waiters], reports=[REPORT]), None)
+    state = cluster(NODES, [*PODS, *waiters], reports=[REPORT])
+    found = with_advice(outline(state, None), state, None)
     assert [(row.pod, row.memory.used, row.idle) for row in found.shares] == [
         ("job", 100, False),
         ("light", 4000, False),

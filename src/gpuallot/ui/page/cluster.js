@@ -24,7 +24,9 @@ export function indexed({ top, shares, waiting, waste }) {
   }
   // The largest first, so that those in the chart have different colours.
   for (const row of top.namespaces.toSorted((a, b) => b.granted - a.granted)) hueOf(row.name);
-  return { ...top, waiting, waste, nodeByName, podByName };
+  // A server that has just started sends the cards first.
+  const isOutline = !waiting;
+  return { ...top, waiting: waiting ?? [], waste: waste ?? [], isOutline, nodeByName, podByName };
 }
 
 const HUES = 8;

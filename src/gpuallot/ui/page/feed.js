@@ -41,13 +41,21 @@ async function refresh() {
   }
 }
 
+const isWhole = () => feed.cluster && !feed.cluster.isOutline;
+
+function pauseMs() {
+  if (isWhole() || feed.problem || feed.unreachable) return OVERVIEW_MS;
+  // Each round draws the map again, once there is one.
+  return feed.cluster ? 400 : 100;
+}
+
 export async function follow() {
   for (;;) {
-    if (!feed.cluster || !(document.hidden || feed.paused)) await refresh();
+    if (!isWhole() || !(document.hidden || feed.paused)) await refresh();
     redraw();
     await new Promise((resolve) => {
       document.onvisibilitychange = resolve;
-      setTimeout(resolve, feed.cluster || feed.problem || feed.unreachable ? OVERVIEW_MS : 100);
+      setTimeout(resolve, pauseMs());
     });
   }
 }

@@ -38,6 +38,11 @@ export function empty(hidden, title, ...advice) {
   return h("div.empty", null, h("strong", null, title), h("p", null, advice));
 }
 
+export const NOT_YET = "Working it out…";
+
+/** In place of a list that the server has yet to send. */
+export const notYet = () => h("div.empty", null, NOT_YET);
+
 /** A row of buttons of which one is pressed, for one name of the route. */
 export function switcher({ label, name, options, chosen = route[name], text = String }) {
   const button = (option) =>

@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { age, counted, length, memory, number, percentOf } from "./format.js";
-import { dot, meter } from "./parts.js";
+import { NOT_YET, dot, meter } from "./parts.js";
 import { NO_SELECTION, link, viewLink } from "./route.js";
 
 const CARD_STATES = ["whole", "shared", "free", "cordoned", "closed", "unhealthy"];
@@ -102,23 +102,25 @@ function ofOwnPods({ namespaces }) {
   ];
 }
 
-function waiting({ waiting: rows }) {
+function waiting({ waiting: rows, isOutline }) {
   const pods = sum(rows, (row) => row.pods);
   const longest = rows.reduce((most, row) => Math.max(most, row.waitedSeconds), 0);
+  const remark = pods ? `The longest for ${age(longest)}` : "Nobody waits for a card";
   return tile(
     {
       title: "Waiting",
       href: viewLink("waiting"),
-      value: number(pods),
+      value: isOutline ? "…" : number(pods),
       unit: pods === 1 ? "pod" : "pods",
     },
-    h("p.muted", null, pods ? `The longest for ${age(longest)}` : "Nobody waits for a card"),
+    h("p.muted", null, isOutline ? NOT_YET : remark),
   );
 }
 
-function waste({ namespaces, waste: rows }) {
+function waste({ namespaces, waste: rows, isOutline }) {
   const frees = sum(rows, (row) => Math.max(0, row.frees));
   const idle = sum(namespaces, (row) => row.idle);
+  const remark = frees ? `Right sizes would free ${number(frees)}` : "No smaller size to suggest";
   return tile(
     {
       title: "Idle",
@@ -126,10 +128,6 @@ function waste({ namespaces, waste: rows }) {
       value: number(idle),
       unit: idle === 1 ? "card held" : "cards held",
     },
-    h(
-      "p.muted",
-      null,
-      frees ? `Right sizes would free ${number(frees)}` : "No smaller size to suggest",
-    ),
+    h("p.muted", null, isOutline ? NOT_YET : remark),
   );
 }

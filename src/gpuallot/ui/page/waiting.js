@@ -3,13 +3,15 @@
 import { fullName } from "./cluster.js";
 import { h } from "./dom.js";
 import { age, capitalised, counted } from "./format.js";
-import { badge, empty, paged, panel, seeAll, snippet, team } from "./parts.js";
+import { badge, empty, notYet, paged, panel, seeAll, snippet, team } from "./parts.js";
 import { podLink } from "./route.js";
 
 const BRIEF_ROWS = 3;
 
 const nobody = (cluster) =>
-  empty(cluster.waiting.length, "Nothing is waiting", "Every GPU pod has its cards.");
+  cluster.isOutline
+    ? notYet()
+    : empty(cluster.waiting.length, "Nothing is waiting", "Every GPU pod has its cards.");
 
 export function waitingInBrief(cluster, { waiting }) {
   const items = waiting.slice(0, BRIEF_ROWS).map((row) => h("li", { key: keyOf(row) }, facts(row)));

@@ -3,7 +3,7 @@
 import { hueOf } from "./cluster.js";
 import { h } from "./dom.js";
 import { age, counted, memory, number, percent } from "./format.js";
-import { empty, idleBadge, meter, paged, panel, seeAll, snippet, team } from "./parts.js";
+import { empty, idleBadge, meter, notYet, paged, panel, seeAll, snippet, team } from "./parts.js";
 
 const BRIEF_ROWS = 3;
 
@@ -11,6 +11,7 @@ const keyOf = (row) => `${row.namespace}/${row.workload}`;
 const limitLines = (limits) => Object.entries(limits).map(([name, value]) => `${name}: ${value}`);
 
 function nothing(cluster) {
+  if (cluster.isOutline) return notYet();
   return empty(
     cluster.waste.length,
     "No waste found",
