@@ -420,6 +420,7 @@ class Cluster:
 
     def bind(self, name, grant, node="node1"):
         """Bind with a grant of our choosing, as a faulty control would."""
+        self.ungated(name)
         metadata = {"name": name, "annotations": {GRANT: grant}}
         body = {"apiVersion": "v1", "kind": "Binding", "metadata": metadata}
         self.path("/run/cluster/binding.json").write_text(

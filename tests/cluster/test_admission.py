@@ -83,6 +83,7 @@ def test_nobody_else_writes_a_grant_or_changes_a_demand(cluster):
     cluster.use_cards(16384, 16384)
     granted = cluster.run(pod("granted", share(1024), annotations={"gpuallot.io/models": "A100"}))
     cluster.create(pod("bare", share(1024), **ELSEWHERE))
+    cluster.ungated("bare")
     forged = grant_text(main=[(1, 16384, 0)])
     for name, annotations, words in (
         ("granted", {GRANT: forged}, "never changes"),

@@ -43,7 +43,6 @@ def test_a_grant_that_would_overbook_waits_and_starts_unaided_or_goes_to_its_con
         ]
 
     (victim,) = eventually(owned)
-    cluster.ungated(victim)
     for name in ("bare", victim):
         cluster.bind(name, grant_text(main=[(0, 10000, 0)]))
     cluster.held("bare", "the grant doesn't fit: it is for 10000 MiB")

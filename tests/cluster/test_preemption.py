@@ -83,12 +83,20 @@ def test_an_urgent_pod_evicts_the_two_shares_of_one_card_that_no_budget_guards(c
     assert terminating(cluster) == []
     cluster.delete("polite")
 
-    assert card_indices(grant_of(cluster.run(pod("high", share(16384), **HIGH)))) != cards[3]
+    processes = {f"low{n}": cluster.process(cluster.pod(f"low{n}")) for n in range(4)}
     spared = [f"low{n}" for n in range(4) if cards[n] == cards[3]]
+    victim = min(processes.keys() - spared)
+    # A pod gives up its room when it has ended, however long it is still listed.
+    cluster.request("PATCH", f"{PODS}/{victim}", {"metadata": {"finalizers": ["example.com/hold"]}})
+    try:
+        assert card_indices(grant_of(cluster.run(pod("high", share(16384), **HIGH)))) != cards[3]
+        assert [name for name, process in processes.items() if process.exists()] == spared
+        assert cluster.pod(victim)["status"]["phase"] == "Failed"
+        assert cluster.audit().total() == 3
+    finally:
+        cluster.request("PATCH", f"{PODS}/{victim}", {"metadata": {"finalizers": None}})
     cluster.only("high", *spared)
-    victim = next(f"low{n}" for n in range(4) if cards[n] != cards[3])
     assert "whose priority is 9" in cluster.told(victim, "Preempted", "for pod default/")
-    cluster.audit()
 
     cluster.create(pod("second", share(16384), **HIGH))
     cluster.unbound("second")

@@ -168,6 +168,8 @@ def test_a_binding_of_unknown_fate_and_a_missed_deletion_are_both_settled(cluste
         add_node(name, 16384)
     cluster.create(pod("marker", share(16384), schedulerName="nobody"))
     unsure = cluster.create(pod("unsure", share(16384), schedulerName="nobody"))
+    for name in ("marker", "unsure"):
+        cluster.ungated(name)
     here = {"nodeSelector": {"kubernetes.io/hostname": "node1"}}
     cluster.run(pod("first", {GPU: 8}, **here))
     with relayed(cluster) as set_mode:
@@ -193,6 +195,7 @@ def test_a_binding_of_unknown_fate_and_a_missed_deletion_are_both_settled(cluste
 def test_a_pod_deleted_before_its_binding_leaves_nothing_booked(cluster):
     cluster.use_cards(16384)
     doomed = cluster.create(pod("doomed", share(16384), schedulerName="nobody"))
+    cluster.ungated("doomed")
     probe = {"Pod": doomed, "NodeNames": ["node1"]}
     becomes(lambda: extender(cluster, "filter", probe)["NodeNames"], ["node1"])
     # A finalizer keeps it in control's view, so the cards are booked and the Binding then fails.
