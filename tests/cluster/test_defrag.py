@@ -67,6 +67,7 @@ def test_defrag_gathers_spread_shares_on_one_card(cluster):
     assert before.keys() - after.keys() == {move["pod"] for move in plan["moves"]}
     told = cluster.told(plan["moves"][0]["pod"], "Moved", "`gpuallot defrag`")
     assert "gpuallot.io/movable" in told
+    assert cluster.events(plan["moves"][0]["pod"], "Moved") == [told]
     assert "gpuallot.io/defrag" not in cluster.get(LEASE)["metadata"]["annotations"]
     eventually(lambda: len(cluster.pods()) == count)
     cluster.audit()

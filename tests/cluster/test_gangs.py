@@ -37,7 +37,7 @@ def bound(cluster, name):
 
 
 def told(cluster, name, words, reason="JobWaiting"):
-    return eventually(lambda: [text for text in cluster.events(name, reason) if words in text])
+    return cluster.told(name, reason, words)
 
 
 def remove(cluster, name):

@@ -6,7 +6,7 @@ import pytest
 
 from builders import GPU, card_indices, deployment, gpu_node, pod, quota, share
 from claiming import claim, claiming, use_claims
-from harness import PATHS, PODS, RefusedError, eventually, grant_of
+from harness import PATHS, PODS, RefusedError, becomes, eventually, grant_of
 
 CLASSES = "/apis/scheduling.k8s.io/v1/priorityclasses"
 BUDGETS = "/apis/policy/v1/namespaces/default/poddisruptionbudgets"
@@ -222,5 +222,6 @@ def test_idle_pods_and_background_shares_give_their_room_to_those_that_wait(
     # For all its priority, the replacement takes nobody's room.
     cluster.unbound(heir["metadata"]["name"])
     cluster.only("first", "second", "small", "foreground", heir["metadata"]["name"])
-    assert heir["metadata"]["annotations"]["gpuallot.io/replaces-idle-pod"] == served
+    mark = "gpuallot.io/replaces-idle-pod"
+    becomes(lambda: [p["metadata"]["annotations"].get(mark) for p in replicas()], [served])
     assert terminating(cluster) == []
